@@ -220,3 +220,18 @@ def test_earlier_messages_are_cut_but_keep_their_names_and_the_last_stays_whole(
 def test_cues(transcript, cue):
     messages = job(agent="Nova").task.ask(transcript).messages
     assert messages[-1]["content"].endswith(f"\n({cue})")
+
+
+@pytest.mark.parametrize(
+    ("options", "sizes"), [({}, [170, 10, 20]), ({"test_share": 0, "validation_share": 0}, [200, 0, 0])]
+)
+def test_the_held_out_shares_of_a_file(tmp_path, options, sizes):
+    rows = [
+        {"agent": "Nova", "history": [{"speaker": "Ann", "text": f"Nova, {number}?"}], "action": "RESPOND"}
+        for number in range(200)
+    ]
+    (tmp_path / "chat.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    task = Job(
+        Context(Settings(task="should-respond", data=str(tmp_path / "chat.jsonl"), options=options))
+    ).task
+    assert [len(task.examples(split)) for split in ("train", "validation", "test")] == sizes

@@ -4,10 +4,10 @@ from typing import Self
 
 from pydantic import AliasChoices, Field, model_validator
 
-from tunewright import Options
+from tunewright_tasks.shares import ShareOptions
 
 
-class DatasetOptions(Options):
+class DatasetOptions(ShareOptions):
     input: list[str] = []
     """The column that the model reads. Several, separated by commas, are shown under their names."""
     target: str | None = None
@@ -20,10 +20,6 @@ class DatasetOptions(Options):
     """Of scored rows, only those at or above this are used."""
     slices: list[str] = []
     """Columns by which the results are also reported."""
-    test_share: float = Field(default=0.1, ge=0, lt=1)
-    """The share of the rows held out for the test, unless there is a test file."""
-    validation_share: float = Field(default=0.05, ge=0, lt=1)
-    """The share held out for validation."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -31,6 +27,4 @@ class DatasetOptions(Options):
             raise ValueError("give text, or input and target, not both")
         if self.target in self.input:
             raise ValueError("the target cannot be an input too")
-        if self.test_share + self.validation_share >= 1:
-            raise ValueError("test_share and validation_share leave nothing to train on")
         return self

@@ -5,11 +5,11 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from tunewright import Options
+from tunewright_tasks.shares import ShareOptions
 from tunewright_tasks.should_respond.prompt import HISTORY_WORDS
 
 
-class ShouldRespondOptions(Options):
+class ShouldRespondOptions(ShareOptions):
     template: Path | None = None
     """An elizaOS template with {{agentName}} and {{providers}}, in place of the built-in prompt."""
     agent: str = "Bot"

@@ -128,7 +128,13 @@ class ShouldRespond(Task):
 
     @cached_property
     def _files(self) -> Mapping[Split, Sequence[Example]]:
-        return file_splits(self.settings, self._read, lambda example: example.target)
+        return file_splits(
+            self.settings,
+            self._read,
+            lambda example: example.target,
+            test_share=self.options.test_share,
+            validation_share=self.options.validation_share,
+        )
 
     def open_file(self, source: str) -> ExampleFile:
         def parse(row: dict[str, Any], line: int) -> Example:
