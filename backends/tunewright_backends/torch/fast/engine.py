@@ -115,6 +115,7 @@ class FastEngine:
         self._paths[reply] = self.cache.find(reply.request.adapter, path, reply.tail(len(reply) - len(path)))
         return reply.tail(len(reply) - len(self._paths[reply]))
 
+    @torch.inference_mode()
     def _compute(self, replies: Sequence[Reply], adapter: str | None) -> None:
         """One pass over the next unread tokens of each reply, as far as there is room."""
         work: list[tuple[Span, list[int]]] = []

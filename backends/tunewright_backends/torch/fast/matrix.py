@@ -51,7 +51,7 @@ class Halved(Matrix):
         self.weight = weight.half()  # only until `transposed` is made: unpacking is slow
 
     def __call__(self, x: Tensor) -> Tensor:
-        product: Tensor = torch.ops.quantized.linear_dynamic_fp16(x, self.packed)
+        product: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(x, self.packed)
         return product
 
     @cached_property

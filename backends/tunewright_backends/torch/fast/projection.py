@@ -31,23 +31,24 @@ class Identity:
 
 
 class Norm:
-    """RMS norm, in float32."""
+    """RMS norm, in float32. It divides by the length, which takes fewer operations than the mean square."""
 
     def __init__(self, module: Any) -> None:
-        self.weight: Tensor = module.weight.detach().to(torch.float32, copy=True)
-        self.epsilon: float = module.variance_epsilon
+        root = len(module.weight) ** 0.5
+        self.weight: Tensor = module.weight.detach().float() * root
+        self.least_length = self.weight.new_tensor(module.variance_epsilon**0.5 * root)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return (x * self._factor(x)).mul_(self.weight)
+        return (x / self._length(x)).mul_(self.weight)
 
     def backward(self, x: Tensor, grad: Tensor) -> Tensor:
-        factor, grad = self._factor(x), grad.float().mul_(self.weight)
-        along = torch.linalg.vecdot(grad, x)[..., None] * factor.square() / x.shape[-1]
-        return grad.addcmul_(x, along, value=-1).mul_(factor)
+        length, grad = self._length(x), grad.float().mul_(self.weight)
+        along = torch.linalg.vecdot(grad, x)[..., None] / length.square()
+        return grad.addcmul_(x, along, value=-1).div_(length)
 
-    def _factor(self, x: Tensor) -> Tensor:
-        length: Tensor = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        return (length.square() / x.shape[-1] + self.epsilon).rsqrt()
+    def _length(self, x: Tensor) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        return torch.hypot(length, self.least_length)
 
 
 class Gate:
@@ -72,8 +73,8 @@ class Lora:
     parameters: list[Tensor]  # A, B, A, B...
     outputs: list[slice]  # the output columns of each pair
     scale: float
-    down: Tensor  # the As, stacked
-    up: Tensor  # the scaled Bs, along the diagonal
+    down: Tensor  # the transposed As, side by side
+    up: Tensor  # the transposed and scaled Bs, along the diagonal
 
 
 class Projection:
@@ -94,10 +95,10 @@ class Projection:
         if not parameters:
             return None
         with torch.no_grad():
-            down = torch.cat(parameters[::2]).to(self.matrix.dtype)
-            up = down.new_zeros(width, len(down))
-            for block, columns, b in zip(up.chunk(len(outputs), 1), outputs, parameters[1::2], strict=True):
-                block[columns] = b * scale
+            down = torch.cat([a.T for a in parameters[::2]], 1).to(self.matrix.dtype).contiguous()
+            up = down.new_zeros(down.shape[1], width)
+            for block, columns, b in zip(up.chunk(len(outputs)), outputs, parameters[1::2], strict=True):
+                block[:, columns] = b.T * scale
         return Lora(parameters, outputs, scale, down, up)
 
     def __call__(self, x: Tensor, lora: Lora | None) -> Tensor:
@@ -111,8 +112,8 @@ class Projection:
         inputs = self.before(x).to(self.matrix.dtype)
         if lora is None:
             return self.matrix(inputs), None
-        low = inputs @ lora.down.T
-        return self.matrix(inputs).addmm_(low, lora.up.T), low
+        low = inputs.mm(lora.down)
+        return self.matrix(inputs).addmm_(low, lora.up), low
 
 
 class _Differentiable(torch.autograd.Function):
@@ -129,7 +130,7 @@ class _Differentiable(torch.autograd.Function):
         grad = grad.contiguous()
         of_parameters = []
         if lora:
-            of_low, pairs = grad @ lora.up, len(lora.outputs)
+            of_low, pairs = grad @ lora.up.T, len(lora.outputs)
             of_down = (of_low.T @ projection.before(x).to(grad.dtype)).float()
             parts = zip(of_down.chunk(pairs), low.chunk(pairs, 1), lora.outputs, strict=True)
             for of_a, activations, columns in parts:
@@ -137,5 +138,5 @@ class _Differentiable(torch.autograd.Function):
         of_x = None
         if ctx.needs_input_grad[0]:
             of_inputs = projection.matrix.transposed(grad)
-            of_x = projection.before.backward(x, of_inputs.addmm_(of_low, lora.down) if lora else of_inputs)
+            of_x = projection.before.backward(x, of_inputs.addmm_(of_low, lora.down.T) if lora else of_inputs)
         return of_x, None, None, *of_parameters
