@@ -4,10 +4,15 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
+from statistics import median
 from typing import Any
 from unittest import mock
 
 from benchmarks.measure import Result, Setup, peak_gb
+from tunewright.train.training import Training
+
+# Each step's products, by operations and bytes. A contender has its process, and so this list, to itself.
+_products: list[Counter[tuple[int, int]]] = [Counter()]
 
 
 def rates(setup: Setup) -> Result:
@@ -39,11 +44,17 @@ def rates(setup: Setup) -> Result:
     }
 
 
-def beside_floor(contender: Callable[..., Result], setup: Setup, *arguments: Any) -> Result:
-    """Adds `floor_s`: what a step's products with frozen weights would take at those rates."""
-    from tunewright_backends.torch.fast.matrix import Halved, Matrix, Packed
+def end_step() -> None:
+    """Later products count towards the next step. Training marks its own."""
+    _products.append(Counter())
 
-    products: Counter[tuple[int, int]] = Counter()  # by operations and bytes
+
+def beside_floor(contender: Callable[..., Result], setup: Setup, *arguments: Any) -> Result:
+    """Adds `floor_s`: what a step's products with frozen weights would take at those rates.
+
+    Like the time, it is the median over the steps after the first. Work without steps counts whole.
+    """
+    from tunewright_backends.torch.fast.matrix import Halved, Matrix, Packed
 
     def counted(kind: type[Matrix]) -> Any:
         multiply = kind.__call__
@@ -51,18 +62,28 @@ def beside_floor(contender: Callable[..., Result], setup: Setup, *arguments: Any
         def call(matrix: Matrix, x: Any) -> Any:
             product = multiply(matrix, x)
             weights = x.shape[1] * product.shape[1]
-            products[2 * len(x) * weights, weights * (2 if kind is Halved else x.itemsize)] += 1
+            _products[-1][2 * len(x) * weights, weights * (2 if kind is Halved else x.itemsize)] += 1
             return product
 
         return mock.patch.object(kind, "__call__", call)
 
+    def log_and_mark(training: Training, metrics: Any, log: Any = Training.log) -> None:
+        log(training, metrics)
+        end_step()
+
     with ExitStack() as patches:
         for kind in (Matrix, Packed, Halved):
             patches.enter_context(counted(kind))
+        patches.enter_context(mock.patch.object(Training, "log", log_and_mark))
         result = contender(setup, *arguments) | {"peak_gb": peak_gb()}
     best = rates(setup)
+    floors = [_least_seconds(step, best) for step in _products]
+    return result | {"floor_s": median(floors[1:-1] or floors[:1])} | best
+
+
+def _least_seconds(products: Counter[tuple[int, int]], best: Result) -> float:
     nanoseconds = sum(
         count * max(operations / best["gflops"], size / best["gb_per_second"])
         for (operations, size), count in products.items()
     )
-    return result | {"floor_s": nanoseconds / 1e9 / len(result.get("steps", [None]))}
+    return nanoseconds / 1e9

@@ -7,9 +7,11 @@ import importlib.util
 import random
 import string
 import time
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
+from benchmarks.floor import beside_floor
 from benchmarks.grpo_step import Continue, noise
 from benchmarks.measure import Result, Setup, alone, logged_steps, run_folder, step_times
 from tunewright import Plugin, Registry, Task, load_template, train_adapter
@@ -20,10 +22,14 @@ PROMPT, GROUP, REPLY = 400, 8, 32
 
 def compare(setup: Setup) -> dict[str, Result]:
     with run_folder() as folder:
-        model, steps = make_tiny_model(folder), setup.steps + 1
-        results = {"tunewright": alone(ours, model, steps, True), "plain": alone(ours, model, steps, False)}
+        tiny = replace(setup, model=make_tiny_model(folder), device="cpu", dtype="float32")
+        floor = alone(beside_floor, ours, tiny, "torch")["floor_s"]  # the same products, counted in torch
         installed = importlib.util.find_spec("mlx_lm_lora")
-        return results | {"mlx-lm-lora": alone(peer, model, steps) if installed else {"installed": False}}
+        return {
+            "tunewright": alone(ours, tiny, "mlx") | {"floor_s": floor},
+            "plain": alone(ours, tiny, "mlx", fast=False),
+            "mlx-lm-lora": alone(peer, tiny.model, setup.steps + 1) if installed else {"installed": False},
+        }
 
 
 def conversations(model: str, count: int) -> list[list[dict[str, str]]]:
@@ -33,15 +39,16 @@ def conversations(model: str, count: int) -> list[list[dict[str, str]]]:
     return [[{"role": "user", "content": "".join(text)}] for text in texts]
 
 
-def ours(model: str, steps: int, fast: bool) -> Result:
+def ours(setup: Setup, backend: str, fast: bool = True) -> Result:
     def task(options: Any, context: Any) -> Task:
         context.template().stop_tokens = frozenset()  # every reply runs to its full length
-        return Continue(conversations(model, steps))
+        return Continue(conversations(setup.model, setup.steps + 1))
 
     registry = Registry.discover()
     registry.add("task", Plugin("continue", task))
     stage = {"method": "grpo", "batch_size": 1, "group_size": GROUP, "max_tokens": REPLY}
-    settings = {"task": "continue", "model": model, "backend": "mlx", "options": {"backend.fast": fast}}
+    options = setup.backend_options() if backend == "torch" else {"backend.fast": fast}
+    settings = {"task": "continue", "model": setup.model, "backend": backend, "options": options}
     with run_folder() as folder:
         lines = logged_steps(train_adapter(folder, registry=registry, **settings, **stage).folder)
     assert all(line["tokens"] == GROUP * REPLY and not line["tied"] for line in lines)

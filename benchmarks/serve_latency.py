@@ -20,8 +20,9 @@ import httpx2
 import psutil
 
 from benchmarks.evaluation import MAX_TOKENS, open_job
-from benchmarks.measure import Result, Setup
-from tunewright import Example, InputError, RunError
+from benchmarks.floor import beside_floor, end_step
+from benchmarks.measure import Result, Setup, alone
+from tunewright import Example, InputError, Player, RunError, Sampling
 from tunewright_tasks.should_respond import read_action
 from tunewright_tasks.should_respond.reply import END
 
@@ -74,6 +75,18 @@ def decide(command: Sequence[object], examples: Sequence[Example]) -> Result:
     return {"seconds": median(seconds[1:]), "p90": slowest_tenth, "resident_gb": resident, "actions": actions}
 
 
+def decide_in_process(setup: Setup) -> Result:
+    """The same decisions without a server, where their products can be counted."""
+    job = open_job(setup)
+    model = job.context.load_model()
+    model.add_adapter("tuned", str(setup.adapter))
+    player = Player(job.task, model, Sampling(MAX_TOKENS), "tuned")
+    for example in job.examples("test", DECISIONS + 1):
+        job.context.wait(player.play(example, 0))
+        end_step()
+    return {}
+
+
 def compare(setup: Setup) -> dict[str, Result]:
     if shutil.which("llama-server") is None:
         raise InputError("This benchmark needs llama-server on the PATH. Install llama.cpp.")
@@ -88,6 +101,7 @@ def compare(setup: Setup) -> dict[str, Result]:
         layers = 0 if setup.device == "cpu" else 999
         peer = ["llama-server", "-m", gguf, "--threads", threads, "--gpu-layers", layers, "--parallel", 1]
         results = {"tunewright": decide(ours, examples), "llama-server, f16": decide(peer, examples)}
+    results["tunewright"]["floor_s"] = alone(beside_floor, decide_in_process, setup)["floor_s"]
     expected = results["tunewright"]["actions"]
     for result in results.values():
         same = sum(a == b for a, b in zip(result.pop("actions"), expected, strict=True))
