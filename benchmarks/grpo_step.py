@@ -51,9 +51,21 @@ class Continue(Task):
 def ours(
     setup: Setup, prompt: int, reply: int, group: int = 8, examples: int = 1, fast: bool = True
 ) -> Result:
+    conversations = prompts(setup.model, prompt, examples * (setup.steps + 1))
+    options = setup.backend_options(fast=fast)
+    return time_steps(
+        conversations, reply, group, examples, model=setup.model, backend="torch", options=options
+    )
+
+
+def time_steps(
+    conversations: Sequence[Any], reply: int, group: int, examples: int, **settings: Any
+) -> Result:
+    """One pass of GRPO over `conversations`, with `examples` of them to a step."""
+
     def task(options: Any, context: Any) -> Task:
         context.template().stop_tokens = frozenset()  # every reply runs to its full length
-        return Continue(prompts(setup.model, prompt, examples * (setup.steps + 1)))
+        return Continue(conversations)
 
     registry = Registry.discover()
     registry.add("task", Plugin("continue", task))
@@ -62,13 +74,11 @@ def ours(
             folder,
             method="grpo",
             task="continue",
-            model=setup.model,
-            backend="torch",
             batch_size=examples,
             group_size=group,
             max_tokens=reply,
-            options=setup.backend_options(fast=fast),
             registry=registry,
+            **settings,
         )
         lines = logged_steps(folder)
     assert all(line["tokens"] == examples * group * reply and not line["tied"] for line in lines)

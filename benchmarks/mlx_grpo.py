@@ -12,9 +12,9 @@ from itertools import pairwise
 from typing import Any
 
 from benchmarks.floor import beside_floor
-from benchmarks.grpo_step import Continue, noise
-from benchmarks.measure import Result, Setup, alone, logged_steps, run_folder, step_times
-from tunewright import Plugin, Registry, Task, load_template, train_adapter
+from benchmarks.grpo_step import noise, time_steps
+from benchmarks.measure import Result, Setup, alone, run_folder, step_times
+from tunewright import load_template
 from tunewright.testing import make_tiny_model
 
 PROMPT, GROUP, REPLY = 400, 8, 32
@@ -40,19 +40,9 @@ def conversations(model: str, count: int) -> list[list[dict[str, str]]]:
 
 
 def ours(setup: Setup, backend: str, fast: bool = True) -> Result:
-    def task(options: Any, context: Any) -> Task:
-        context.template().stop_tokens = frozenset()  # every reply runs to its full length
-        return Continue(conversations(setup.model, setup.steps + 1))
-
-    registry = Registry.discover()
-    registry.add("task", Plugin("continue", task))
-    stage = {"method": "grpo", "batch_size": 1, "group_size": GROUP, "max_tokens": REPLY}
+    prompts = conversations(setup.model, setup.steps + 1)
     options = setup.backend_options() if backend == "torch" else {"backend.fast": fast}
-    settings = {"task": "continue", "model": setup.model, "backend": backend, "options": options}
-    with run_folder() as folder:
-        lines = logged_steps(train_adapter(folder, registry=registry, **settings, **stage).folder)
-    assert all(line["tokens"] == GROUP * REPLY and not line["tied"] for line in lines)
-    return step_times([line["seconds"] for line in lines])
+    return time_steps(prompts, REPLY, GROUP, 1, model=setup.model, backend=backend, options=options)
 
 
 def peer(model: str, steps: int) -> Result:
