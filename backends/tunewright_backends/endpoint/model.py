@@ -19,13 +19,13 @@ class ToolCall(BaseModel):
     function: Function
 
 
-class Said(BaseModel):
+class ResponseMessage(BaseModel):
     content: str | None = None
     tool_calls: list[ToolCall] | None = None
 
 
-class Choice(BaseModel):
-    message: Said
+class ResponseChoice(BaseModel):
+    message: ResponseMessage
     finish_reason: str | None = None
 
 
@@ -33,8 +33,8 @@ class Usage(BaseModel):
     completion_tokens: int | None = None
 
 
-class Reply(BaseModel):
-    choices: list[Choice] = Field(min_length=1)
+class ChatResponse(BaseModel):
+    choices: list[ResponseChoice] = Field(min_length=1)
     usage: Usage | None = None
 
 
@@ -72,7 +72,7 @@ class EndpointModel:
             **({"tools": request.tools} if request.tools else {}),
         )
         try:
-            reply = Reply.model_validate_json(body)
+            reply = ChatResponse.model_validate_json(body)
         except ValidationError:
             raise Ungraded(f"The server at {self.url} sent something other than a chat completion") from None
         choice = reply.choices[0]

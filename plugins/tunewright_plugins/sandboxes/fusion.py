@@ -29,7 +29,7 @@ class FusionOptions(Options):
     """Further tries after the server fails."""
 
 
-class Step(BaseModel):
+class CommandResult(BaseModel):
     status: Literal["Finished", "Error", "TimeLimitExceeded"]
     return_code: int | None = None
     stdout: str | None = None
@@ -37,11 +37,11 @@ class Step(BaseModel):
     execution_time: float | None = None
 
 
-class Reply(BaseModel):
+class RunCodeResponse(BaseModel):
     status: Literal["Success", "Failed", "SandboxError"]
     message: str | None = None
-    compile_result: Step | None = None
-    run_result: Step | None = None
+    compile_result: CommandResult | None = None
+    run_result: CommandResult | None = None
 
 
 class SandboxFusion:
@@ -94,10 +94,10 @@ class SandboxFusion:
             raise Ungraded(f"HTTP {response.status}")
         if len(body) > MAX_REPLY_BYTES:
             return ProgramResult("output")
-        return _result(Reply.model_validate_json(body), limits)
+        return _result(RunCodeResponse.model_validate_json(body), limits)
 
 
-def _result(reply: Reply, limits: Limits) -> ProgramResult:
+def _result(reply: RunCodeResponse, limits: Limits) -> ProgramResult:
     step = reply.run_result or reply.compile_result
     if reply.status == "SandboxError" or step is None or step.status == "Error":
         raise Ungraded((reply.message or "it ran nothing")[:200])

@@ -13,7 +13,9 @@ CALL_OPENING = re.compile(r"[<{\[]|\Z")
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-class Choice:
+class ChoiceSampler:
+    """Samples one of a chat completion's choices, and gives it whole or as deltas."""
+
     def __init__(
         self,
         index: int,

@@ -10,7 +10,7 @@ from typing import Any
 
 from tunewright import ChatRequest, Sampling, derive_seed, map_bounded, with_system_prompt
 from tunewright_publish.serve.body import ChatBody
-from tunewright_publish.serve.choice import Choice
+from tunewright_publish.serve.choice import ChoiceSampler
 from tunewright_publish.serve.errors import as_refusal
 from tunewright_publish.serve.models import Models
 
@@ -39,7 +39,7 @@ class ChatCompletion:
         request = replace(request, top_logprobs=body.top_logprobs or 0)
         seed = secrets.randbits(63) if body.seed is None else body.seed
         self.choices = [
-            Choice(index, models.local, replace(request, seed=derive_seed(seed, index)), body, tools)
+            ChoiceSampler(index, models.local, replace(request, seed=derive_seed(seed, index)), body, tools)
             for index in range(body.n or 1)
         ]
         self._prompt_tokens = len(request.prompt)
@@ -50,7 +50,7 @@ class ChatCompletion:
         }
 
     async def whole(self) -> dict[str, Any]:
-        choices = await map_bounded(Choice.whole, self.choices, len(self.choices))
+        choices = await map_bounded(ChoiceSampler.whole, self.choices, len(self.choices))
         return self._head | {"object": "chat.completion", "choices": choices, "usage": self._usage()}
 
     async def events(self) -> AsyncGenerator[str, None]:
