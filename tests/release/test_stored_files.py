@@ -1,0 +1,138 @@
+"""What users stored with c8bfd70 still opens, and means what it meant. The fixtures are never edited."""
+
+import subprocess
+import sys
+
+import httpx2
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from tests.release.stored import FILES, MODEL, ON_CPU, RANK, SEEDED, TRAIN_WITH_DEFAULTS
+from tunewright import load_adapter
+from tunewright_publish import serve_adapters
+
+# Processors round differently. This is the share of what training changed that may be put down to that.
+TOLERANCE = 0.005
+
+
+def assert_released_weights(run, name, start=None):
+    """Without a `start` checkpoint, training began with B matrices of zeros."""
+    expected, weights = load_file(FILES / f"weights/{name}.safetensors"), load_adapter(run).weights
+    before = load_adapter(start).weights if start else {k: w * ("lora_A" in k) for k, w in expected.items()}
+    assert weights.keys() == expected.keys()
+    error, change = (
+        np.linalg.norm(np.concatenate([(other[key] - expected[key]).ravel() for key in expected]))
+        for other in (weights, before)
+    )
+    assert error < TOLERANCE * change
+
+
+@pytest.mark.parametrize("method", SEEDED)
+def test_the_same_seed_and_settings_give_the_same_weights(workspace, method):
+    workspace.run(f"{SEEDED[method]} --out new")
+    assert_released_weights(workspace.folder / "new", method)
+
+
+@pytest.mark.parametrize(
+    ("method", "line"),
+    [
+        ("sft", f"{TRAIN_WITH_DEFAULTS} --out killed-sft --resume"),
+        ("sft", "train --out killed-sft --resume"),
+        ("sft", "run killed-sft --resume"),
+        ("grpo", "run recipe.toml --out killed-grpo --resume"),
+        ("grpo", "run killed-grpo --resume"),
+    ],
+)
+def test_a_killed_run_resumes_with_the_defaults_that_it_began_with(workspace, method, line):
+    run = f"killed-{method}"
+    checkpointed = workspace.read(f"{run}/metrics.jsonl")[:-1]
+    workspace.run(line)
+    start = FILES / run / f"checkpoints/{method}-step-000002"
+    assert_released_weights(workspace.folder / run, f"unbroken-{method}", start)
+    assert {stage["status"] for stage in workspace.read(f"{run}/run.json")["stages"]} == {"done"}
+    # Their times show that the steps before the checkpoint were kept, and not trained again.
+    assert workspace.read(f"{run}/metrics.jsonl")[: len(checkpointed)] == checkpointed
+
+
+def test_resuming_a_finished_run_or_evaluation_changes_nothing(workspace):
+    files = [path for name in ("finished", "evaluation") for path in (workspace.folder / name).rglob("*.*")]
+    before = [path.read_bytes() for path in files]
+    workspace.run("run finished --resume")
+    assert (
+        workspace.json("run evaluation --resume")["models"]
+        == workspace.read("evaluation/eval.json")["models"]
+    )
+    assert [path.read_bytes() for path in files] == before
+
+
+def tuned(evaluation):
+    return next(model for model in evaluation["models"] if model["name"] == "finished")
+
+
+def test_a_finished_run_is_evaluated_on_the_rows_that_it_held_out(workspace):
+    now = tuned(workspace.json(f"eval --adapter finished {ON_CPU} --max-tokens 6 --out new"))
+    before = tuned(workspace.read("evaluation/eval.json"))
+    assert (now["adapter_hash"], now["trained_on"]) == (before["adapter_hash"], 0)
+    assert now["metrics"]["accuracy"] == before["metrics"]["accuracy"] == 1
+    texts = [
+        {line["example"]["row"]["text"] for line in workspace.read(f"{folder}/episodes.jsonl")}
+        for folder in ("new", "evaluation")
+    ]
+    assert texts[0] == texts[1]
+
+
+def test_the_rows_that_an_adapter_trained_on_are_still_recognised(workspace):
+    result = workspace.json(f"eval --adapter finished --data tickets.csv {ON_CPU} --max-tokens 1")
+    assert tuned(result)["trained_on"] == len(load_adapter(FILES / "finished").trained_rows) == 51
+
+
+def test_a_finished_run_is_published_with_its_stored_evaluation(workspace):
+    result = workspace.json(
+        "publish finished new --publisher folder --evidence evaluation --base-model a/tiny"
+    )
+    assert result["evidence"] == "better"
+    assert load_adapter(workspace.folder / "new").digest() == load_adapter(FILES / "finished").digest()
+
+
+def test_a_finished_run_is_served_with_the_replies_that_it_gave(workspace):
+    episodes = workspace.read("episodes.jsonl")
+    with serve_adapters([workspace.folder / "finished"], port=0, backend="torch") as server:
+        for *prompt, reply in (episode["messages"] for episode in episodes):
+            request = {"model": "finished", "messages": prompt, "temperature": 0, "max_tokens": 6}
+            response = httpx2.post(
+                f"{server.url}/chat/completions", json=request, trust_env=False, timeout=120
+            )
+            assert response.json()["choices"][0]["message"]["content"] == reply["content"]
+    assert len(episodes) == 4
+
+
+def test_a_recipe_starts_a_new_run(workspace):
+    workspace.run("run recipe.toml --set sft.steps=1 --out new")
+    stages = workspace.read("new/run.json")["stages"]
+    assert [(stage["name"], stage["status"]) for stage in stages] == [
+        (name, "done") for name in ("sft", "grpo", "eval")
+    ]
+
+
+@pytest.mark.parametrize("file", ["episodes.jsonl", "ranked.jsonl"])
+def test_episodes_are_trained_on(workspace, file):
+    workspace.run(f"train --data {file} {MODEL} --steps 1 -o test_share=0 -o validation_share=0 --out new")
+    assert len(load_adapter(workspace.folder / "new").trained_rows) == 4
+
+
+def test_the_judge_is_not_asked_what_its_cache_holds(workspace):
+    summary = workspace.json(f"{RANK} --out new.jsonl")
+    assert (workspace.judge.calls, summary["scored"]) == (0, 4)
+
+
+def test_the_judge_is_not_asked_about_rows_that_it_has_ranked(workspace):
+    before = workspace.read("ranked.jsonl")
+    workspace.run(f"{RANK} -o judge.cache=false --out ranked.jsonl")
+    assert (workspace.judge.calls, workspace.read("ranked.jsonl")) == (0, before)
+
+
+def test_the_plugin_that_new_plugin_wrote_passes_its_own_tests(workspace):
+    command = [sys.executable, "-m", "pytest", "-q", "--disable-plugin-autoload"]
+    done = subprocess.run(command, cwd=workspace.folder / "plugin", capture_output=True, text=True)
+    assert done.returncode == 0 and "3 passed" in done.stdout, done.stdout
