@@ -1,4 +1,7 @@
 PYTHON ?= python3
+# For a part of the suite: make test TESTS=tests/plugins
+TESTS ?=
+WORKERS ?= 2
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
@@ -10,7 +13,8 @@ quickstart: .venv/.installed
 	$(BIN)/tunewright run quickstart
 
 test: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	tests/install_programs.sh
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(TESTS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -16,6 +16,8 @@ from tunewright import Backend, Plugin, train_adapter
 from tunewright.cli import invoke
 from tunewright.testing import ScriptedModel, echo_registry, make_tiny_model
 
+pytest_plugins = ["pytester", "tests.programs"]
+
 
 @pytest.fixture(scope="session")
 def tiny_models(tmp_path_factory):

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.programs import SANDBOX, need
 from tunewright import Context, InputError, Limits, Program, Ungraded
 from tunewright_plugins.sandboxes.seatbelt import profile_arguments
 
@@ -29,6 +30,8 @@ def context():
 @pytest.fixture
 def run(context):
     def run(source, sandbox=ISOLATING, language="python", stdin="", **limits):
+        if sandbox == ISOLATING:
+            need(SANDBOX)
         return context.wait(context.sandbox(sandbox).run(Program(language, source, stdin), Limits(**limits)))
 
     return run
@@ -172,6 +175,7 @@ def test_no_process_is_left_behind(run, ending):
 
 
 @linux
+@pytest.mark.needs(SANDBOX)
 def test_cancelling_ends_the_program(context):
     sleeper = Sleeper()
 
@@ -187,6 +191,7 @@ def test_cancelling_ends_the_program(context):
 
 
 @linux
+@pytest.mark.needs(SANDBOX)
 def test_programs_die_with_a_killed_caller(tmp_path):
     sleeper = Sleeper()
     program = Program("python", f"{sleeper.start}import time; time.sleep(20)")
@@ -200,6 +205,7 @@ def test_programs_die_with_a_killed_caller(tmp_path):
 
 @linux
 @pytest.mark.skipif(os.getuid() != 0, reason="the other tests already ran as an ordinary user")
+@pytest.mark.needs(SANDBOX, "node")
 def test_an_ordinary_user_gets_the_same_isolation(tmp_path):
     if any(not path.stat().st_mode & 1 for path in Path(shutil.which("node")).resolve().parents):
         pytest.skip("only root may run this Node")

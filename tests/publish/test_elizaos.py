@@ -1,7 +1,6 @@
 """The example plugin for elizaOS gives the adapter the very prompt that it was trained on."""
 
 import json
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -19,7 +18,7 @@ console.log(JSON.stringify(await Promise.all(prompts.map((prompt) => ask(runtime
 """
 
 
-@pytest.mark.skipif(not shutil.which("node"), reason="Node is not installed")
+@pytest.mark.needs("node")
 def test_a_live_prompt_arrives_as_trained_and_other_jobs_go_elsewhere():
     said = [("Ann", "Vega, hi"), ("Vega", "Hello!"), ("Ann", "two lines (really)")]
     history = [{"speaker": speaker, "text": text} for speaker, text in said]

@@ -1,11 +1,11 @@
 import json
 import secrets
-import shutil
 import sys
 
 import psutil
 import pytest
 
+from tests.programs import SANDBOX, need
 from tunewright import (
     Context,
     Episode,
@@ -31,11 +31,12 @@ from tunewright_tasks.euler.problems import behaviour, generate
 EXAMPLE, CASES = (3, 6), [(4001, 8002), (5002, 10004), (6003, 12006), (7004, 14008)]
 RIGHT = "def solve(n): return 2 * n\n"
 SMALL = {"families": "multiples", "train_tasks": 2, "test_tasks": 2}
-julia = pytest.mark.skipif(not shutil.which("julia"), reason="Julia is not installed")
+node, julia = pytest.mark.needs("node"), pytest.mark.needs("julia")
 
 
 @pytest.fixture
 def check():
+    need(SANDBOX)
     with Context() as context:
 
         def check(code, language="python", cases=CASES, seconds=10):
@@ -48,6 +49,7 @@ def check():
 @pytest.fixture
 def play(registry):
     """Each reply is a solution to submit, in which {right} stands for the reference, or None for talk."""
+    need(SANDBOX)
 
     def play(*replies, rewards=(), **options):
         with Context(Settings(task="euler", rewards=rewards, options=SMALL | options), registry) as context:
@@ -80,10 +82,12 @@ def play(registry):
         ("python", "print('passed 8002 10004 12006 14008')\nraise SystemExit", "ended before"),
         ("python", "", "'solve' is not defined"),
         ("python", "def solve(n", "SyntaxError"),
-        ("javascript", "function solve(n) { throw new Error('no') }", "Error: no"),
-        ("javascript", "function solve(n) { console.log(2 * n) }", "returned undefined"),
-        ("javascript", "function solve(n) { process.exit(0) }", "ended before"),
-        ("javascript", "const solve = (n) => 2 ** 53 + 2", "not an exact integer"),
+        pytest.param("javascript", "function solve(n) { throw new Error('no') }", "Error: no", marks=node),
+        pytest.param(
+            "javascript", "function solve(n) { console.log(2 * n) }", "returned undefined", marks=node
+        ),
+        pytest.param("javascript", "function solve(n) { process.exit(0) }", "ended before", marks=node),
+        pytest.param("javascript", "const solve = (n) => 2 ** 53 + 2", "not an exact integer", marks=node),
         pytest.param("julia", 'solve(n) = error("no")', "no", marks=julia),
         pytest.param("julia", "solve(n) = exit(0)", "ended before", marks=julia),
     ],
@@ -182,6 +186,7 @@ def test_an_outage_is_ungraded_under_any_reward(play, registry):
     assert play("{right}", sandbox="failing", rewards=["exact"]).score.error == "the sandbox is down"
 
 
+@pytest.mark.needs(SANDBOX)
 @pytest.mark.parametrize(("runs", "code"), [(0, 2), (1, 1)])
 def test_a_broken_sandbox_ends_the_run_with_the_cause(cli, registry, scripted_backend, runs, code):
     registry.add("sandbox", Plugin("failing", lambda options, context: Failing(context, runs)))
@@ -246,6 +251,7 @@ def test_pass_at_k_is_of_first_attempts():
     assert summary == pytest.approx({"pass@1": 1 / 6, "pass@3": 0.5, "best_pass@1": 0.5, "best_pass@3": 1})
 
 
+@pytest.mark.needs(SANDBOX)
 def test_the_recipe_runs(tiny_model, tmp_path):
     short = {"sft.steps": 1, "grpo.steps": 1, "grpo.batch_size": 1, "model": tiny_model}
     short |= {"options.families": "powers,coprimes", "options.test_tasks": 1, "options.turn_tokens": 2}

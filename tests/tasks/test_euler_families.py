@@ -1,13 +1,14 @@
 """Each family's reference solver against a brute force written from the statement alone."""
 
 import random
-import shutil
+import sys
 from functools import cache
 from itertools import count, product, takewhile
 from math import factorial
 
 import pytest
 
+from tests.programs import SANDBOX, need
 from tunewright import Context, Limits
 from tunewright_tasks.euler.checker import Checker
 from tunewright_tasks.euler.families import FAMILIES, Variant
@@ -152,8 +153,7 @@ def combined(language, variants):
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("language", ["python", "javascript", "julia"])
 def test_reference_solutions_pass_in_the_sandbox(name, language):
-    if language == "julia" and not shutil.which("julia"):
-        pytest.skip("Julia is not installed")
+    need(SANDBOX, {"python": sys.executable, "javascript": "node", "julia": "julia"}[language])
     family = FAMILIES[name]
     largest = {constant: high for constant, (_, high) in family.constants.items()}
     variants = every_rule(name)
