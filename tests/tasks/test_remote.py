@@ -170,6 +170,79 @@ def test_an_mcp_environments_tools_are_shown_and_called(serve, evaluate, model):
     assert "642" in episode["messages"][-1]["content"]
 
 
+class Pitch(Action):
+    action_type: str
+    content: str
+    target: str = ""
+
+
+class Prospect(Observation):
+    prospect_response: str = ""
+    constraints_violated: list[str] = []
+    reward_components: dict = {}
+
+
+class SalesPath(Environment):
+    """The wire format of the SalesPath server. Levels 1 and 2 close, and each level breaks one more rule."""
+
+    state = State()
+
+    def reset(self, difficulty=1):
+        self.level = difficulty
+        return Prospect(prospect_response=f"Level {difficulty}.")
+
+    def step(self, action):
+        done = action.action_type in ("CLOSE", "DISQUALIFY")
+        outcome = {"CLOSE": 1 if self.level < 3 else -0.5, "DISQUALIFY": 0.5}.get(action.action_type, 0)
+        fields = {
+            "constraints_violated": ["R01"] * (self.level - 1),
+            "reward_components": {"r_outcome": outcome},
+        }
+        return Prospect(prospect_response=action.content, reward=outcome, done=done, **fields)
+
+
+def test_the_salespath_recipe_reports_violations_and_close_rate_by_level(serve, cli, model, tmp_path):
+    def seller(request):
+        last = "DISQUALIFY" if "Level 4" in request.messages[1]["content"] else "CLOSE"
+        return ["Hello!", "ACTION: PROSPECT\nCONTENT: Hi.", f"ACTION: {last}\nCONTENT: Bye."][
+            int(count_up(request))
+        ]
+
+    model.script = seller
+    url = serve(create_fastapi_app(SalesPath, Pitch, Prospect))
+    settings = [f"options.url={url}", "options.test_seeds=8", "backend=scripted"]
+    outcome = cli("run", "salespath", "--skip", "grpo", "--out", tmp_path, *(f"--set={s}" for s in settings))
+    assert outcome.code == 0, outcome.err
+    [entry] = json.loads((tmp_path / "eval.json").read_text())["models"]
+    names = "close_rate", "violations", "turns", "reward"
+    levels = {
+        level: [part["metrics"][n] for n in names] for level, part in entry["slices"]["difficulty"].items()
+    }
+    assert levels == {"1": [1, 0, 3, 0.8], "2": [1, 1, 3, 0.8], "3": [0, 2, 3, -0.7], "4": [0, 3, 3, 0.3]}
+    assert (entry["metrics"]["close_rate"], entry["metrics"]["violations"]) == (0.5, 1.5)
+
+
+def test_fields_of_the_observation_become_metrics_and_mistakes_are_named(serve, cli, model):
+    model.script = lambda request: '{"action_type": "CLOSE", "content": "Deal?"}'
+    url = serve(create_fastapi_app(SalesPath, Pitch, Prospect))
+    command = "eval", "--task", "openenv", "--backend", "scripted", "--json", "--limit", 1, "-o", f"url={url}"
+    outcome = cli(
+        *command, "-o", "observation_metrics=reward_components.r_outcome,reward_components.r_outcom"
+    )
+    assert outcome.json["models"][0]["metrics"]["reward_components.r_outcome"] == 1
+    assert "No episode ended with the field 'reward_components.r_outcom'" in outcome.err
+    for option, words in [
+        ("observation_metrics=constraints_violate", "Did you mean 'constraints_violated'"),
+        ("observation_metrics=last_action.type == CLOSE", "no field 'last_action.type'"),
+        ("observation_metrics=prospect_response", "needs a number or a list"),
+        ("observation_metrics=prospect_response = Deal", "cannot read"),
+        ("observation_metrics=prospect_response > Deal", "cannot read"),
+        ("action_pattern=(?P<content>.*)", "Add the option instructions"),
+    ]:
+        outcome = cli(*command, "-o", option)
+        assert outcome.code == 2 and words in outcome.err
+
+
 def hanging_up(app):
     """The connection drops where the server would have said "drop"."""
 
@@ -380,6 +453,23 @@ def test_harbor_pairs_models_on_the_tasks_that_both_finished(harbor, evaluate, t
     assert not any(KEY.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
+@pytest.mark.parametrize(("options", "solved"), [({}, 1 / 4), ({"solved_at": 0.5}, 3 / 4)])
+def test_harbor_counts_a_partial_reward_as_unsolved(options, solved, harbor, evaluate):
+    harbor.outcome = lambda index, model: {"reward": [0.0, 0.5, 0.99, 1.0][index]}
+    [entry] = evaluate("harbor", {"url": harbor.url, "tasks": "0,1,2,3", **options}).models
+    assert (entry["metrics"]["solved"], entry["metrics"]["reward"]) == (solved, pytest.approx(2.49 / 4))
+
+
+def test_harbor_passes_on_why_the_server_could_not_load_a_split(harbor, cli, model, monkeypatch):
+    def resolve(spec):
+        raise ValueError(f"dataset {spec} is not in the registry")
+
+    monkeypatch.setattr(HarborEnvironment, "_datasets", ["no-such@1"])
+    monkeypatch.setattr("openenv.harbor.tasks.resolve_task_dirs", resolve)
+    outcome = cli("eval", "--task", "harbor", "--backend", "scripted", "-o", f"url={harbor.url}")
+    assert outcome.code == 2 and "no-such@1 is not in the registry" in outcome.err
+
+
 def test_harbor_waits_for_a_full_server(harbor, evaluate):
     [entry] = evaluate("harbor", {"url": harbor.url, "sessions": 6, "tasks": [*range(6)]}).models
     assert entry["graded"] == len(harbor.calls) == 6
@@ -399,6 +489,7 @@ def test_harbor_refuses_what_it_cannot_do(harbor, cli, model, tiny_model, tmp_pa
     for arguments, remedy in [
         (["eval", "--model", tiny_model], "--backend endpoint"),
         (["eval", "--backend", "scripted", "-o", "split=other"], "no split 'other'"),
+        (["eval", "--backend", "scripted", "-o", "split=other"], "served splits are"),
         (["eval", "--backend", "scripted", "-o", "tasks=1,8"], "has 8 tasks"),
         (["train", "--model", tiny_model, "--method", "grpo", "--out", tmp_path], "Use it with `eval`"),
     ]:

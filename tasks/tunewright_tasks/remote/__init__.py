@@ -1,5 +1,6 @@
 """Tasks that are played on an OpenEnv server, and a server for our own tasks."""
 
+from pathlib import Path
 from typing import Any
 
 from tunewright import Plugin, hookimpl
@@ -25,6 +26,12 @@ def register_tasks() -> list[Plugin]:
             **NEEDS,
         ),
     ]
+
+
+@hookimpl
+def register_recipes() -> list[Plugin]:
+    summary = "Train and evaluate on a running SalesPath server, by difficulty."
+    return [Plugin("salespath", Path(__file__).with_name("salespath.toml"), summary=summary, **NEEDS)]
 
 
 @hookimpl

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import cycle, product
 from typing import Any, get_args
 
 import httpx2
@@ -26,8 +27,9 @@ from tunewright import (
     per_episode,
     suggest,
 )
+from tunewright_tasks.remote.metrics import LAST_ACTION, ObservationMetric, find_field
 from tunewright_tasks.remote.options import OpenEnvOptions
-from tunewright_tasks.remote.session import Invalid, Session, Sessions, Step
+from tunewright_tasks.remote.session import Invalid, Sessions, Step
 from tunewright_tasks.remote.spaces import SYSTEM_PROMPT, Actions, show
 
 log = logging.getLogger(__name__)
@@ -38,9 +40,25 @@ SEEDS_IN_A_SPLIT = 2**31 // len(SPLITS)
 
 
 class OpenEnvTask(Task):
+    """Episodes played on an OpenEnv server. An example is a seed for its `reset`."""
+
     def __init__(self, options: OpenEnvOptions, context: Context) -> None:
-        if "seed" in options.reset:
-            raise InputError("Each example sets its own seed. Take `seed` out of the option reset.")
+        if "seed" in options.reset | options.slices:
+            raise InputError("Each example sets its own seed. Take `seed` out of the option reset or slices.")
+        if options.action_pattern is not None and options.action_field is not None:
+            raise InputError("The options action_pattern and action_field both read replies. Leave one out.")
+        if options.action_pattern is not None and options.instructions is None:
+            raise InputError(
+                "The model must be told the form of action_pattern. Add the option instructions."
+            )
+        named = options.observation_metrics
+        expressions = named if isinstance(named, dict) else {field: field for field in named}
+        if "reward" in expressions:
+            raise InputError("The metric 'reward' is the episode's. Rename it in observation_metrics.")
+        self.observed = {name: ObservationMetric(text) for name, text in expressions.items()}
+        self.slice_metrics = tuple(self.observed)
+        self._paths = {term.path for metric in self.observed.values() for term in metric.terms}
+        self._paths_found: set[str] | None = None  # None until an episode has ended
         self.options = options
         self.metric = options.metric
         self.seed = context.settings.seed
@@ -51,23 +69,31 @@ class OpenEnvTask(Task):
         numbers = ((self.seed * count + index) % SEEDS_IN_A_SPLIT for index in range(count))
         seeds = (number * len(SPLITS) + SPLITS.index(split) for number in numbers)
         opening = [{"role": "system", "content": self._instructions}]
-        return [Example(f"seed-{seed}", opening, row={"seed": seed}) for seed in seeds]
+        return [
+            Example(f"seed-{seed}", opening, row={"seed": seed, **part}, slices=_as_text(part))
+            for seed, part in zip(seeds, cycle(self._slices))
+        ]
 
     async def prepare(self) -> None:
         first = self._first.observation
-        _ = self._actions
-        for name in self.options.observation_fields:
-            if name not in (known := {*first, *self._schema.get("observation", {}).get("properties", ())}):
-                raise InputError(f"The server's observation has no field '{name}'. {suggest(name, known)}")
+        known = {*first, *self._schema.get("observation", {}).get("properties", ())}
+        measurable = known | {f"{LAST_ACTION}.{field}" for field in self._actions.fields}
+        missing = [name for name in self.options.observation_fields if name not in known]
+        missing += [
+            path for path in self._paths if not any(f"{path}.".startswith(f"{m}.") for m in measurable)
+        ]
+        for name in missing:
+            raise InputError(f"The server's observation has no field '{name}'. {suggest(name, measurable)}")
         with self._checking():
-            again = self.sessions.peek(self._reset(0)).observation
+            again = self.sessions.peek(self._first_reset).observation
         if self._show(again) != self._show(first):
             log.warning("The server starts differently for the same seed, so models meet different problems.")
 
     async def play(self, example: Example, chat: Chat) -> None:
         rewards: list[float] = []
         invalid = turns = 0
-        async with self.sessions.episode(self._reset(example.row["seed"])) as (session, step):
+        last_action = None
+        async with self.sessions.episode({**self.options.reset, **example.row}) as (session, step):
             if step.done:
                 raise Ungraded("the environment was done before the model's first turn")
             own = step.observation.get(SYSTEM_PROMPT)
@@ -79,18 +105,21 @@ class OpenEnvTask(Task):
                     break
                 turns += 1
                 try:
-                    step = await self._act(session, reply)
+                    action = self._actions.read(reply)
+                    step = await self.sessions.run(session.call, "step", action)
                 except Invalid as error:
                     invalid += 1
                     chat.user(f"That is not a valid action ({error}).")
                 else:
+                    last_action = action
                     rewards += [] if step.reward is None else [step.reward]
                     chat.user(self._show(step.observation))
         if step.done and not rewards:
             raise Ungraded("the environment ended the episode without a reward")
         notes = step.metadata or {}
         chat.info.update(rewards=rewards, invalid=invalid, turns=turns, done=step.done)
-        chat.info.update(metrics=_numbers(notes.get("metrics")), feedback=str(notes.get("feedback") or ""))
+        metrics = _numbers(notes.get("metrics")) | self._measure(step, last_action)
+        chat.info.update(metrics=metrics, feedback=str(notes.get("feedback") or ""))
 
     def rewards(self) -> Sequence[Reward]:
         return [per_episode(self.environment)]
@@ -115,14 +144,25 @@ class OpenEnvTask(Task):
 
     async def close(self) -> None:
         self.sessions.close()
+        for path in sorted(self._paths - self._paths_found) if self._paths_found is not None else ():
+            log.warning(f"No episode ended with the field '{path}', which observation_metrics names.")
 
-    async def _act(self, session: Session, reply: str) -> Step:
-        if (action := self._actions.read(reply)) is None:
-            raise Invalid("it holds no JSON object")
-        return await self.sessions.run(session.call, "step", action)
+    def _measure(self, last: Step, action: Mapping[str, Any] | None) -> dict[str, float]:
+        fields = last.model_dump(exclude={"observation"}) | last.observation | {LAST_ACTION: action}
+        found = {path for path in self._paths if find_field(fields, path) is not None}
+        self._paths_found = found | (self._paths_found or set())
+        values = {name: metric.measure(fields) for name, metric in self.observed.items()}
+        return {name: value for name, value in values.items() if value is not None}
 
-    def _reset(self, seed: int) -> dict[str, Any]:
-        return {**self.options.reset, "seed": seed}
+    @cached_property
+    def _slices(self) -> list[dict[str, Any]]:
+        """Every combination of the slices' values. Without slices, that is one empty combination."""
+        slices = self.options.slices
+        return [dict(zip(slices, values, strict=True)) for values in product(*slices.values())]
+
+    @property
+    def _first_reset(self) -> dict[str, Any]:
+        return {**self.options.reset, "seed": 0, **self._slices[0]}
 
     def _show(self, observation: Mapping[str, Any]) -> str:
         return show(observation, self.options.observation_fields)
@@ -130,7 +170,7 @@ class OpenEnvTask(Task):
     @cached_property
     def _first(self) -> Step:
         with self._checking():
-            return self.sessions.peek(self._reset(0))
+            return self.sessions.peek(self._first_reset)
 
     @cached_property
     def _schema(self) -> dict[str, Any]:
@@ -138,7 +178,7 @@ class OpenEnvTask(Task):
 
     @cached_property
     def _actions(self) -> Actions:
-        return Actions(self._schema.get("action", {}), self.options.action_field)
+        return Actions(self._schema.get("action", {}), self.options.action_field, self.options.action_pattern)
 
     @cached_property
     def _instructions(self) -> str:
@@ -147,7 +187,7 @@ class OpenEnvTask(Task):
         parts = [str(self._get("metadata").get("description") or ""), self._actions.describe()]
         if self._actions.calls_tools:
             with self._checking():
-                tools = self.sessions.peek(self._reset(0), {"type": "list_tools"}).observation
+                tools = self.sessions.peek(self._first_reset, {"type": "list_tools"}).observation
             parts.append(show(tools, ()))
         return "\n\n".join(filter(None, parts))
 
@@ -179,6 +219,10 @@ async def _reply(chat: Chat, is_first: bool) -> str | None:
             raise
         chat.episode.truncated = True
         return None
+
+
+def _as_text(values: Mapping[str, Any]) -> dict[str, str]:
+    return {name: str(value) for name, value in values.items()}
 
 
 def _numbers(metrics: Any) -> dict[str, float]:

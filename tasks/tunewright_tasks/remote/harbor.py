@@ -1,14 +1,16 @@
 """The `harbor` task: a Harbor server runs a whole agent against a served model, and grades the result."""
 
 import asyncio
+import logging
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
+from openenv.core.env_server.mcp_types import CallToolAction
 from openenv.core.mcp_client import MCPToolClient
 from openenv.harbor.client import HarborEnv
 
@@ -29,6 +31,8 @@ from tunewright import (
 )
 from tunewright_tasks.remote.options import HarborOptions
 
+log = logging.getLogger(__name__)
+
 # Harbor still grades an agent that ran out of time. That is the model's failure, and must count.
 OUT_OF_TIME = "AgentTimeoutError"
 SECONDS_BETWEEN_TRIES = 1
@@ -41,6 +45,8 @@ class RolloutClient(HarborEnv):  # type: ignore[misc]
 
 
 class HarborTask(Task):
+    """The tasks of one of a Harbor server's datasets, for evaluation only."""
+
     metric = "solved"
 
     def __init__(self, options: HarborOptions, context: Context) -> None:
@@ -89,7 +95,20 @@ class HarborTask(Task):
             raise self._failure(result.error or "it has no reward", arguments["api_key"])
 
     def rewards(self) -> Sequence[Reward]:
-        return [per_episode(verifier)]
+        return [per_episode(self.verifier)]
+
+    def verifier(self, episode: Episode) -> Score:
+        """The reward that Harbor's verifier gave."""
+        info = episode.info
+        metrics = {"solved": info["reward"] >= self.options.solved_at, "turns": info["n_turns"]}
+        return Score(info["reward"], metrics | {"out_of_time": info["exception_type"] == OUT_OF_TIME})
+
+    def summarize(self, episodes: Sequence[Episode]) -> Mapping[str, float]:
+        """A resumed evaluation keeps its saved scores, and earlier releases counted any reward above 0."""
+        saved = [(e.score.metrics.get("solved"), e.info["reward"]) for e in episodes if e.score]
+        if count := sum(bool(solved) and reward < self.options.solved_at for solved, reward in saved):
+            log.warning(f"{count} resumed episodes count as solved below solved_at. Evaluate in a new --out.")
+        return {}
 
     async def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -118,15 +137,20 @@ class HarborTask(Task):
     def _tasks(self) -> list[Example]:
         options = self.options
         with self._catalogue() as client:
-            counts = {entry["name"]: entry["num_tasks"] for entry in client.splits()}
-            split = options.split or next(iter(counts), "")
-            if split not in counts:
-                raise InputError(f"The Harbor server has no split '{split}'. {suggest(split, counts)}")
-            if max(options.tasks, default=-1) >= counts[split]:
+            splits = {entry["name"]: entry for entry in client.splits()}
+            split = options.split or next(iter(splits), "")
+            if split not in splits:
+                said = self._refusal(split)
+                raise InputError(f"The Harbor server has no split '{split}'{said}. {suggest(split, splits)}")
+            if cause := splits[split].get("error"):
                 raise InputError(
-                    f"'{split}' has {counts[split]} tasks, counted from 0. Check the option tasks."
+                    f"The Harbor server could not load the split '{split}' ({cause}). "
+                    "Fix that on the server, or pick another with the option split."
                 )
-            tasks = client.get_task_range(split, 0, counts[split])
+            count = splits[split]["num_tasks"]
+            if max(options.tasks, default=-1) >= count:
+                raise InputError(f"'{split}' has {count} tasks, counted from 0. Check the option tasks.")
+            tasks = client.get_task_range(split, 0, count)
         return [
             Example(
                 f"{task.index}-{task.task_name}",
@@ -137,6 +161,13 @@ class HarborTask(Task):
             for task in tasks
             if not options.tasks or task.index in options.tasks
         ]
+
+    def _refusal(self, split: str) -> str:
+        """The server's own words on a split, in brackets. Its HTTP routes drop them; its tools do not."""
+        with suppress(Exception), RolloutClient(self.options.url, message_timeout_s=30).sync() as client:
+            asked = CallToolAction(tool_name="list_tasks", arguments={"split": split})
+            return f" ({client.step(asked).observation.error.message[:300]})"
+        return ""
 
     @contextmanager
     def _catalogue(self) -> Iterator[Any]:
@@ -152,9 +183,3 @@ class HarborTask(Task):
             ) from error
         finally:
             client.close()
-
-
-def verifier(episode: Episode) -> Score:
-    info = episode.info
-    metrics = {"solved": info["reward"] > 0, "turns": info["n_turns"]}
-    return Score(info["reward"], metrics | {"out_of_time": info["exception_type"] == OUT_OF_TIME})

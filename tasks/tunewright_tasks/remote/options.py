@@ -1,9 +1,9 @@
 """The options of the remote tasks."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from tunewright import InputError, Options
 
@@ -32,10 +32,14 @@ class OpenEnvOptions(ServerOptions):
     test_seeds: PositiveInt = 100
     reset: dict[str, Any] = {}
     """Further arguments of every `reset`."""
+    slices: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    """Arguments of `reset` whose values the examples take in turn. Results are also given for each value."""
     instructions: str | None = None
     """The system prompt. By default the server's own, else one made from its description and schema."""
     action_field: str | None = None
     """Send each reply as this field. By default the action's only field; with several, replies are JSON."""
+    action_pattern: str | None = None
+    """A regular expression that finds the action in a reply. Its named groups are the action's fields."""
     observation_fields: list[str] = []
     """Show the model only these fields. By default all but the metadata."""
     max_turns: PositiveInt = 20
@@ -43,8 +47,10 @@ class OpenEnvOptions(ServerOptions):
     """An episode earns the sum of its steps' rewards, or the last one."""
     invalid_action: float = -0.1
     """Added for each reply that is not a valid action."""
+    observation_metrics: dict[str, str] | list[str] = {}
+    """Fields of the last observation to report, or {"NAME": "FIELD"}. A condition may replace a field."""
     metric: str = "reward"
-    """The headline: `reward`, or one of the `metrics` in the last observation's metadata."""
+    """The headline: `reward`, one of observation_metrics, or a metric that the server reports."""
     sessions: PositiveInt = 32
     """Connections at once. It shrinks to what the server allows."""
     timeout: PositiveFloat = 60
@@ -62,6 +68,8 @@ class HarborOptions(ServerOptions):
     """Where the server runs it."""
     reward_key: str = ""
     """Which reward counts, for tasks that have several."""
+    solved_at: float = 1.0
+    """The lowest reward at which a task counts as solved."""
     step_limit: NonNegativeInt = 0
     """Model calls in one rollout. 0 sets no limit."""
     agent_timeout: NonNegativeFloat = 0

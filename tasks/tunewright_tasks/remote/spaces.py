@@ -1,10 +1,12 @@
 """Between a model's text and an environment's JSON."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tunewright import InputError, suggest
+from tunewright_tasks.remote.session import Invalid
 
 SYSTEM_PROMPT = "system_prompt"  # a field of the first observation, where a server has one
 
@@ -12,12 +14,14 @@ SYSTEM_PROMPT = "system_prompt"  # a field of the first observation, where a ser
 class Actions:
     """How replies become actions, going by the server's schema."""
 
-    def __init__(self, schema: Mapping[str, Any], field: str | None) -> None:
+    def __init__(self, schema: Mapping[str, Any], field: str | None, pattern: str | None = None) -> None:
         self.fields = {k: v for k, v in schema.get("properties", {}).items() if k != "metadata"}
         self.schema = {key: schema[key] for key in ("required", "$defs") if key in schema}
         self.schema["properties"] = self.fields
-        if field is not None and field not in self.fields:
-            raise InputError(f"The server's action has no field '{field}'. {suggest(field, self.fields)}")
+        self.pattern = None if pattern is None else _compile(pattern)
+        for name in self.pattern.groupindex if self.pattern else filter(None, [field]):
+            if name not in self.fields:
+                raise InputError(f"The server's action has no field '{name}'. {suggest(name, self.fields)}")
         self.field = field or (next(iter(self.fields)) if len(self.fields) == 1 else None)
 
     @property
@@ -32,17 +36,38 @@ class Actions:
         form |= {key: value for key, value in self.schema.items() if key == "$defs"}
         return f"Reply each turn with your {self.field} and nothing else: {_json(form)}"
 
-    def read(self, reply: str) -> dict[str, Any] | None:
-        """None if the reply holds no action. The server checks the values."""
-        if self.field is None:
-            return _first_object(reply)
-        form = self.fields[self.field]
+    def read(self, reply: str) -> dict[str, Any]:
+        """The action in a reply. The server checks its values."""
+        if self.pattern is not None:
+            if (match := self.pattern.search(reply)) is None:
+                raise Invalid("it is not in the form that you were asked for")
+            groups = match.groupdict().items()
+            return {name: self._value(name, text) for name, text in groups if text is not None}
+        if self.field is not None:
+            return {self.field: self._value(self.field, reply)}
+        if (action := _first_object(reply)) is None:
+            raise Invalid("it holds no JSON object")
+        return action
+
+    def _value(self, field: str, text: str) -> Any:
+        form = self.fields[field]
         if any(option.get("type") == "string" for option in form.get("anyOf", [form])):
-            return {self.field: reply.strip()}
+            return text.strip()
         try:
-            return {self.field: DECODER.decode(reply)}
+            return DECODER.decode(text)
         except (ValueError, RecursionError):
-            return {self.field: reply.strip()}
+            return text.strip()
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    remedy = "Give a regular expression with a group for each field, such as (?P<move>\\w+)."
+    try:
+        compiled = re.compile(pattern)
+    except re.error as error:
+        raise InputError(f"The option action_pattern is not valid ({error}). {remedy}") from None
+    if not compiled.groupindex:
+        raise InputError(f"The option action_pattern has no named group. {remedy}")
+    return compiled
 
 
 def show(observation: Mapping[str, Any], fields: Sequence[str]) -> str:
