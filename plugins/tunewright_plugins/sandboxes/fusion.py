@@ -14,6 +14,9 @@ from pydantic_core import to_json
 from tunewright import Context, InputError, Limits, Options, Program, ProgramResult, Ungraded
 
 LANGUAGES = {"javascript": "nodejs"}
+# The server applies a memory limit to the address space and to each thread's stack alike, so a runtime that
+# starts threads cannot start under any limit. Such a program is left to the server's own limits.
+THREADED = ("nodejs", "julia")
 MAX_REPLY_BYTES = 32 << 20
 GRACE_SECONDS = 30  # for the server's queue, beyond the program's own time
 
@@ -76,12 +79,13 @@ class SandboxFusion:
         raise Ungraded(f"the SandboxFusion server at {self.url.netloc.rpartition('@')[2]} failed ({cause})")
 
     def _run(self, program: Program, limits: Limits) -> ProgramResult:
+        language = LANGUAGES.get(program.language, program.language)
         request = {
             "code": program.source.encode(errors="replace").decode(),
-            "language": LANGUAGES.get(program.language, program.language),
+            "language": language,
             "stdin": program.stdin,
             "run_timeout": limits.seconds,
-            "memory_limit_MB": limits.memory_mb,
+            **({} if language in THREADED else {"memory_limit_MB": limits.memory_mb}),
         }
         # http.client follows no redirect and uses no proxy, so the code goes only where it was allowed to.
         connect = http.client.HTTPSConnection if self.url.scheme == "https" else http.client.HTTPConnection
