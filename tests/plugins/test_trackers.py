@@ -2,10 +2,13 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import httpx2
 import pytest
+from huggingface_hub import hf_api
 
-from tunewright import Plugin
+from tunewright import Context, InputError, Plugin, TrackedRun
 
 # In a process of its own, as both libraries read their settings on import and start threads.
 LIBRARIES = """
@@ -51,6 +54,36 @@ def test_trackio_and_wandb_store_the_metrics(tmp_path):
     assert (logged["sft/loss"], logged["grpo/reward"]) == (2.5, 0.5)
     [record] = tmp_path.glob("wandb/offline-run-*/run-abc.wandb")
     assert b"sft/loss" in record.read_bytes() and b"grpo/reward" in record.read_bytes()
+
+
+def test_a_trackio_space_is_private_unless_the_user_opens_it(monkeypatch, tmp_path):
+    trackio, created = pytest.importorskip("trackio"), []
+
+    def hub(request):
+        name = request.url.path.removeprefix("/api/spaces/")
+        if name in ("ann/open", "ann/closed"):
+            return httpx2.Response(200, json={"id": name, "private": name == "ann/closed"})
+        return httpx2.Response(404, headers={"X-Error-Code": "RepoNotFound"})
+
+    def init(project, private=None, **_):
+        created.append(private)
+        return SimpleNamespace()
+
+    def start(**options):
+        with Context() as context:
+            context.build("tracker", "trackio", options).start(TrackedRun("abc", tmp_path, {}))
+
+    monkeypatch.setattr(hf_api, "get_session", lambda: httpx2.Client(transport=httpx2.MockTransport(hub)))
+    monkeypatch.setattr(trackio, "init", init)
+    monkeypatch.setattr(trackio, "finish", lambda: None)
+    start(space_id="ann/new")
+    start(space_id="ann/closed")
+    assert created == [True, True]
+    pytest.raises(InputError, start, space_id="ann/open").match("tracker.trackio.public=true")
+    monkeypatch.setenv("TRACKIO_SPACE_ID", "ann/open")
+    pytest.raises(InputError, start).match("is public")
+    start(public=True)
+    assert created == [True, True, False]
 
 
 def test_a_tracker_is_used_only_when_asked_and_its_failure_costs_no_run(train, registry, tmp_path):
