@@ -128,7 +128,11 @@ def test_the_modelfile_follows_the_chat_template(tiny_model):
         "{{ else }}<|im_start|>user\n{{ end }}"
     )
     assert "<|im_end|>\n<|im_start|>assistant\n" in text and 'SYSTEM """Be brief."""' in text
-    assert r'{{ "<|im_start|>system\nSay \"\"\"' in modelfile("m.gguf", load_template(tiny_model), 'Say """')
+    assert "PARAMETER top_k 1\n" in text
+    assert 'SYSTEM """Say "yes""""' in modelfile("m.gguf", load_template(tiny_model), 'Say "yes"')
+    assert r'{{ "<|im_start|>system\nSay \"\"\"' in modelfile(
+        "m.gguf", load_template(tiny_model), 'Say """\n'
+    )
 
 
 @needs_llama_server
@@ -158,6 +162,19 @@ def test_llama_server_computes_what_the_adapter_does(tmp_path, architecture, con
     ids, served = [entry["id"] for entry in top], torch.tensor([entry["logprob"] for entry in top])
     assert torch.allclose(served, logprobs(base, adapter, prompt)[ids], atol=0.05)
     assert not torch.allclose(served, logprobs(base, None, prompt)[ids], atol=0.3)
+
+
+@needs_llama_server
+def test_the_gguf_files_own_template_adds_the_system_prompt(tiny_model, tmp_path):
+    system = 'Say """\n"yes" {{ 1 }} {% raw %} \\ naïve\t🙂'
+    adapter = load_adapter(random_adapter(tiny_model, tmp_path / "random"))
+    save_adapter(replace(adapter, record={"system_prompt": system}), tmp_path / "adapter")
+    export_adapter(tmp_path / "adapter", tmp_path / "out", format="gguf")
+    asked, template = [{"role": "user", "content": "Hi"}], load_template(tiny_model)
+    with llama_server(tmp_path / "out/model.gguf") as client:
+        for sent, read in [([], system), ([{"role": "system", "content": "Mine."}], "Mine.")]:
+            prompt = client.post("/apply-template", json={"messages": sent + asked}).json()["prompt"]
+            assert prompt == template.render([{"role": "system", "content": read}, *asked])
 
 
 @needs_llama_server

@@ -46,6 +46,14 @@ def template_of(tokenizer, training):
     return Template(PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=CHAT, **names), 512)
 
 
+def write_vocabulary(template, path):
+    writer = gguf.GGUFWriter(path, "llama")
+    Vocabulary(template).write(writer, len(template.tokenizer) + 3)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+
+
 @pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="llama.cpp is not installed")
 @pytest.mark.parametrize(
     "kind",
@@ -60,14 +68,20 @@ def template_of(tokenizer, training):
 )
 def test_llama_cpp_splits_text_as_transformers_does(kind, tmp_path):
     template, path, text = template_of(*kind()), tmp_path / "vocabulary.gguf", TEXT[5:] + " 🙂 then"
-    writer = gguf.GGUFWriter(path, "llama")
-    Vocabulary(template).write(writer, len(template.tokenizer) + 3)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
+    write_vocabulary(template, path)
     command = ["llama-tokenize", "-m", path, "--stdin", "--ids", "--log-disable", "--no-escape"]
     tokens = json.loads(subprocess.check_output(command, input=f"{text}</s>", encoding="utf-8"))
     assert tokens == template.prompt([{"role": "user", "content": text}])[0]
+
+
+def test_added_tokens_that_look_special_are_control_tokens_as_in_llama_cpp(tmp_path):
+    template, path = template_of(*byte_level()), tmp_path / "vocabulary.gguf"
+    control, ordinary = ["<|fim_prefix|>", "<\uff5cUser\uff5c>", "<unused7>"], ["<tool_call>", "<think>"]
+    template.tokenizer.add_tokens(control + ordinary)
+    write_vocabulary(template, path)
+    kinds = gguf.GGUFReader(path).get_field("tokenizer.ggml.token_type").contents()
+    written = [kinds[index] for index in template.tokenizer.convert_tokens_to_ids(control + ordinary)]
+    assert written == [gguf.TokenType.CONTROL] * 3 + [gguf.TokenType.USER_DEFINED] * 2
 
 
 def test_an_unknown_way_of_splitting_is_refused():

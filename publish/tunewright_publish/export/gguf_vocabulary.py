@@ -19,10 +19,16 @@ SPLITTERS = {
 }
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
+# llama.cpp's converter takes these added tokens for control tokens, whether or not they are marked special.
+LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]", re.DOTALL)
+
 
 class Vocabulary:
-    def __init__(self, template: Template) -> None:
+    """The tokens and the chat template of a GGUF file. `system` opens a chat that has no system message."""
+
+    def __init__(self, template: Template, system: str | None = None) -> None:
         self.template = template
+        self.system = system
         self.spec = json.loads(template.tokenizer.backend_tokenizer.to_str())
         model = self.spec["model"]
         self.sentencepiece = bool(model.get("byte_fallback"))
@@ -58,9 +64,8 @@ class Vocabulary:
         for added in self.spec["added_tokens"]:
             if added["id"] < size:
                 tokens[added["id"]] = added["content"]
-                kinds[added["id"]] = (
-                    gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
-                )
+                is_control = added["special"] or LOOKS_SPECIAL.fullmatch(added["content"])
+                kinds[added["id"]] = gguf.TokenType.CONTROL if is_control else gguf.TokenType.USER_DEFINED
         return tokens, kinds
 
     def _scores(self, tokens: list[str]) -> list[float]:
@@ -83,7 +88,19 @@ class Vocabulary:
                 add(token)
         writer.add_add_bos_token(opens_with_bos(self.template))
         writer.add_add_eos_token(False)
-        writer.add_chat_template(tokenizer.get_chat_template())
+        writer.add_chat_template(_with_default_system(tokenizer.get_chat_template(), self.system))
+
+
+def _with_default_system(chat_template: str, system: str | None) -> str:
+    """llama-server reads no Modelfile, and from 0.30 Ollama may prefer this template to the Modelfile's."""
+    if system is None:
+        return chat_template
+    opening = json.dumps({"role": "system", "content": system}, ensure_ascii=False)
+    # Jinja drops a line break that follows a block, and the chat template may begin with one.
+    return (
+        f"{{% if messages[0]['role'] != 'system' %}}{{% set messages = [{opening}] + messages %}}"
+        f"{{% endif %}}{{{{ '' }}}}{chat_template}"
+    )
 
 
 def _steps(splitter: dict[str, Any] | None) -> tuple[str, ...]:

@@ -58,7 +58,7 @@ class Merge:
 
         dtype = dtype or "f16"
         check_architecture(self.base)
-        vocabulary = Vocabulary(self.template)
+        vocabulary = Vocabulary(self.template, system_prompt(self.adapter))
         network, reference = self._merge()
         write_gguf(path, network, vocabulary, dtype)
         write_atomic(modelfile_path, modelfile(path.name, self.template, system_prompt(self.adapter)))

@@ -9,13 +9,15 @@ from tunewright import InputError, Template
 log = logging.getLogger(__name__)
 
 SLOT = "SLOT7f3a"  # stands for a message's text
+ENDS_QUOTED_TEXT = re.compile(r'"""\s*[\r\n]')  # in a Modelfile, which has no escapes
 
 
 def modelfile(gguf_name: str, template: Template, system: str | None) -> str:
+    """The text of a Modelfile under which Ollama answers as the adapter did in its evaluation."""
     path = f"./{gguf_name}"
     lines = [f'FROM "{path}"' if " " in path else f"FROM {path}"]
     # A Modelfile cannot quote every text, and a Go template can.
-    quotable = system is not None and '"""' not in system and not system.endswith('"')
+    quotable = system is not None and not ENDS_QUOTED_TEXT.search(system)
     if go_template := _go_template(template, None if quotable else system):
         lines.append(f'TEMPLATE """{go_template}"""')
     else:
@@ -26,11 +28,13 @@ def modelfile(gguf_name: str, template: Template, system: str | None) -> str:
         lines.append(f'SYSTEM """{system}"""')
     lines += [f'PARAMETER stop "{template.decode([token])}"' for token in sorted(template.stop_tokens)]
     # Ollama's defaults would sample and penalise repeats, and the adapter was evaluated with neither.
-    lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]
+    # Its /v1 route sets a temperature of 1 unless the caller gives one, so only top_k keeps that greedy.
+    lines += ["PARAMETER temperature 0", "PARAMETER top_k 1", "PARAMETER repeat_penalty 1"]
     return "\n".join(lines) + "\n"
 
 
 def opens_with_bos(template: Template) -> bool:
+    """Whether the runtime should put a BOS token before each prompt."""
     first = template.prompt([{"role": "user", "content": SLOT}])[0][0]
     # SmolLM2 calls the token that opens every turn its BOS, and that one is the template's to write.
     turns = _around(template, ["user", "assistant", "user"])
