@@ -41,6 +41,8 @@ class Hub(ThreadingHTTPServer):
         self.repos, self.blobs, self.routes = {}, {}, []
         self.failing = None  # a route that fails
         self.forces_public = False
+        self.organisations = {"acme": "write", "watched": "read"}  # the user's role in each
+        self.scopes = None  # makes the writer's token a fine-grained one
 
     def add(self, name, private, files=()):
         self.repos[name] = Repo(private, dict(files))
@@ -49,6 +51,8 @@ class Hub(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     ROUTES = {
         "create": r"POST /api/repos/create",
+        "whoami": r"GET /api/whoami-v2",
+        "may_write": rf"GET /api/models/{REPO}/auth-check/write",
         "validate": r"POST /api/validate-yaml",
         "preupload": rf"POST /api/models/{REPO}/preupload/main",
         "batch": rf"POST /{REPO}\.git/info/lfs/objects/batch",
@@ -70,7 +74,7 @@ class Handler(BaseHTTPRequestHandler):
             values = match.groupdict()
             if token not in (WRITER, READER) and route != "store":
                 return self.answer({"error": "Invalid credentials in Authorization header"}, 401)
-            if token == READER and route in ("create", "preupload", "commit"):
+            if token == READER and route in ("create", "may_write", "preupload", "commit"):
                 return self.answer({"error": "Forbidden"}, 403)
             if route == hub.failing:
                 return self.answer({"error": "Out of storage"}, 507)
@@ -103,6 +107,19 @@ class Handler(BaseHTTPRequestHandler):
         if status == 200:
             hub.add(name, asked.get("visibility") == "private" and not hub.forces_public)
         self.answer({"url": f"{hub.url}/{name}"}, status)
+
+    def whoami(self):
+        hub, reads = self.server, READER in self.headers["Authorization"]
+        token = {"role": "read" if reads else "write"}
+        if hub.scopes is not None:
+            token = {"role": "fineGrained", "fineGrained": {"global": [], "scoped": hub.scopes}}
+        orgs = [{"name": name, "roleInOrg": role} for name, role in hub.organisations.items()]
+        self.answer({"name": "ann", "orgs": orgs, "auth": {"type": "access_token", "accessToken": token}})
+
+    def may_write(self):
+        owner = self.name.partition("/")[0]
+        allowed = owner == "ann" or self.server.organisations.get(owner) == "write"
+        self.answer({} if allowed else {"error": "Forbidden"}, 200 if allowed else 403)
 
     def validate(self):
         metadata = yaml.safe_load(json.loads(self.body)["content"].split("---\n")[1])

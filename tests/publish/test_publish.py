@@ -100,6 +100,31 @@ def test_the_card_has_valid_metadata_the_verdict_and_the_prompt(cli, hub, run):
     assert "Unproven" not in card.text
 
 
+def test_the_vllm_command_drops_the_base_models_sampling_and_parses_tool_calls(cli, run):
+    def command():
+        card = cli("publish", run, REPO, "--base-model", "Qwen/Qwen2.5-0.5B", *flags).json["card"]
+        return re.search("vllm serve .*", card)[0]
+
+    flags = "--license", "mit", "--dry-run", "--json"
+    assert "--generation-config vllm" in command() and "tool" not in command()
+    edit_json(run / "adapter/tunewright.json", lambda record: record["settings"].update(task="euler"))
+    assert command().endswith("--enable-auto-tool-choice --tool-call-parser hermes")
+
+
+@pytest.mark.parametrize(
+    ("data", "named"),
+    [
+        (None, ("custom", "Examples of the task echo", None, "test")),
+        ("/home/ann/tickets.csv", ("custom", "tickets.csv", None, "test")),
+        ("acme/tickets/en:held_out", ("acme/tickets", "acme/tickets", "en", "held_out")),
+    ],
+)
+def test_the_model_index_names_the_data_set(cli, run, data, named):
+    edit_json(run / "run.json", lambda described: described["config"].update(test_data=data))
+    result = ModelCard(cli("publish", run, REPO, "--dry-run", "--json").json["card"]).data.eval_results[0]
+    assert (result.dataset_type, result.dataset_name, result.dataset_config, result.dataset_split) == named
+
+
 @pytest.mark.parametrize("library", ["peft", "mlx_lm"])
 def test_the_code_on_the_card_runs(cli, hub, run, base, capsys, library):
     pytest.importorskip(library)

@@ -17,12 +17,13 @@ from tunewright import Adapter, InputError, RunError
 from tunewright_publish.release.evidence import Evidence
 from tunewright_publish.release.privacy import public_name, scrub
 from tunewright_publish.release.prompt import GAP, Prompt
+from tunewright_publish.release.vllm import vllm_command
 
 log = logging.getLogger(__name__)
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 LICENCE_ID = re.compile(r"[a-z0-9][a-z0-9.+-]*")
-VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+HUB_DATASET = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(/(?P<config>[\w.-]+))?(:(?P<split>[\w.-]+))?")
 
 
 @dataclass(frozen=True)
@@ -95,20 +96,18 @@ class Card:
             record=scrub(self.adapter.record),
             result=scrub(self.evidence.result),
             messages="".join(["messages = [\n", *(f"    {message!r},\n" for message in messages), "]"]),
-            vllm_rank=next((rank for rank in VLLM_RANKS if rank >= self.adapter.rank), self.adapter.rank),
+            vllm_command=vllm_command(self.base.name, self.repo, self.adapter.rank, prompt.offers_tools),
         )
         if yaml.safe_load(ModelCard(text).data.to_yaml()) != yaml.safe_load(metadata.to_yaml()):
             raise RunError("The model card's metadata does not read back as it was written.")
         return text
 
     def _metadata(self) -> ModelCardData:
-        result, entry = self.evidence.result, self.evidence.entry
+        entry = self.evidence.entry
         results = [
             EvalResult(
                 task_type="text-generation",
-                dataset_type=result["task"],
-                dataset_name=result["task"],
-                dataset_split=result.get("split"),
+                **_dataset(self.evidence),
                 metric_type=metric,
                 metric_value=round(value, 4),
             )
@@ -126,6 +125,18 @@ class Card:
             eval_results=results or None,
             **about_base,
         )
+
+
+def _dataset(evidence: Evidence) -> dict[str, Any]:
+    """The evaluation's rows, as `model-index` names them. The Hub takes the type for a dataset's id."""
+    source, split = evidence.data, evidence.result.get("split")
+    if source and (hub := HUB_DATASET.fullmatch(source)):
+        split = hub["split"] or split
+        fields = {"type": hub["id"], "name": hub["id"], "config": hub["config"], "split": split}
+    else:
+        name = public_name(source) if source else f"Examples of the task {evidence.result['task']}"
+        fields = {"type": "custom", "name": name, "split": split}
+    return {f"dataset_{key}": value for key, value in fields.items()}
 
 
 def _ticks(text: str, least: int) -> str:

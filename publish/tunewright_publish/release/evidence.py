@@ -37,6 +37,15 @@ class Evidence:
         return FLAWS.get(self.status)
 
     @property
+    def data(self) -> str | None:
+        """The file or Hub dataset that the evaluation read, where its run.json names one."""
+        if self.folder is None or not (self.folder / "run.json").is_file():
+            return None
+        config = json.loads((self.folder / "run.json").read_bytes()).get("config", {})
+        source: str | None = config.get("test_data") or config.get("data")
+        return source
+
+    @property
     def remedy(self) -> str:
         if self.status == "worse":
             return "Train a better one"

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, RepositoryNotFoundError
@@ -16,11 +17,14 @@ log = logging.getLogger(__name__)
 
 
 class HubOptions(Options):
+    """Which Hub to publish to."""
+
     endpoint: str | None = None
     """The Hub's URL. By default $HF_ENDPOINT, or huggingface.co."""
 
 
 def check_repo_id(name: str) -> None:
+    """Refuse a name that is not USER/NAME."""
     try:
         validate_repo_id(name)
         valid = "/" in name
@@ -33,6 +37,8 @@ def check_repo_id(name: str) -> None:
 
 
 class HubPublisher:
+    """Uploads a release to a model repository."""
+
     def __init__(self, options: HubOptions, context: Context) -> None:
         self.api = HfApi(endpoint=options.endpoint, library_name="tunewright")
 
@@ -44,10 +50,16 @@ class HubPublisher:
             )
         with _explained(target):
             try:
-                _check_visibility(self.api.model_info(target), target, public)
+                repo = self.api.model_info(target)
             except RepositoryNotFoundError as error:
                 if error.response.status_code != 404:  # the Hub says 404 only to a token that it accepts
                     raise
+                with _unless_unanswered(target):
+                    _check_may_create(self.api.whoami(cache=True), target)
+            else:
+                with _unless_unanswered(target):
+                    self.api.auth_check(target, write=True)
+                _check_visibility(repo, target, public)
 
     def publish(self, bundle: Path, target: str, *, public: bool) -> str:
         self.check(target, public=public)
@@ -70,6 +82,43 @@ class HubPublisher:
         if commit.oid == before.sha:
             log.info(f"{target} already holds these files, so no commit was made.")
         return f"{self.api.endpoint}/{target}"
+
+
+def _check_may_create(account: dict[str, Any], target: str) -> None:
+    """`account` is what the Hub says of the token and its user."""
+    owner, user = target.partition("/")[0], account["name"]
+    token = (account.get("auth") or {}).get("accessToken") or {}
+    roles = {org["name"].casefold(): org.get("roleInOrg") for org in account.get("orgs") or ()}
+    if token.get("role") == "read":
+        cause = "it is read-only"
+    elif scopes := token.get("fineGrained"):
+        writable = {
+            scope["entity"].get("name", owner).casefold()
+            for scope in scopes.get("scoped") or ()
+            if any(name.startswith("repo.") and name.endswith("write") for name in scope["permissions"])
+        }
+        if owner.casefold() in writable:
+            return
+        cause = f"it is fine-grained, and may not write to the repositories of '{owner}'"
+    elif owner.casefold() == user.casefold() or roles.get(owner.casefold(), "read") != "read":
+        return
+    else:
+        cause = f"it belongs to '{user}', who may not write to the repositories of '{owner}'"
+    raise InputError(
+        f"Your token has no permission to create {target}: {cause}. Use a token with write access "
+        f"(`hf auth login`), and a name under {user}/ or under an organisation that you write to."
+    )
+
+
+@contextmanager
+def _unless_unanswered(target: str) -> Iterator[None]:
+    """The Hub limits these routes strictly, and a mirror may lack them. An upload may still succeed."""
+    try:
+        yield
+    except HfHubHTTPError as error:
+        if error.response.status_code not in (404, 429):
+            raise
+        log.warning(f"The Hub did not say whether your token may write to {target}. The upload will show.")
 
 
 def _check_visibility(repo: ModelInfo, target: str, public: bool) -> None:

@@ -19,18 +19,21 @@ PIECES = re.compile(r"\w+|\s+|[^\w\s]")
 class Prompt:
     system: str | None
     user: str | None
+    offers_tools: bool = False
 
 
 def expected_prompt(adapter: Adapter, source: str, evidence: Evidence, registry: Registry) -> Prompt:
     texts: dict[str, list[str]] = {"system": [], "user": []}
-    for example in task_examples(source, EXAMPLES, registry):
+    examples = task_examples(source, EXAMPLES, registry)
+    for example in examples:
         for role, found in texts.items():
             content = next((m.get("content") for m in example.messages if m["role"] == role), None)
             found += [content] if isinstance(content, str) else []
     fixed = evidence.entry.get("system_prompt") or system_prompt(adapter)
     if len(texts["system"]) >= FEWEST_DISTINCT and len(set(texts["system"])) == 1:
         fixed = fixed or texts["system"][0]
-    return Prompt(fixed or shared_frame(texts["system"]), shared_frame(texts["user"]))
+    offers_tools = any(example.tools for example in examples)
+    return Prompt(fixed or shared_frame(texts["system"]), shared_frame(texts["user"]), offers_tools)
 
 
 def shared_frame(texts: Sequence[str]) -> str | None:
