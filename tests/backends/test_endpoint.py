@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tunewright import ChatRequest, Context, ContextFull, Sampling, Settings, Ungraded
+from tunewright import ChatRequest, Context, ContextFull, InputError, Sampling, Settings, Ungraded
 
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -18,7 +18,8 @@ def said(content, finish="stop", **message):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         adapters = [{"id": name, "parent": "small"} for name in ("tuned", "ignored")]
-        self.send(200, {"data": [*adapters, {"id": "small", "parent": None}, {"id": "large"}]})
+        models = [*adapters, {"id": "small", "parent": None}, {"id": "large"}, {"id": "gate:latest"}]
+        self.send(200, {"data": [model | {"owned_by": self.server.owner} for model in models]})
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -40,6 +41,7 @@ class Server(ThreadingHTTPServer):
     """Like vLLM with two adapters: `tuned` has learned the echo task, and `ignored` is not applied."""
 
     request_queue_size = 64
+    owner = "vllm"
 
     def answer(self, request):
         return said(request["messages"][-1]["content"][-1] if request["model"] == "tuned" else "a")
@@ -83,6 +85,11 @@ def test_a_name_that_is_not_served_is_refused(evaluate):
     assert outcome.code == 2 and "Did you mean 'tuned'" in outcome.err
     outcome = evaluate("--model", "large", "--adapter", "tuned")
     assert outcome.code == 2 and "--model small" in outcome.err
+
+
+def test_a_name_without_its_tag_finds_ollamas_latest(evaluate, server):
+    assert evaluate("--model", "gate", "--limit", 1).code == 0
+    assert server.requests[0]["model"] == "gate:latest"
 
 
 def test_a_served_name_may_also_be_a_folder_here(evaluate, tmp_path, monkeypatch):
@@ -149,6 +156,20 @@ def test_sampling_settings_reach_the_server(complete, server):
     assert complete(said("hi", "length"), sampling=Sampling(7, 0.5, 0.9), seed=2**40 + 3).finish == "length"
     expected = {"max_tokens": 7, "temperature": 0.5, "top_p": 0.9, "seed": 3, "path": "/v1/chat/completions"}
     assert server.requests[0].items() >= expected.items()
+
+
+def test_vllm_is_told_to_drop_the_base_models_own_sampling_settings(complete, server):
+    complete(said("hi"))
+    assert server.requests[0].items() >= {"repetition_penalty": 1, "top_k": -1}.items()
+    server.owner = "openai"
+    complete(said("hi"))
+    assert "repetition_penalty" not in server.requests[1]
+
+
+def test_a_vllm_without_a_tool_parser_stops_the_command(complete):
+    refusal = '"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set'
+    with pytest.raises(InputError, match="--tool-call-parser PARSER"):
+        complete((400, {"error": {"message": refusal}}))
 
 
 def test_a_stop_text_ends_the_reply_and_is_kept(complete):

@@ -1,3 +1,5 @@
+"""The backend, which finds a served model by its name."""
+
 from typing import Any
 
 from tunewright import Backend, Context, InputError, suggest
@@ -7,6 +9,8 @@ from tunewright_backends.endpoint.server import Server
 
 
 class EndpointBackend(Backend):
+    """Evaluates models that another program serves. It cannot train."""
+
     local = False
 
     def __init__(self, options: EndpointOptions, context: Context) -> None:
@@ -29,9 +33,12 @@ class EndpointBackend(Backend):
 
     def _find(self, name: str) -> str:
         """Some servers answer to any name, with the base model, so only listed names are accepted."""
-        for served in self.server.models:
+        listed = self.server.models
+        # Ollama lists `gate` as `gate:latest`.
+        spellings = {served.removesuffix(":latest"): served for served in listed} | {s: s for s in listed}
+        for spelling, served in spellings.items():
             # A name that is also a folder arrives as a path.
-            if name in (served, self.settings.locate(served)):
+            if name in (spelling, self.settings.locate(spelling)):
                 return served
         raise InputError(
             f"The server at {self.server.url} does not serve '{name}'. {suggest(name, self.server.models)}"

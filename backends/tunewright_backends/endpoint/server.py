@@ -14,8 +14,17 @@ from tunewright_backends.endpoint.options import EndpointOptions
 
 CONTEXT_FULL = re.compile(r"context[ _](length|size|window)|maximum model length", re.IGNORECASE)
 
+# The sampling settings that a server takes from the model's files or its own defaults, set to do nothing.
+# The keys are what each server lists as `owned_by`. Others may refuse a setting that OpenAI's API lacks.
+NEUTRAL_SAMPLING = {
+    "vllm": {"repetition_penalty": 1.0, "top_k": -1, "min_p": 0.0},
+    "llamacpp": {"repeat_penalty": 1.0, "top_k": 0, "min_p": 0.0},
+}
+
 
 class Server:
+    """The client of one server. It sends no key but the one that the user named."""
+
     def __init__(self, options: EndpointOptions) -> None:
         self.url = _api_root(options.url)
         self.api_key = os.environ.get(options.api_key_env, "").strip() if options.api_key_env else None
@@ -36,10 +45,14 @@ class Server:
     @cached_property
     def models(self) -> dict[str, str | None]:
         """Each served name and, for an adapter, the name of its base where the server tells."""
+        return {name: entry.get("parent") for name, entry in self._listed.items()}
+
+    @cached_property
+    def _listed(self) -> dict[str, dict[str, Any]]:
         remedy = "Check that it is running, and that backend.url is its OpenAI-compatible address."
         try:
             with openai.OpenAI(**self._settings) as client:
-                listed = {model.id: getattr(model, "parent", None) for model in client.models.list().data}
+                listed = {model.id: dict(model) for model in client.models.list().data}
         except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
             raise InputError(
                 f"{self._explain(error)}. Name the variable that holds its key: -o backend.api_key_env=NAME."
@@ -54,10 +67,16 @@ class Server:
 
     async def complete(self, **request: Any) -> bytes:
         """The body of a chat completion."""
+        request["extra_body"] = NEUTRAL_SAMPLING.get(str(self._listed[request["model"]].get("owned_by")))
         try:
             async with self._slots:
                 response = await self._client.chat.completions.with_raw_response.create(**request)
         except openai.APIError as error:
+            if "--enable-auto-tool-choice" in error.message:
+                raise InputError(
+                    f"This task uses tools, and the server at {self.url} was started without them. Start "
+                    "vLLM with --enable-auto-tool-choice --tool-call-parser PARSER (hermes for Qwen2.5)."
+                ) from None
             too_long = isinstance(error, openai.BadRequestError) and CONTEXT_FULL.search(error.message)
             raise (ContextFull if too_long else Ungraded)(self._explain(error)) from None
         return bytes(response.content)
