@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 import sys
 import threading
@@ -7,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from tests.programs import need
 from tunewright import Context, InputError, Limits, Program, ProgramResult, Settings, Ungraded
 
 
@@ -70,8 +70,7 @@ def test_the_request_is_in_the_servers_terms(fusion):
 )
 def test_each_language_starts_under_the_limits_as_the_server_sets_them(fusion, program, tmp_path):
     interpreter = {"python": sys.executable, "javascript": "node", "julia": "julia"}[program.language]
-    if not shutil.which(interpreter):
-        pytest.skip(f"{interpreter} is not installed")
+    need(interpreter)
 
     def run_as_the_server(request):
         """It gives the address space, the data and the stack one and the same soft limit."""

@@ -29,7 +29,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-needs_llama_server = pytest.mark.skipif(not shutil.which("llama-server"), reason="llama.cpp is not installed")
+needs_llama_server = pytest.mark.needs("llama-server")
 
 
 def random_adapter(base, folder, size=0.02):

@@ -1,7 +1,6 @@
 """Each kind of tokenizer that GGUF exports accept, trained here and compared with llama.cpp's reading."""
 
 import json
-import shutil
 import subprocess
 
 import gguf
@@ -54,7 +53,7 @@ def write_vocabulary(template, path):
     writer.close()
 
 
-@pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="llama.cpp is not installed")
+@pytest.mark.needs("llama-tokenize")
 @pytest.mark.parametrize(
     "kind",
     [
