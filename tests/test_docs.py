@@ -24,7 +24,7 @@ def commands(page):
 def test_the_readmes_commands(cli, tiny_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("tunewright_backends.torch.backend.TorchBackend.default_model", lambda _: tiny_model)
-    monkeypatch.setattr("tunewright.context.default_backend", lambda: "torch")
+    monkeypatch.setattr("tunewright.host.context.default_backend", lambda: "torch")
     assert "tunewright run quickstart" in (ROOT / "Makefile").read_text()
     small = [f"model={tiny_model}", "options.train_rows=16", "options.test_rows=6", "sft+grpo.steps=1"]
     quickstart = cli("run", "quickstart", *(f"--set={setting}" for setting in small))

@@ -3,74 +3,15 @@
 Everything that programs and plugins may rely on is imported from here.
 """
 
-from tunewright.adapters import (
-    Adapter,
-    base_record,
-    check_base,
-    check_fit,
-    convert_adapter,
-    find_adapter,
-    load_adapter,
-    lora_keys,
-    new_adapter,
-    save_adapter,
-    transformers_path,
-)
-from tunewright.backend import (
-    TRAINABLE,
-    Adam,
-    Array,
-    ArrayOps,
-    Backend,
-    Event,
-    Floats,
-    Group,
-    Loss,
-    Metrics,
-    Policy,
-    Request,
-    Row,
-    StageRunner,
-    State,
-)
-from tunewright.chat import (
-    Chat,
-    ChatModel,
-    ChatRequest,
-    Completion,
-    ContextFull,
-    LocalModel,
-    Player,
-    Sampling,
-    Template,
-    ToolError,
-    demonstration_rows,
-    load_template,
-    map_bounded,
-    tool_call,
-    tool_schema,
-    turn_rows,
-    with_system_prompt,
-)
-from tunewright.cli.flags import json_flag, judge_flags, model_flags, options_flag, settings_flags
-from tunewright.context import Context, default_backend
-from tunewright.data import (
-    BadRow,
-    ExampleFile,
-    Layout,
-    LeftOut,
-    Record,
-    file_splits,
-    find_layout,
-    fold_answer,
-    fold_text,
-    read_rows,
-    read_text,
-    sound_rows,
-    split_examples,
-    split_sources,
-)
-from tunewright.episodes import (
+from tunewright.adapters.adapter import Adapter, lora_keys, new_adapter
+from tunewright.adapters.bases import base_record
+from tunewright.adapters.checks import check_base, check_fit
+from tunewright.adapters.mlx_format import transformers_path
+from tunewright.adapters.models import ACCELERATED_MODEL, SMALL_MODEL, ModelInfo, find_model
+from tunewright.adapters.store import convert_adapter, find_adapter, load_adapter, save_adapter
+from tunewright.base.arrays import Floats
+from tunewright.base.concurrency import map_bounded
+from tunewright.base.episodes import (
     Demonstration,
     Episode,
     Example,
@@ -81,7 +22,7 @@ from tunewright.episodes import (
     Split,
     Turn,
 )
-from tunewright.errors import (
+from tunewright.base.errors import (
     InputError,
     OutOfMemory,
     RunError,
@@ -91,73 +32,84 @@ from tunewright.errors import (
     require,
     suggest,
 )
-from tunewright.evaluate import PairedTest, generate_replies, paired_test, summarize_evaluation
-from tunewright.files import atomic_folder, write_atomic, write_json
-from tunewright.hookspecs import hookimpl
-from tunewright.inspection import check_data, convert_data, draft_recipe
-from tunewright.job import Job
-from tunewright.judging import (
-    BadReply,
-    Choice,
-    ChoosingJudge,
-    Grader,
-    Judge,
-    JudgeClient,
-    JudgeOptions,
-    JudgeUnavailable,
-    Labelling,
-    Reply,
-    Rubric,
-    RubricOptions,
-    Transcript,
-    label_file,
-    load_rubric,
-    rank_file,
+from tunewright.base.files import atomic_folder, write_atomic, write_json
+from tunewright.base.options import Options, parse_options
+from tunewright.base.progress import progress_bar, stderr
+from tunewright.base.seeds import derive_seed, seeded_sample
+from tunewright.base.settings import Settings
+from tunewright.base.terminal import print_json, printable, stdout
+from tunewright.base.text import fold_answer, fold_text
+from tunewright.chat.calls import tool_call
+from tunewright.chat.chat import Chat, with_system_prompt
+from tunewright.chat.local import LocalModel
+from tunewright.chat.model import ChatModel, ChatRequest, Completion, ContextFull, Sampling
+from tunewright.chat.rows import demonstration_rows, turn_rows
+from tunewright.chat.template import Template, load_template
+from tunewright.chat.tools import ToolError, tool_schema
+from tunewright.cli.flags import json_flag, judge_flags, model_flags, options_flag, settings_flags
+from tunewright.compute.policy import (
+    TRAINABLE,
+    Adam,
+    Array,
+    ArrayOps,
+    Event,
+    Group,
+    Loss,
+    Metrics,
+    Policy,
+    Request,
+    Row,
+    State,
 )
-from tunewright.models import ACCELERATED_MODEL, SMALL_MODEL, ModelInfo, find_model
-from tunewright.options import Options, parse_options
-from tunewright.plugin import Plugin
-from tunewright.progress import progress_bar, stderr
-from tunewright.prompts import optimize_prompt
-from tunewright.publisher import Publisher
-from tunewright.registry import Registry
-from tunewright.rewards import PairwiseReward, Reward, RewardMix, Weighted, per_episode
-from tunewright.rollout import roll_out
-from tunewright.run import (
-    Recipe,
-    Run,
-    RunResult,
-    Stage,
-    StageResult,
-    evaluate_models,
-    inherit_settings,
-    load_recipe,
-    name_sources,
-    run_recipe,
-    train_adapter,
-)
-from tunewright.sandbox import Limits, Program, ProgramResult, Sandbox
-from tunewright.seeds import derive_seed, seeded_sample
-from tunewright.settings import Settings
-from tunewright.task import Task
-from tunewright.terminal import print_json, printable, stdout
-from tunewright.tracker import TrackedRun, Tracker
-from tunewright.train import (
-    Checkpointer,
-    CrossEntropy,
-    DpoOptions,
-    GrpoOptions,
-    PolicyGradient,
-    PreferenceLoss,
-    Rollouts,
-    SftOptions,
-    Training,
-    TrainOptions,
-    check_finite,
-    mean_logprob,
-    micro_batches,
-)
-from tunewright.world import RENDEZVOUS, WorkerLost, World, launched_as
+from tunewright.compute.world import RENDEZVOUS, WorkerLost, World, launched_as
+from tunewright.data.examples import ExampleFile, LeftOut
+from tunewright.data.layouts import find_layout
+from tunewright.data.reader import read_rows, sound_rows
+from tunewright.data.records import Layout, Record
+from tunewright.data.rows import BadRow
+from tunewright.data.splits import file_splits, split_examples, split_sources
+from tunewright.data.text import read_text
+from tunewright.evaluate.results import summarize_evaluation
+from tunewright.evaluate.statistics import PairedTest, paired_test
+from tunewright.host.backend import Backend
+from tunewright.host.context import Context, default_backend
+from tunewright.host.hookspecs import hookimpl
+from tunewright.host.job import Job
+from tunewright.host.plugin import Plugin
+from tunewright.host.publisher import Publisher
+from tunewright.host.registry import Registry
+from tunewright.host.tracker import TrackedRun, Tracker
+from tunewright.judging.client import BadReply, JudgeClient
+from tunewright.judging.grader import Grader
+from tunewright.judging.judge import Choice, ChoosingJudge, Judge, JudgeOptions, JudgeUnavailable, Reply
+from tunewright.judging.labelling import Labelling
+from tunewright.judging.rubric import Rubric, RubricOptions, load_rubric
+from tunewright.judging.transcript import Transcript
+from tunewright.operations.episodes import rank_file, roll_out
+from tunewright.operations.generate import generate_replies
+from tunewright.operations.inspection.check import check_data
+from tunewright.operations.inspection.convert import convert_data
+from tunewright.operations.inspection.draft import draft_recipe
+from tunewright.operations.keywords import inherit_settings, name_sources
+from tunewright.operations.label import label_file
+from tunewright.operations.runs import evaluate_models, optimize_prompt, run_recipe, train_adapter
+from tunewright.play.player import Player
+from tunewright.play.rewards import PairwiseReward, Reward, RewardMix, Weighted, per_episode
+from tunewright.play.sandbox import Limits, Program, ProgramResult, Sandbox
+from tunewright.play.task import Task
+from tunewright.run.recipe import Recipe, load_recipe
+from tunewright.run.run import Run, RunResult, Stage, StageResult
+from tunewright.train.checkpointer import Checkpointer
+from tunewright.train.dpo import PreferenceLoss
+from tunewright.train.grpo import PolicyGradient
+from tunewright.train.likelihood import mean_logprob
+from tunewright.train.loop import check_finite
+from tunewright.train.microbatch import micro_batches
+from tunewright.train.options import DpoOptions, GrpoOptions, SftOptions, TrainOptions
+from tunewright.train.rollouts import Rollouts
+from tunewright.train.sft import CrossEntropy
+from tunewright.train.stage import StageRunner
+from tunewright.train.training import Training
 
 __all__ = [
     "ACCELERATED_MODEL", "Adam", "Adapter", "Array", "ArrayOps", "Backend", "BadReply", "BadRow", "Chat",

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tunewright import Context, Job, Settings, load_adapter
-from tunewright.train.sft import example_rows
+from tunewright.train.encoding import weighted_rows
 from tunewright_backends.torch.backend import TorchBackend
 
 
@@ -130,6 +130,6 @@ def test_each_reply_is_trained_with_its_own_weight(write, tiny_model):
         )
     ]
     job = Job(Context(Settings(test_data=str(write([{"messages": turns}])), model=tiny_model)))
-    rows = example_rows(job, job.examples("test")[0], None)
+    rows = weighted_rows(job.context.template(), job.task.demonstration(job.examples("test")[0]))
     weights = {trained_text(job.context.template(), row): row.weight for row in rows}
     assert weights == {"b<|im_end|>": 0.5, "c<|im_end|>": 1}

@@ -8,8 +8,9 @@ import mlx.core as mx
 from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 
 from tunewright import Event
+from tunewright.compute import Generation
 from tunewright_backends.mlx.network import Lora, Network
-from tunewright_backends.mlx.sampling import Reply, sample
+from tunewright_backends.mlx.sampling import sample
 
 PREFILL_TOKENS = 2048  # the most prompt tokens that are read at once
 Caches = list[Any]  # one for each layer
@@ -17,7 +18,7 @@ Caches = list[Any]  # one for each layer
 
 @dataclass
 class Batch:
-    replies: list[Reply]
+    replies: list[Generation]
     caches: Caches  # hold all of each reply's sequence but its last token
 
 
@@ -32,7 +33,7 @@ class Decoder:
         self._batches: list[Batch] = []
         self._batchable = all(hasattr(cache, "merge") for cache in make_prompt_cache(network.model))
 
-    def step(self, replies: Sequence[Reply]) -> list[Event]:
+    def step(self, replies: Sequence[Generation]) -> list[Event]:
         """Sample a token for each of `replies`. Those of the last step that are not among them leave."""
         # A step that fails leaves the caches half written, so they are dropped unless it succeeds.
         batches, self._batches = self._batches, []
@@ -51,8 +52,8 @@ class Decoder:
         self._batches = batches
         return events
 
-    def _admit(self, batches: list[Batch], replies: list[Reply]) -> None:
-        read = [self._read(reply.sequence[:-1]) for reply in replies]
+    def _admit(self, batches: list[Batch], replies: list[Generation]) -> None:
+        read = [self._read(reply.tail(len(reply))[:-1]) for reply in replies]
         if not self._batchable:
             batches += [Batch([reply], caches) for reply, caches in zip(replies, read, strict=True)]
             return
@@ -77,7 +78,7 @@ class Decoder:
             self.prompts.insert_cache(self.key, tokens, caches)
         return list(caches)
 
-    def _retire(self, batch: Batch, staying: set[Reply]) -> None:
+    def _retire(self, batch: Batch, staying: set[Generation]) -> None:
         rows = [row for row, reply in enumerate(batch.replies) if reply in staying]
         if len(rows) == len(batch.replies):
             return
@@ -85,7 +86,7 @@ class Decoder:
             if reply not in staying and self.prompts is not None and self._batchable:
                 caches = [cache.extract(row) for cache in batch.caches]
                 mx.eval([cache.state for cache in caches])
-                self.prompts.insert_cache(self.key, reply.sequence[:-1], caches)
+                self.prompts.insert_cache(self.key, reply.tail(len(reply))[:-1], caches)
         batch.replies = [batch.replies[row] for row in rows]
         for cache in batch.caches if rows else ():
             cache.filter(rows)

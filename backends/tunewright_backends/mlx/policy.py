@@ -20,21 +20,19 @@ from tunewright import (
     Event,
     Floats,
     Group,
-    InputError,
     Loss,
     Metrics,
     Request,
     Row,
     State,
     check_fit,
-    suggest,
 )
+from tunewright.compute import RequestTable
 from tunewright_backends.mlx.decoder import Decoder
 from tunewright_backends.mlx.hardware import free_memory, memory_errors
 from tunewright_backends.mlx.network import NO_LORA, Lora, Network, Weights
 from tunewright_backends.mlx.optimizer import FlatAdam
 from tunewright_backends.mlx.options import MlxOptions
-from tunewright_backends.mlx.sampling import Reply
 from tunewright_backends.mlx.scoring import can_share, target_logprobs
 from tunewright_backends.mlx.segments import Segment, plan_passes
 
@@ -59,7 +57,7 @@ class MlxPolicy:
         self._prompts = LRUPromptCache(4 * options.max_batch, room) if options.fast else None
         self._loras: dict[str | None, Lora] = {None: NO_LORA}
         self._decoders: dict[str | None, Decoder] = {}
-        self._replies: dict[int, Reply] = {}
+        self._requests = RequestTable(self._loras)
         self._ids = itertools.count()
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
@@ -70,28 +68,20 @@ class MlxPolicy:
         self._put(name, self.network.attach(adapter))
 
     def submit(self, request: Request) -> int:
-        self._lora(request.adapter)
-        if not request.prompt or request.max_tokens < 1:
-            raise InputError("A request needs a prompt and room for at least one token.")
-        reply = Reply(next(self._ids), request, np.random.default_rng(request.seed))
-        self._replies[reply.id] = reply
-        return reply.id
+        return self._requests.submit(request)
 
     def step(self) -> list[Event]:
-        replies = list(itertools.islice(self._replies.values(), self.options.max_batch))
+        replies = list(itertools.islice(self._requests.running.values(), self.options.max_batch))
         for name in {reply.request.adapter for reply in replies} - self._decoders.keys():
             self._decoders[name] = Decoder(self.network, self._loras[name], self._prompts, next(self._ids))
         events = []
         with memory_errors("Lower backend.max_batch or --max-tokens"):
             for name, decoder in self._decoders.items():
                 events += decoder.step([reply for reply in replies if reply.request.adapter == name])
-        for event in events:
-            if event.finish:
-                del self._replies[event.request]
-        return events
+        return self._requests.retire(events)
 
     def cancel(self, request: int) -> None:
-        self._replies.pop(request, None)
+        self._requests.cancel(request)
 
     def logprobs(
         self, groups: Sequence[Group], adapter: str | None, temperature: float = 1.0
@@ -150,10 +140,7 @@ class MlxPolicy:
             self._prompts.trim_to(n_sequences=0)
 
     def _lora(self, name: str | None) -> Lora:
-        if name not in self._loras:
-            raise InputError(
-                f"No adapter is called '{name}'. {suggest(str(name), filter(None, self._loras))}"
-            )
+        self._requests.check_adapter(name)
         return self._loras[name]
 
     def _needs_checkpointing(self, passes: Sequence[Sequence[Segment]]) -> bool:

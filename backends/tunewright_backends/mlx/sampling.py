@@ -2,35 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import mlx.core as mx
 import numpy as np
 
-from tunewright import Array, Event, Finish, Request, RunError
+from tunewright import Array, Event
+from tunewright.compute import Generation
 
 
-@dataclass(eq=False)
-class Reply:
-    """A request and the tokens sampled for it so far."""
-
-    id: int
-    request: Request
-    random: np.random.Generator
-    tokens: list[int] = field(default_factory=list)
-
-    @property
-    def sequence(self) -> list[int]:
-        return [*self.request.prompt, *self.tokens]
-
-    @property
-    def finish(self) -> Finish | None:
-        if self.tokens[-1] in self.request.stop_tokens:
-            return "stop"
-        return "length" if len(self.tokens) >= self.request.max_tokens else None
-
-
-def sample(replies: Sequence[Reply], logits: Array) -> list[Event]:
+def sample(replies: Sequence[Generation], logits: Array) -> list[Event]:
     """Extend each reply by one token."""
     temperatures = [reply.request.temperature for reply in replies]
     if set(temperatures) - {0, 1}:
@@ -46,15 +26,12 @@ def sample(replies: Sequence[Reply], logits: Array) -> list[Event]:
     for row, (reply, [token], [logprob]) in enumerate(
         zip(replies, tokens.tolist(), chosen.tolist(), strict=True)
     ):
-        if not math.isfinite(logprob):
-            raise RunError("The model's output is not finite. Lower --lr, or set backend.dtype=float32.")
-        reply.tokens.append(token)
         top = _top(np.array(logprobs[row]), count) if (count := reply.request.top_logprobs) else []
-        events.append(Event(reply.id, token, logprob, reply.finish, top))
+        events.append(reply.extend(token, logprob, top))
     return events
 
 
-def _draw(replies: Sequence[Reply], probabilities: Array) -> Array:
+def _draw(replies: Sequence[Generation], probabilities: Array) -> Array:
     if any(reply.request.top_p < 1 for reply in replies):
         order = mx.argsort(-probabilities, axis=1)
         above = mx.take_along_axis(probabilities, order, axis=1).cumsum(axis=1, inclusive=False)
@@ -62,8 +39,7 @@ def _draw(replies: Sequence[Reply], probabilities: Array) -> Array:
         limits = [reply.request.top_p if reply.request.top_p < 1 else math.inf for reply in replies]
         probabilities = mx.where(above < _column(limits), probabilities, 0)
     cumulative = probabilities.cumsum(axis=1)
-    # Kept below 1 after rounding, so that the draw always lands on a token with some probability.
-    draws = _column([min(reply.random.random(), 1 - 1e-6) for reply in replies])
+    draws = _column([reply.draw() for reply in replies])
     return ((cumulative > draws * cumulative[:, -1:]) & (probabilities > 0)).argmax(axis=1, keepdims=True)
 
 

@@ -1,30 +1,12 @@
 """What the policy needs from a way of running the network."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Protocol
 
-import numpy as np
 import torch
 
-from tunewright import Adapter, Request, Row
-
-
-@dataclass(eq=False)
-class Reply:
-    """A request and the tokens sampled for it so far."""
-
-    id: int
-    request: Request
-    random: np.random.Generator
-    tokens: list[int] = field(default_factory=list)
-
-    def __len__(self) -> int:
-        return len(self.request.prompt) + len(self.tokens)
-
-    def tail(self, count: int) -> list[int]:
-        """The last tokens of the prompt and the reply together."""
-        return [*self.request.prompt[-count:], *self.tokens[-count:]][-count:] if count else []
+from tunewright import Adapter, Row
+from tunewright.compute import Generation
 
 
 class Engine(Protocol):
@@ -45,5 +27,5 @@ class Engine(Protocol):
     def target_logprobs(self, rows: Sequence[Row], adapter: str | None, temperature: float) -> torch.Tensor:
         """The log-probabilities of all targets, row after row."""
 
-    def next_logits(self, replies: Sequence[Reply]) -> tuple[list[Reply], torch.Tensor]:
+    def next_logits(self, replies: Sequence[Generation]) -> tuple[list[Generation], torch.Tensor]:
         """Advance some of the unfinished replies, and return those with the logits of their next token."""

@@ -11,7 +11,7 @@ from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
 from tunewright import Adapter, Row, lora_keys
-from tunewright_backends.torch.engine import Reply
+from tunewright.compute import Generation
 from tunewright_backends.torch.options import TorchOptions
 
 WAVE_TOKENS = 16384  # the most prompt tokens, padding included, that are read at once
@@ -21,7 +21,7 @@ WAVE_TOKENS = 16384  # the most prompt tokens, padding included, that are read a
 class Wave:
     """Replies that started together, padded on the left. Others wait until all have finished."""
 
-    replies: list[Reply]
+    replies: list[Generation]
     mask: torch.Tensor
     cache: Any = None
 
@@ -89,7 +89,7 @@ class PlainEngine:
             logits = self.network(input_ids=tokens, use_cache=False).logits[0].float() / temperature
         return -torch.nn.functional.cross_entropy(logits, tokens[batch, positions], reduction="none")
 
-    def next_logits(self, replies: Sequence[Reply]) -> tuple[list[Reply], torch.Tensor]:
+    def next_logits(self, replies: Sequence[Generation]) -> tuple[list[Generation], torch.Tensor]:
         unfinished = set(replies)
         wave = self._wave
         if wave is None or unfinished.isdisjoint(wave.replies):
@@ -112,7 +112,7 @@ class PlainEngine:
         live = [row for row, reply in enumerate(wave.replies) if reply in unfinished]
         return [wave.replies[row] for row in live], output.logits[live, -1]
 
-    def _start_wave(self, replies: Sequence[Reply]) -> tuple[Wave, torch.Tensor]:
+    def _start_wave(self, replies: Sequence[Generation]) -> tuple[Wave, torch.Tensor]:
         alike = [reply for reply in replies if reply.request.adapter == replies[0].request.adapter]
         longest = max(len(reply.request.prompt) for reply in alike[: self.max_batch])
         chosen = alike[: min(self.max_batch, max(1, WAVE_TOKENS // longest))]

@@ -1,6 +1,5 @@
 """The Policy protocol over either engine: requests, gradients, the optimiser and portable state."""
 
-import itertools
 import logging
 import math
 from collections import defaultdict
@@ -17,17 +16,16 @@ from tunewright import (
     Event,
     Floats,
     Group,
-    InputError,
     Loss,
     Metrics,
     Request,
     Row,
     State,
     check_fit,
-    suggest,
 )
+from tunewright.compute import RequestTable
 from tunewright_backends.torch.distributed import TorchWorld
-from tunewright_backends.torch.engine import Engine, Reply
+from tunewright_backends.torch.engine import Engine
 from tunewright_backends.torch.hardware import free_memory, memory_errors
 from tunewright_backends.torch.options import TorchOptions
 from tunewright_backends.torch.sampling import sample
@@ -59,8 +57,7 @@ class TorchPolicy:
         self.shares_prefix = engine.shares_prefix
         self.parameters: dict[str, torch.Tensor] = {}
         self._adapters: dict[str, Adapter] = {}
-        self._replies: dict[int, Reply] = {}
-        self._ids = itertools.count()
+        self._requests = RequestTable(self._adapters)
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
         return self.engine.shapes
@@ -69,30 +66,21 @@ class TorchPolicy:
         self._put(name, adapter)
 
     def submit(self, request: Request) -> int:
-        self._check_known(request.adapter)
-        if not request.prompt or request.max_tokens < 1:
-            raise InputError("A request needs a prompt and room for at least one token.")
-        reply = Reply(next(self._ids), request, np.random.default_rng(request.seed))
-        self._replies[reply.id] = reply
-        return reply.id
+        return self._requests.submit(request)
 
     def step(self) -> list[Event]:
-        if not self._replies:
+        if not (running := list(self._requests.running.values())):
             return []
         with torch.no_grad(), memory_errors("Lower backend.max_batch or --max-tokens"):
-            events = sample(*self.engine.next_logits(list(self._replies.values())))
-        for event in events:
-            if event.finish:
-                del self._replies[event.request]
-        return events
+            return self._requests.retire(sample(*self.engine.next_logits(running)))
 
     def cancel(self, request: int) -> None:
-        self._replies.pop(request, None)
+        self._requests.cancel(request)
 
     def logprobs(
         self, groups: Sequence[Group], adapter: str | None, temperature: float = 1.0
     ) -> list[Floats]:
-        self._check_known(adapter)
+        self._requests.check_adapter(adapter)
         rows = [row for group in groups for row in group]
         if not rows:
             return []
@@ -101,7 +89,7 @@ class TorchPolicy:
         return [part.numpy() for part in values.split([len(row.targets) for row in rows])]
 
     def forward_backward(self, groups: Sequence[Group], loss: Loss) -> Metrics:
-        self._check_known(TRAINABLE)
+        self._requests.check_adapter(TRAINABLE)
         rows = [row for group in groups for row in group]
         self.engine.checkpointing = self._needs_checkpointing(rows)
         totals: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros((), device=self.engine.device))
@@ -133,7 +121,7 @@ class TorchPolicy:
         return {"grad_norm": norm}
 
     def get_state(self) -> State:
-        self._check_known(TRAINABLE)
+        self._requests.check_adapter(TRAINABLE)
         moments = {key: self._optimizer.state.get(tensor) for key, tensor in self.parameters.items()}
         kept = {key: state for key, state in moments.items() if state}
         return State(
@@ -160,10 +148,6 @@ class TorchPolicy:
         check_fit(adapter, self.engine.shapes, f"'{name}'")
         self._adapters[name] = replace(adapter, weights={})
         return self.engine.put_adapter(name, adapter, trainable=name == TRAINABLE)
-
-    def _check_known(self, adapter: str | None) -> None:
-        if adapter is not None and adapter not in self._adapters:
-            raise InputError(f"No adapter is called '{adapter}'. {suggest(adapter, self._adapters)}")
 
     def _needs_checkpointing(self, rows: Sequence[Row]) -> bool:
         if self.options.activation_checkpointing is not None:

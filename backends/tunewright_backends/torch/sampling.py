@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from tunewright import Event, Finish, RunError
-from tunewright_backends.torch.engine import Reply
+from tunewright import Event
+from tunewright.compute import Generation
 
 
-def sample(replies: Sequence[Reply], logits: torch.Tensor) -> list[Event]:
+def sample(replies: Sequence[Generation], logits: torch.Tensor) -> list[Event]:
     """Extend each reply by one token."""
     if not replies:
         return []
@@ -23,16 +23,13 @@ def sample(replies: Sequence[Reply], logits: torch.Tensor) -> list[Event]:
     if drawn := [row for row, request in enumerate(requests) if request.temperature]:
         tokens[drawn] = _draw([replies[row] for row in drawn], _rows(logprobs, drawn).exp())
     chosen = logprobs.gather(1, tokens[:, None])[:, 0]
-    if not chosen.isfinite().all():
-        raise RunError("The model's output is not finite. Lower --lr, or set backend.dtype=float32.")
     events = []
     for reply, row, token, logprob in zip(replies, logprobs, tokens.tolist(), chosen.tolist(), strict=True):
-        reply.tokens.append(token)
         top: list[tuple[int, float]] = []
         if count := min(reply.request.top_logprobs, len(row)):
             values, indices = row.topk(count)
             top = list(zip(indices.tolist(), values.tolist(), strict=True))
-        events.append(Event(reply.id, token, logprob, _finish(reply), top))
+        events.append(reply.extend(token, logprob, top))
     return events
 
 
@@ -40,19 +37,12 @@ def _rows(matrix: torch.Tensor, rows: list[int]) -> torch.Tensor:
     return matrix if len(rows) == len(matrix) else matrix[rows]
 
 
-def _draw(replies: Sequence[Reply], probabilities: torch.Tensor) -> torch.Tensor:
+def _draw(replies: Sequence[Generation], probabilities: torch.Tensor) -> torch.Tensor:
     for reply, row in zip(replies, probabilities, strict=True):
         if reply.request.top_p < 1:
             ordered, order = row.sort(descending=True)
             row[order[ordered.cumsum(0) - ordered >= reply.request.top_p]] = 0
     cumulative = probabilities.cumsum(-1)
-    # Kept below 1 after rounding, so that the draw always lands on a token with some probability.
-    draws = cumulative.new_tensor([min(reply.random.random(), 1 - 1e-6) for reply in replies])
+    draws = cumulative.new_tensor([reply.draw() for reply in replies])
     found = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)
     return found[:, 0].clamp(max=cumulative.shape[1] - 1)
-
-
-def _finish(reply: Reply) -> Finish | None:
-    if reply.tokens[-1] in reply.request.stop_tokens:
-        return "stop"
-    return "length" if len(reply.tokens) >= reply.request.max_tokens else None

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tunewright.backend import Floats
-from tunewright.seeds import derive_seed
+from tunewright.base.arrays import Floats
+from tunewright.base.episodes import Example
+from tunewright.base.seeds import derive_seed
+from tunewright.base.text import short_hash
 
 PREFIX = "base_model.model."
 
@@ -31,6 +33,7 @@ class Adapter:
     trained_rows: frozenset[str] = frozenset()  # fingerprints of the examples that it has seen
     # Given a model's layers, those that the adapter's config file promises weights for.
     promised: Callable[[list[str]], list[str]] | None = None
+    trained_prompts: frozenset[str] = frozenset()  # hashes of the same examples' prompt keys
 
     @property
     def scale(self) -> float:
@@ -44,6 +47,11 @@ class Adapter:
     def full_precision_base(self) -> str | None:
         """The base model to name for tools that cannot load a quantised one."""
         return self.record.get("base_full_precision") or self.base_model
+
+    def has_seen(self, example: Example) -> bool:
+        """Whether it was trained on that prompt. Older adapters know only their prompts' exact spelling."""
+        folded = short_hash(example.prompt_key())
+        return folded in self.trained_prompts or example.fingerprint() in self.trained_rows
 
     def digest(self) -> str:
         """A hash of what the adapter computes. Evaluations are tied to it."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tunewright.models import ModelInfo, find_model
+from tunewright.adapters.models import ModelInfo, find_model
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from safetensors import SafetensorError, safe_open
 
 from tunewright.adapters.adapter import Adapter, lora_keys
 from tunewright.adapters.bases import full_precision_base
-from tunewright.errors import InputError
-from tunewright.models import ModelInfo, find_model
+from tunewright.adapters.models import ModelInfo, find_model
+from tunewright.base.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ import numpy as np
 from pydantic import BaseModel, FiniteFloat, PositiveInt
 
 from tunewright.adapters.adapter import Adapter, lora_keys
+from tunewright.adapters.models import find_model
 from tunewright.adapters.tensors import Unusable, check_rank, read_pairs
-from tunewright.backend import Floats
-from tunewright.errors import InputError
-from tunewright.models import find_model
+from tunewright.base.arrays import Floats
+from tunewright.base.errors import InputError
 
 WEIGHTS = "adapters.safetensors"
 IN_BLOCK = re.compile(r".*?\.(\d+)\.(.+)")

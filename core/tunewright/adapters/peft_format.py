@@ -11,7 +11,7 @@ from pydantic import BaseModel, FiniteFloat, PositiveInt
 
 from tunewright.adapters.adapter import PREFIX, Adapter, lora_keys
 from tunewright.adapters.tensors import Unusable, check_rank, read_pairs
-from tunewright.backend import Floats
+from tunewright.base.arrays import Floats
 
 WEIGHTS = "adapter_model.safetensors"
 # Each of these makes an adapter compute something other than `scale * B @ A @ x`.

@@ -14,10 +14,11 @@ from tunewright.adapters import mlx_format, peft_format
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.checks import check_complete
 from tunewright.adapters.tensors import Unusable
-from tunewright.errors import InputError
-from tunewright.files import atomic_folder, write_atomic, write_json
+from tunewright.base.errors import InputError
+from tunewright.base.files import atomic_folder, write_atomic, write_json
 
 CONFIG, RECORD, TRAINED_ROWS = "adapter_config.json", "tunewright.json", "trained_rows.txt"
+TRAINED_PROMPTS = "trained_prompts.txt"
 FORMAT_VERSION = 1
 HUB_ID = re.compile(r"(?P<repo>(?P<user>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 HUB_FILES = [CONFIG, peft_format.WEIGHTS, mlx_format.WEIGHTS, RECORD, TRAINED_ROWS, "eval.json"]
@@ -60,9 +61,12 @@ def load_adapter(source: str | Path) -> Adapter:
         raise InputError(
             f"The adapter {source} has a faulty {CONFIG} ({_fault(error)}). Use the one it was saved with."
         ) from error
-    rows = (folder / TRAINED_ROWS).read_text(errors="replace") if (folder / TRAINED_ROWS).exists() else ""
+    rows, prompts = (
+        frozenset(path.read_text(errors="replace").split() if path.exists() else ())
+        for path in (folder / TRAINED_ROWS, folder / TRAINED_PROMPTS)
+    )
     base = record.get("base_quantized") or adapter.base_model
-    return replace(adapter, base_model=base, record=record, trained_rows=frozenset(rows.split()))
+    return replace(adapter, base_model=base, record=record, trained_rows=rows, trained_prompts=prompts)
 
 
 def save_adapter(adapter: Adapter, folder: Path, format: AdapterFormat = "peft") -> None:
@@ -79,6 +83,7 @@ def save_adapter(adapter: Adapter, folder: Path, format: AdapterFormat = "peft")
             write_json(partial / RECORD, {**adapter.record, "format_version": FORMAT_VERSION})
         if adapter.trained_rows:
             write_atomic(partial / TRAINED_ROWS, "\n".join(sorted(adapter.trained_rows)) + "\n")
+            write_atomic(partial / TRAINED_PROMPTS, "\n".join(sorted(adapter.trained_prompts)) + "\n")
 
 
 def convert_adapter(source: str | Path, out: str | Path, format: AdapterFormat) -> Adapter:

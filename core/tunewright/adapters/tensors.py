@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, deserialize
 
-from tunewright.backend import Floats
+from tunewright.base.arrays import Floats
 
 Pairs = dict[str, tuple[Floats, Floats]]  # each module's A and B
 DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2"}

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 
-from tunewright.backend import Event, Policy, Request
+from tunewright.compute.policy import Event, Policy, Request
 
 # Turns of the event loop that let finished episodes submit their next request before the next step.
 SETTLE = 8

@@ -4,12 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from tunewright.chat.messages import calls_of, normalize
+from tunewright.base.episodes import Episode, Message
+from tunewright.base.errors import InputError
+from tunewright.base.seeds import derive_seed
+from tunewright.chat.messages import calls_of
 from tunewright.chat.model import ChatModel, ChatRequest, ContextFull, Sampling
+from tunewright.chat.openai import normalize
 from tunewright.chat.tools import Tool
-from tunewright.episodes import Episode, Message
-from tunewright.errors import InputError
-from tunewright.seeds import derive_seed
 
 # Why `use_tools` returned: a reply without a call, the task's `done`, or the cap that was reached.
 Ending = Literal["answered", "done", "turns", "calls", "tokens"]

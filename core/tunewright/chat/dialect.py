@@ -8,16 +8,11 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from tunewright.base.episodes import Message
+from tunewright.base.errors import InputError
 from tunewright.chat.calls import HERMES, LLAMA, TEXT, XML, CallStyle, Tools, response_template_style
-from tunewright.chat.messages import (
-    in_text_form,
-    normalize,
-    normalize_tools,
-    with_calls_in_content,
-    with_system_as_user,
-)
-from tunewright.episodes import Message
-from tunewright.errors import InputError
+from tunewright.chat.messages import in_text_form, with_calls_in_content, with_system_as_user
+from tunewright.chat.openai import normalize, normalize_tools
 
 log = logging.getLogger(__name__)
 

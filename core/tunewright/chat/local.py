@@ -2,12 +2,13 @@
 
 from contextlib import aclosing
 
-from tunewright.adapters import check_base, check_fit, load_adapter
-from tunewright.backend import Policy, Request
+from tunewright.adapters.checks import check_base, check_fit
+from tunewright.adapters.store import load_adapter
+from tunewright.base.episodes import Finish, Turn
 from tunewright.chat.batcher import Batcher
 from tunewright.chat.model import ChatRequest, Completion, ContextFull
 from tunewright.chat.template import Template
-from tunewright.episodes import Finish, Turn
+from tunewright.compute.policy import Policy, Request
 
 
 class LocalModel:

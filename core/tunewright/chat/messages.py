@@ -1,14 +1,11 @@
 """Rewriting OpenAI-style messages into what a chat template can show, so that it drops nothing."""
 
-import json
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
+from tunewright.base.episodes import Message
 from tunewright.chat.calls import TEXT, Call, Tools, to_json
-from tunewright.episodes import Message
-from tunewright.errors import InputError, suggest
+from tunewright.chat.openai import ROLES
 
-ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
 ROLES |= {"developer": "system", "function": "tool"}
 
 TOOLS_PROMPT = """You can call these tools:
@@ -17,22 +14,6 @@ To call one, write:
 <tool_call>
 {{"name": NAME, "arguments": {{...}}}}
 </tool_call>"""
-
-
-def normalize(message: Message) -> Message:
-    """A copy whose content is text, and whose calls, if any, have objects as arguments."""
-    role = message.get("role")
-    if role not in ROLES:
-        raise InputError(f"A message has the role {role!r}. {suggest(str(role), ROLES)}")
-    plain = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
-    plain |= {"role": ROLES[role], "content": _text(message.get("content"))}
-    if calls := message.get("tool_calls"):
-        plain["tool_calls"] = [_normalize_call(call) for call in calls]
-    return plain
-
-
-def normalize_tools(tools: Tools) -> list[Mapping[str, Any]]:
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
 def calls_of(message: Message) -> list[Call]:
@@ -78,28 +59,3 @@ def with_system_as_user(messages: Sequence[Message], start: int) -> list[Message
             message = message | {"content": f"{merged.pop()['content']}\n\n{message['content']}"}
         merged.append(message)
     return merged
-
-
-def _text(content: Any) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    kinds = [p.get("type") if isinstance(p, dict) else None for p in content] if type(content) is list else []
-    if kinds and all(kind == "text" for kind in kinds):
-        return "".join(part["text"] for part in content)
-    for kind in kinds:
-        if kind in ("image", "image_url", "input_audio", "audio", "video", "file"):
-            raise InputError(f"A message holds a part of the type '{kind}'. Only text is supported.")
-    return to_json(content)
-
-
-def _normalize_call(call: Mapping[str, Any]) -> dict[str, Any]:
-    function = call.get("function", call)
-    name, arguments = function.get("name"), function.get("arguments") or {}
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except ValueError:
-        arguments = None
-    if not isinstance(name, str) or not isinstance(arguments, dict):
-        raise InputError(f"A tool call needs a name and a JSON object as arguments, unlike {to_json(call)}.")
-    function = {"name": name, "arguments": arguments}
-    return {"id": call.get("id") or "call_0", "type": "function", "function": function}

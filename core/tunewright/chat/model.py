@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from tunewright.episodes import Finish, Message, Turn
-from tunewright.errors import Ungraded
+from tunewright.base.episodes import Finish, Message, Turn
+from tunewright.base.errors import Ungraded
 
 
 class ContextFull(Ungraded):

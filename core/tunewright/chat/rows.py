@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from tunewright.backend import Row
+from tunewright.base.episodes import Demonstration, Turn
 from tunewright.chat.template import Template
-from tunewright.episodes import Demonstration, Turn
+from tunewright.compute.policy import Row
 
 
 def turn_rows(turns: Sequence[Turn]) -> list[Row]:

@@ -6,13 +6,13 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from tunewright.adapters.models import find_model
+from tunewright.base.episodes import Message, Turn
+from tunewright.base.errors import InputError
+from tunewright.base.seeds import derive_seed
 from tunewright.chat.calls import Tools, tool_call
 from tunewright.chat.dialect import Dialect
-from tunewright.chat.messages import normalize, normalize_tools
-from tunewright.episodes import Message, Turn
-from tunewright.errors import InputError
-from tunewright.models import find_model
-from tunewright.seeds import derive_seed
+from tunewright.chat.openai import normalize, normalize_tools
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from pydantic import ConfigDict, PydanticUserError, ValidationError, create_mode
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
+from tunewright.base.errors import InputError, TunewrightError, Ungraded
 from tunewright.chat.calls import to_json
-from tunewright.errors import InputError, TunewrightError, Ungraded
 
 
 class ToolError(Exception):

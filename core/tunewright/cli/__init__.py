@@ -9,11 +9,11 @@ from importlib.metadata import version
 
 import click
 
+from tunewright.base.errors import TunewrightError
+from tunewright.base.progress import stderr
+from tunewright.base.terminal import printable
 from tunewright.cli.launch import Launch, launch
-from tunewright.errors import TunewrightError
-from tunewright.progress import stderr
-from tunewright.registry import Registry
-from tunewright.terminal import printable
+from tunewright.host.registry import Registry
 
 HELP = """Teach a small language model one job, and see whether it worked.
 

@@ -4,12 +4,12 @@ from typing import Any
 import click
 from rich.text import Text
 
+from tunewright.base.errors import InputError
+from tunewright.base.terminal import print_json, printable, stdout
 from tunewright.cli.flags import file_flags, json_flag
 from tunewright.cli.tables import print_line
-from tunewright.errors import InputError
-from tunewright.inspection import check_data
-from tunewright.registry import Registry
-from tunewright.terminal import print_json, printable, stdout
+from tunewright.host.registry import Registry
+from tunewright.operations.inspection.check import check_data
 
 SHOWN_PROBLEMS = 10
 SHOWN_LABELS = 8

@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
+from tunewright.base.files import check_new
 from tunewright.cli.flags import file_flags
-from tunewright.errors import InputError
-from tunewright.inspection import convert_data
-from tunewright.registry import Registry
+from tunewright.host.registry import Registry
+from tunewright.operations.inspection.convert import convert_data
 
 # JSON allows these inside a string, but many programs take them for the end of a line or act on them.
 ESCAPES = {code: f"\\u{code:04x}" for code in (0x2028, 0x2029, *range(0x7F, 0xA0))}
@@ -23,8 +23,7 @@ ESCAPES = {code: f"\\u{code:04x}" for code in (0x2028, 0x2029, *range(0x7F, 0xA0
 @click.pass_obj
 def command(registry: Registry, /, out: Path | None, **values: Any) -> None:
     """Print FILE as chat JSONL: the conversations that training would see."""
-    if out and out.exists():
-        raise InputError(f"{out} exists, and is never overwritten. Pick another --out.")
+    check_new(out)
     if out:
         out.parent.mkdir(parents=True, exist_ok=True)
     # Nothing appears until every row has been read, so a bad one never leaves half a file.

@@ -4,17 +4,15 @@ from typing import Any
 
 import click
 
+from tunewright.base.episodes import Example, Split
+from tunewright.base.errors import InputError
+from tunewright.base.files import check_new, write_atomic
+from tunewright.base.progress import stderr
 from tunewright.cli.flags import options_flag
-from tunewright.context import Context
-from tunewright.episodes import Example, Split
-from tunewright.errors import InputError
-from tunewright.files import write_atomic
-from tunewright.job import Job
-from tunewright.options import parse_options
-from tunewright.progress import stderr
-from tunewright.registry import Registry
-from tunewright.settings import Settings
-from tunewright.task import Task
+from tunewright.host.job import Job
+from tunewright.host.registry import Registry
+from tunewright.operations.keywords import open_context
+from tunewright.play.task import Task
 
 
 @click.command()
@@ -39,9 +37,8 @@ def command(
     registry: Registry, /, split: Split, limit: int | None, form: str, out: Path | None, **values: Any
 ) -> None:
     """Write a generated task's rows as JSONL. The task's options decide how many there are."""
-    if out and out.exists():
-        raise InputError(f"{out} exists, and is never overwritten. Pick another --out.")
-    with Context(parse_options(Settings, values, "data generate"), registry) as context:
+    check_new(out)
+    with open_context(values, "data generate", registry) as context:
         job = Job(context)
         examples = job.examples(split, limit)
         if limit and len(examples) < limit:

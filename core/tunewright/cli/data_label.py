@@ -2,12 +2,12 @@ from typing import Any
 
 import click
 
+from tunewright.base.terminal import print_json
 from tunewright.cli.flags import judge_flags
 from tunewright.cli.rank import judged_file_flags
 from tunewright.cli.tables import print_line
-from tunewright.judging import label_file
-from tunewright.registry import Registry
-from tunewright.terminal import print_json
+from tunewright.host.registry import Registry
+from tunewright.operations.label import label_file
 
 
 @click.command()

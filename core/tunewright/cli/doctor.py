@@ -3,13 +3,13 @@ from typing import Any
 
 import click
 
+from tunewright.base.errors import install_command
+from tunewright.base.terminal import print_json
 from tunewright.cli.flags import json_flag
 from tunewright.cli.tables import print_line, print_table
-from tunewright.doctor import diagnose
-from tunewright.errors import install_command
 from tunewright.evaluate.display import Table
-from tunewright.registry import Registry
-from tunewright.terminal import print_json
+from tunewright.host.registry import Registry
+from tunewright.operations.doctor import diagnose
 
 
 @click.command()

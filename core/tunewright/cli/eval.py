@@ -3,12 +3,12 @@ from typing import Any
 
 import click
 
+from tunewright.base.terminal import print_json
 from tunewright.cli.flags import json_flag, resume_flag, settings_flags
 from tunewright.cli.launch import processes_flag
 from tunewright.cli.tables import print_evaluation
-from tunewright.registry import Registry
-from tunewright.run import evaluate_models
-from tunewright.terminal import print_json
+from tunewright.host.registry import Registry
+from tunewright.operations.runs import evaluate_models
 
 
 @click.command()

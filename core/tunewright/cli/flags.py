@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 import click
 
-from tunewright.data import read_text
-from tunewright.options import parse_assignments
+from tunewright.base.options import parse_assignments
+from tunewright.data.text import read_text
 
 F = TypeVar("F", bound=Callable[..., Any])
 

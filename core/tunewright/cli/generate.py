@@ -3,13 +3,13 @@ from typing import Any
 
 import click
 
+from tunewright.base.terminal import print_json
 from tunewright.cli.flags import json_flag, model_flags, options_flag, system_prompt_flag
 from tunewright.cli.tables import print_line, print_table
-from tunewright.evaluate import generate_replies
 from tunewright.evaluate.changes import message_text
 from tunewright.evaluate.display import Table
-from tunewright.registry import Registry
-from tunewright.terminal import print_json
+from tunewright.host.registry import Registry
+from tunewright.operations.generate import generate_replies
 
 
 @click.command()

@@ -4,12 +4,11 @@ from typing import Any
 
 import click
 
+from tunewright.base.files import check_new, write_atomic
 from tunewright.cli.flags import file_flags, model_flags
 from tunewright.cli.tables import print_line
-from tunewright.errors import InputError
-from tunewright.files import write_atomic
-from tunewright.inspection import draft_recipe
-from tunewright.registry import Registry
+from tunewright.host.registry import Registry
+from tunewright.operations.inspection.draft import draft_recipe
 
 
 @click.command()
@@ -22,8 +21,7 @@ from tunewright.registry import Registry
 @click.pass_obj
 def command(registry: Registry, /, out: Path, **values: Any) -> None:
     """Write a commented recipe that fits FILE and this machine."""
-    if out.exists():
-        raise InputError(f"{out} exists, and is never overwritten. Pick another --out.")
+    check_new(out)
     text = draft_recipe(folder=out.parent, registry=registry, **values)
     if str(out) == "-":
         click.echo(text, nl=False)

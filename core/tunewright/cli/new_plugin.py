@@ -5,11 +5,11 @@ from pathlib import Path
 import click
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from tunewright.base.errors import InputError
+from tunewright.base.files import write_atomic
+from tunewright.base.terminal import print_json, printable
 from tunewright.cli.flags import json_flag
-from tunewright.errors import InputError
-from tunewright.files import write_atomic
-from tunewright.registry import Registry
-from tunewright.terminal import print_json, printable
+from tunewright.host.registry import Registry
 
 NAME = re.compile(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*")
 OWN_PACKAGES = ("plugins", "tasks", "backends", "publish")

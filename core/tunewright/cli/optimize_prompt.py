@@ -5,9 +5,9 @@ import click
 
 from tunewright.cli.flags import json_flag, resume_flag, settings_flags
 from tunewright.cli.tables import print_line, print_run
-from tunewright.prompts import optimize_prompt
+from tunewright.host.registry import Registry
+from tunewright.operations.runs import optimize_prompt
 from tunewright.prompts.stage import HISTORY_FILE, PROMPT_FILE
-from tunewright.registry import Registry
 
 
 @click.command()

@@ -3,18 +3,17 @@ from typing import Any
 
 import click
 
-from tunewright.chat import Player, Sampling
-from tunewright.chat.person import Person
+from tunewright.base.episodes import Split
+from tunewright.base.errors import InputError, RunError
+from tunewright.base.progress import stderr
+from tunewright.base.terminal import printable, stdout
+from tunewright.chat.model import Sampling
 from tunewright.cli.flags import json_flag, judge_flags, options_flag
-from tunewright.context import Context
-from tunewright.episodes import Split
-from tunewright.errors import InputError, RunError
-from tunewright.job import Job
-from tunewright.options import parse_options
-from tunewright.progress import stderr
-from tunewright.registry import Registry
-from tunewright.settings import Settings
-from tunewright.terminal import printable, stdout
+from tunewright.cli.person import Person
+from tunewright.host.job import Job
+from tunewright.host.registry import Registry
+from tunewright.operations.keywords import open_context
+from tunewright.play.player import Player
 
 
 @click.command()
@@ -33,7 +32,7 @@ from tunewright.terminal import printable, stdout
 def command(registry: Registry, /, split: Split, wanted: str | None, as_json: bool, **values: Any) -> None:
     """Play one episode in the model's place, and see what it would have earned."""
     person = Person(stderr if as_json else stdout)
-    with Context(parse_options(Settings, values, "play"), registry) as context:
+    with open_context(values, "play", registry) as context:
         job = Job(context)
         examples = [e for e in job.examples(split, None if wanted else 1) if wanted in (None, e.id)]
         if not examples:

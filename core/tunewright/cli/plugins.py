@@ -3,12 +3,12 @@ from typing import Any
 
 import click
 
+from tunewright.base.errors import InputError, suggest
+from tunewright.base.terminal import print_json
 from tunewright.cli.flags import json_flag
 from tunewright.cli.tables import print_line, print_table
-from tunewright.errors import InputError, suggest
 from tunewright.evaluate.display import Table
-from tunewright.registry import HOOKS, Entry, Registry
-from tunewright.terminal import print_json
+from tunewright.host.registry import HOOKS, Entry, Registry
 
 # What stands before an option's name after -o.
 PREFIXES = {"task": "", "reward": "reward.{name}.", "tracker": "tracker.{name}.", "stage": ""}

@@ -4,12 +4,12 @@ from typing import Any
 
 import click
 
+from tunewright.base.terminal import print_json
 from tunewright.cli.flags import combine, json_flag, judge_flags, options_flag
 from tunewright.cli.tables import print_line
-from tunewright.judging import rank_file
+from tunewright.host.registry import Registry
 from tunewright.judging.rubric import NAMED
-from tunewright.registry import Registry
-from tunewright.terminal import print_json
+from tunewright.operations.episodes import rank_file
 
 judged_file_flags = combine(
     click.option(

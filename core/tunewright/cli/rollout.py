@@ -4,10 +4,10 @@ from typing import Any
 
 import click
 
+from tunewright.base.terminal import print_json, printable
 from tunewright.cli.flags import json_flag, settings_flags
-from tunewright.registry import Registry
-from tunewright.rollout import roll_out
-from tunewright.terminal import print_json, printable
+from tunewright.host.registry import Registry
+from tunewright.operations.episodes import roll_out
 
 
 @click.command()

@@ -2,12 +2,12 @@ from pathlib import Path
 
 import click
 
+from tunewright.base.options import parse_assignments
 from tunewright.cli.flags import json_flag, resume_flag, skip_bad_rows_flag
 from tunewright.cli.launch import processes_flag
 from tunewright.cli.tables import print_run
-from tunewright.options import parse_assignments
-from tunewright.registry import Registry
-from tunewright.run import run_recipe
+from tunewright.host.registry import Registry
+from tunewright.operations.runs import run_recipe
 
 
 @click.command()

@@ -8,9 +8,9 @@ from rich import box
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from tunewright.base.terminal import print_json, printable, stdout
 from tunewright.evaluate import display
-from tunewright.run import RunResult
-from tunewright.terminal import print_json, printable, stdout
+from tunewright.run.run import RunResult
 
 STYLES = {"better": "green", "done": "green", "worse": "red", "failed": "red"}
 STYLES |= {"unclear": "yellow", "no_signal": "yellow", "skipped": "dim"}

@@ -6,13 +6,13 @@ import click
 from tunewright.cli.flags import json_flag, resume_flag, settings_flags
 from tunewright.cli.launch import processes_flag
 from tunewright.cli.tables import print_run
-from tunewright.registry import Registry
-from tunewright.run import train_adapter
+from tunewright.host.registry import Registry
+from tunewright.operations.runs import train_adapter
 
 
 @click.command()
 @settings_flags
-@click.option("--method", type=click.Choice(["sft", "grpo", "dpo"]), help="Default sft.")
+@click.option("--method", metavar="NAME", help="sft (the default), grpo, dpo or a plugin's method.")
 @click.option("--out", type=Path, required=True, metavar="DIR", help="The run folder.")
 @click.option("--from", "start", metavar="ADAPTER", help="Go on from this adapter.")
 @click.option("--steps", type=int)

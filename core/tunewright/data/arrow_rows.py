@@ -4,8 +4,8 @@ import math
 from pathlib import Path
 from typing import Any
 
+from tunewright.base.errors import InputError, require
 from tunewright.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS, BadRow, Fields, Rows, too_deep, too_large
-from tunewright.errors import InputError, require
 
 
 def arrow_rows(path: Path) -> Rows:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from tunewright.base.episodes import Example
+from tunewright.base.errors import InputError
 from tunewright.data.reader import read_rows
-from tunewright.episodes import Example
-from tunewright.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from tunewright.base.errors import InputError, suggest
 from tunewright.data import columns
 from tunewright.data.messages import is_message, nested, read_messages
 from tunewright.data.reader import sound_rows
 from tunewright.data.records import MEDIA, Layout, Row, cell, is_blank
 from tunewright.data.rows import BadRow, fold_name
-from tunewright.errors import InputError, suggest
 
 SAMPLE_ROWS = 500
 USUAL_PAIRS = (("prompt", "completion"), ("instruction", "output"), ("instruction", "response"))
@@ -114,7 +114,11 @@ class _Sample:
     def score_column(self, layout: Layout, demanded: bool) -> str | None:
         if "kto_tag" in self.names:
             return "kto_tag"
-        marks = self.values("label") if layout.target == "completion" else []
+        marks = (
+            self.values("label")
+            if layout.target == "completion" or layout.format in ("chat", "sharegpt") and not layout.target
+            else []
+        )
         if marks and all(str(mark).lower() in ("true", "false") for mark in marks):
             return "label"
         customary = layout.format in ("trajectory", "episodes") or "isscored" in self.names

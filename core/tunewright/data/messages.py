@@ -1,15 +1,18 @@
-"""Messages as OpenAI, ShareGPT and LLaMA-Factory write them, to OpenAI's form. Nothing is lost unnamed."""
+"""Messages as files spell them, checked for training. Nothing is lost unnamed."""
 
-import json
 import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from tunewright.base.episodes import Message
+from tunewright.base.errors import suggest
+from tunewright.base.text import as_text
+from tunewright.chat.openai import BadMessage, has_parts, normalize, normalize_tools
 from tunewright.data.json_rows import parse_json
 from tunewright.data.rows import BadRow, fold_name
-from tunewright.episodes import Message
-from tunewright.errors import suggest
 
-ROLES = {
+SPEAKERS = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant"),
@@ -25,7 +28,6 @@ KEYS = {
     "name": "name",
     "tool_call_id": "tool_call_id",
 }
-TEXT_PARTS = ("text", "input_text", "output_text")
 MESSAGE = 'Write it as {"role": "user", "content": "Hello"}.'
 
 Notes = dict[str, None]  # what the user should know, each said once and in order
@@ -38,11 +40,9 @@ def nested(value: Any, field: str) -> Any:
     return value
 
 
-def as_text(value: Any) -> str:
+def cell_text(value: Any) -> str:
     """With composed accents: some programs save them apart, which gives other tokens for the same word."""
-    return unicodedata.normalize(
-        "NFC", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    )
+    return unicodedata.normalize("NFC", as_text(value))
 
 
 def is_message(value: Any) -> bool:
@@ -62,16 +62,21 @@ def read_messages(value: Any, field: str, notes: Notes) -> list[Message]:
 
 
 def read_tools(value: Any, field: str) -> list[dict[str, Any]]:
+    with _naming(field):
+        return normalize_tools(nested(entry, field) for entry in _listed(value, field))
+
+
+def _listed(value: Any, field: str) -> list[Any]:
     listed = nested(value, field)
-    tools = []
-    for entry in listed if isinstance(listed, list) else [listed]:
-        tool = nested(entry, field)
-        function = tool.get("function", tool) if isinstance(tool, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise BadRow(field, "a tool has no name", 'Write each as {"name": ..., "parameters": {...}}.')
-        function = {key: member for key, member in function.items() if key != "type"}
-        tools.append({"type": "function", "function": function})
-    return tools
+    return listed if isinstance(listed, list) else [listed]
+
+
+@contextmanager
+def _naming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except BadMessage as error:
+        raise BadRow(field, error.problem, error.remedy) from None
 
 
 def _message(entry: Any, field: str, notes: Notes) -> Message:
@@ -79,15 +84,8 @@ def _message(entry: Any, field: str, notes: Notes) -> Message:
         raise BadRow(field, "it is not a message", MESSAGE)
     given = _known_keys(entry, field, notes)
     role = _role(given.pop("role", None), field)
-    content, calls = given.pop("content", None), _calls(given.pop("tool_calls", []), f"{field}.tool_calls")
-    if role == "call":
-        role, content, calls = "assistant", None, calls + _calls(content, field)
-    elif role == "tool" and not _has_parts(content):
-        content = "" if content is None else as_text(content)
-    elif isinstance(content, list | dict):
-        content = _join_parts(content, f"{field}.content", calls, given)
-    elif content is not None:
-        content = as_text(content)
+    role, calls = _read_content(role, given, field)
+    content = given.pop("content")
     if calls and role != "assistant":
         raise BadRow(f"{field}.tool_calls", f"the {role} makes a call", "Only the assistant can.")
     if not calls and (content is None or (role in ("user", "assistant") and not content.strip())):
@@ -106,6 +104,28 @@ def _message(entry: Any, field: str, notes: Notes) -> Message:
     return message | given
 
 
+def _read_content(role: str, given: dict[str, Any], field: str) -> tuple[str, list[dict[str, Any]]]:
+    """Make `given["content"]` text or None, and return the role and the calls as OpenAI writes them."""
+    content, calls = given.get("content"), _listed(given.pop("tool_calls", []), f"{field}.tool_calls")
+    if role == "call":
+        role, content, calls = "assistant", None, calls + _listed(content, field)
+    elif role != "tool" and isinstance(content, list | dict):
+        listed = _listed(content, field)
+        content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in listed] or ""
+        if content and not has_parts(content):
+            remedy = "Write JSON as text, in quotes."
+            raise BadRow(f"{field}.content", "it is neither text nor content parts", remedy)
+    with _naming(f"{field}.tool_calls" if calls else f"{field}.content"):
+        message = {**given, "role": role, "content": content, "tool_calls": calls}
+        plain = normalize(message, lambda text: parse_json(text, field), unnamed="")
+    given |= {key: plain[key] for key in ("reasoning_content",) if key in plain}
+    given["content"] = None if content is None and role != "tool" else cell_text(plain["content"])
+    for call in (calls := plain.get("tool_calls", [])):
+        call["id"] = cell_text(call["id"])
+        call["function"]["arguments"] = cell_text(call["function"]["arguments"])
+    return role, calls
+
+
 def _known_keys(entry: dict[str, Any], field: str, notes: Notes) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for key, value in entry.items():
@@ -113,7 +133,7 @@ def _known_keys(entry: dict[str, Any], field: str, notes: Notes) -> dict[str, An
         if value is None or (name != "content" and value in ("", [], {})):
             continue
         if name in ("name", "tool_call_id", "reasoning_content"):
-            value = as_text(value)
+            value = cell_text(value)
         if name is None:
             notes[f"The message field '{key}' is not supported, and is not used."] = None
         elif given.setdefault(name, value) != value:
@@ -124,7 +144,7 @@ def _known_keys(entry: dict[str, Any], field: str, notes: Notes) -> dict[str, An
 def _role(name: Any, field: str) -> str:
     if not isinstance(name, str):
         raise BadRow(f"{field}.role", "the message has no role", MESSAGE)
-    if (role := ROLES.get(fold_name(name))) is None:
+    if (role := SPEAKERS.get(fold_name(name))) is None:
         known = suggest(name, ("system", "user", "assistant", "tool"))
         raise BadRow(f"{field}.role", f"{name[:40]!r} is not a role", known)
     return role
@@ -134,51 +154,6 @@ def _weight(value: Any, field: str) -> float:
     if isinstance(value, int | float) and 0 <= value <= 1e6:
         return int(value) if value == int(value) else value
     raise BadRow(f"{field}.weight", f"{value!r} is not a weight", "Give 0 to leave the reply out, else 1.")
-
-
-def _has_parts(content: Any) -> bool:
-    """A tool's result may be any JSON value, and that may be a list too."""
-    return isinstance(content, list) and any(
-        isinstance(part, dict) and part.get("type") in TEXT_PARTS for part in content
-    )
-
-
-def _join_parts(parts: Any, field: str, calls: list[dict[str, Any]], given: dict[str, Any]) -> str:
-    """The text among content parts. Calls go to `calls`, and reasoning to `given`."""
-    texts = []
-    for part in parts if isinstance(parts, list) else [parts]:
-        part = {"type": "text", "text": part} if isinstance(part, str) else part
-        if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
-            raise BadRow(field, "it is neither text nor content parts", "Write JSON as text, in quotes.")
-        value = part.get("text", part.get("value", part.get(kind)))
-        if kind in TEXT_PARTS and isinstance(value, str):
-            texts.append(value)
-        elif kind in ("reasoning", "thinking") and isinstance(value, str):
-            given["reasoning_content"] = given.get("reasoning_content", "") + value
-        elif kind in ("tool_call", "tool_use"):
-            calls += _calls(value or part, field)
-        else:
-            raise BadRow(field, f"a part of the type {kind!r} holds no text", "Only text can be trained on.")
-    return as_text("".join(texts))
-
-
-def _calls(value: Any, field: str) -> list[dict[str, Any]]:
-    listed = nested(value, field)
-    return [_call(entry, field) for entry in (listed if isinstance(listed, list) else [listed])]
-
-
-def _call(entry: Any, field: str) -> dict[str, Any]:
-    function = entry.get("function", entry) if isinstance(entry, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRow(field, "a call has no name", 'Write it as {"name": ..., "arguments": {...}}.')
-    keys = ("arguments", "parameters", "input")
-    arguments: Any = next((function[key] for key in keys if function.get(key)), {})
-    while isinstance(arguments, str):  # some exports encode them twice
-        arguments = parse_json(arguments, field)
-    if not isinstance(arguments, dict):
-        raise BadRow(field, "a call's arguments are not an object", 'Write them as {"name": value}.')
-    call = {"name": function["name"], "arguments": as_text(arguments)}
-    return {"id": entry.get("id") and as_text(entry["id"]), "type": "function", "function": call}
 
 
 def _link_results(messages: list[Message]) -> None:

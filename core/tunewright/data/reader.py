@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from tunewright.base.errors import InputError
 from tunewright.data.arrow_rows import arrow_rows
 from tunewright.data.json_rows import json_rows
 from tunewright.data.rows import (
@@ -20,7 +21,6 @@ from tunewright.data.rows import (
 from tunewright.data.sources import source_files
 from tunewright.data.table_rows import table_rows
 from tunewright.data.text import bounded_lines, open_text
-from tunewright.errors import InputError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

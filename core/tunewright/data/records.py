@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
-from tunewright.data.messages import Notes, as_text, is_message, nested, read_messages, read_tools
+from tunewright.base.episodes import Message
+from tunewright.data.messages import Notes, cell_text, is_message, nested, read_messages, read_tools
 from tunewright.data.rows import BadRow, Fields, fold_name
-from tunewright.episodes import Message
 
 Row = Mapping[str, Any]
 
@@ -65,7 +65,7 @@ class Layout:
                 raise BadRow(self.conversation, "the other rows are plain text", "Keep chats apart from it.")
             text = first["content"]
         else:
-            text = as_text(_required(row, self.inputs[0]))
+            text = cell_text(_required(row, self.inputs[0]))
         return Record(target=text, text=text)
 
     def _talk(self, row: Row) -> Record:
@@ -101,9 +101,11 @@ class Layout:
         if len(self.inputs) == 1:
             if messages := self._messages_in(first, self.inputs[0]):
                 return [*self._history(row), *messages]
-            text = as_text(first)
+            text = cell_text(first)
         else:
-            values = {name: as_text(v).strip() for name in self.inputs if not is_blank(v := cell(row, name))}
+            values = {
+                name: cell_text(v).strip() for name in self.inputs if not is_blank(v := cell(row, name))
+            }
             parts = values.values() if self.format == "alpaca" else (f"{k}: {v}" for k, v in values.items())
             text = "\n\n".join(parts)
         return [*self._history(row), {"role": "user", "content": text}]
@@ -124,7 +126,7 @@ class Layout:
                 {"role": who, "content": said} for who, said in zip(parts[::2], parts[1::2], strict=True)
             ]
             return read_messages(turns, name, self.notes)
-        return [{"role": "assistant", "content": as_text(value)}]
+        return [{"role": "assistant", "content": cell_text(value)}]
 
     def _messages_in(self, value: Any, name: str) -> list[Message]:
         """The messages in a cell that could as well hold plain text."""
@@ -159,7 +161,7 @@ def _with_context(record: Record, row: Row, extras: Sequence[str]) -> Record:
         if is_blank(value := cell(row, name)):
             continue
         if name in ("system", "system_prompt"):
-            opening = {"role": "system", "content": as_text(value)}
+            opening = {"role": "system", "content": cell_text(value)}
             if record.prompt[0]["role"] != "system":
                 record = replace(record, prompt=[opening, *record.prompt])
             elif record.prompt[0] != opening:
@@ -219,7 +221,7 @@ def _trajectory(row: Row) -> Record:
     text = cell(Fields(last), "action.parameters.text") if isinstance(last, dict) else None
     if not isinstance(text, str) or not text.strip():
         raise BadRow("steps", "the last step holds no reply", "Put it in action.parameters.text.")
-    task, scenario = as_text(_required(row, "metadata.task")), row.get("scenarioId")
+    task, scenario = cell_text(_required(row, "metadata.task")), row.get("scenarioId")
     return Record(
         [{"role": "user", "content": task}],
         [{"role": "assistant", "content": text}],

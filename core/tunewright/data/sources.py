@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from tunewright.errors import InputError, suggest
+from tunewright.base.errors import InputError, suggest
 
 DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|tab|txt|parquet|arrow)(\.gz)?$", re.IGNORECASE)
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/([\w.-]+))?")

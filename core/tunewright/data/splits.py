@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from tunewright.base.episodes import Example, Split
+from tunewright.base.errors import InputError
+from tunewright.base.seeds import derive_seed
+from tunewright.base.settings import Settings
 from tunewright.data.sources import own_splits
-from tunewright.data.survey import Survey, problem_key
-from tunewright.episodes import Example, Split
-from tunewright.errors import InputError
-from tunewright.seeds import derive_seed
-from tunewright.settings import Settings
+from tunewright.data.survey import Survey
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def _groups(examples: Sequence[Example]) -> dict[str, list[int]]:
             key = above
         return key
 
-    keys = [problem_key(example) for example in examples]
+    keys = [example.prompt_key() for example in examples]
     for key, example in zip(keys, examples, strict=True):
         if example.cluster is not None:
             low, high = sorted((root(key), root(f"\0cluster {example.cluster}")))

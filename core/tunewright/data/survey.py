@@ -1,7 +1,5 @@
 """Duplicates, labels and overlap, counted in a few bytes a row."""
 
-import json
-import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Iterable
@@ -9,33 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tunewright.episodes import Example
+from tunewright.base.episodes import Example
+from tunewright.base.text import fold_value
 
 IMBALANCED_SHARE = 0.9
 RARE_ROWS = 3
-
-
-def fold_text(text: str) -> str:
-    """A label or a prompt without its letter case and spacing."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-
-
-def fold_answer(text: str) -> str:
-    """As `fold_text`, and without the quotes, emphasis or final full stop that models add to an answer."""
-    folded = fold_text(text)
-    return folded.rstrip(". ").strip("\"'`“”*").rstrip(". ") or folded
-
-
-def problem_key(example: Example) -> str:
-    """Equal for examples that ask the same, whatever their letter case, spacing or system prompt."""
-    asked = [m.get("content") or m.get("tool_calls") for m in example.messages if m["role"] != "system"]
-    if not asked and isinstance(example.target, str):  # plain text
-        return fold_text(example.target)
-    return "\0".join(map(_as_key, asked)) if asked else example.fingerprint()
-
-
-def _as_key(value: Any) -> str:
-    return fold_text(value) if isinstance(value, str) else json.dumps(value, sort_keys=True, default=str)
 
 
 class Survey:
@@ -48,9 +24,9 @@ class Survey:
             self.add(example)
 
     def add(self, example: Example) -> None:
-        prompt = hash(problem_key(example))
+        prompt = hash(example.prompt_key())
         self._prompts.append(prompt)
-        self._rows.append(hash((prompt, _as_key(example.target))))
+        self._rows.append(hash((prompt, fold_value(example.target))))
         self._verbatim.append(hash((prompt, repr(example.messages), repr(example.target))))
 
     def __len__(self) -> int:

@@ -13,8 +13,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, TextIO, cast
 
+from tunewright.base.errors import InputError
 from tunewright.data.rows import MAX_ROW_CHARACTERS, BadRow, check_characters
-from tunewright.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tunewright.episodes import Episode, Message
+from tunewright.base.episodes import Episode, Message
 from tunewright.evaluate.results import example_means, headline
 
 SHOWN = 8

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tunewright.progress import duration
+from tunewright.base.progress import duration
 
 Result = Mapping[str, Any]  # what eval.json holds
 

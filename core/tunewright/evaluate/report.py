@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunewright.episodes import Episode
+from tunewright.base.episodes import Episode
+from tunewright.base.files import write_atomic
+from tunewright.base.terminal import printable
 from tunewright.evaluate import chart, display
 from tunewright.evaluate.changes import list_changes
 from tunewright.evaluate.curves import read_curves
-from tunewright.files import write_atomic
-from tunewright.terminal import printable
 
 MOST_MISTAKES = 15
 

@@ -6,9 +6,10 @@ from itertools import combinations
 from statistics import fmean
 from typing import Any
 
-from tunewright.episodes import Episode, Example
+from tunewright.base.episodes import Episode, Example
 from tunewright.evaluate.statistics import holm, mean_interval, paired_test, verdict
-from tunewright.task import Task
+from tunewright.play.groups import failures
+from tunewright.play.task import Task
 
 FORMAT_VERSION = 1
 
@@ -69,7 +70,7 @@ def _model(name: str, task: Task, episodes: Sequence[Episode], metric: str) -> d
         "episodes": len(episodes),
         "ungraded_rate": 1 - len(graded) / len(episodes),
         "truncated_rate": fmean(episode.truncated for episode in episodes),
-        "errors": dict(Counter(e.score.error for e in episodes if e.score and e.score.error).most_common(5)),
+        "errors": dict(failures(episodes).most_common(5)),
         "slices": {
             dimension: {value: _counts(task, part, metric) for value, part in sorted(parts.items())}
             for dimension, parts in slices.items()
@@ -97,7 +98,7 @@ def _counts(task: Task, episodes: Sequence[Episode], metric: str) -> dict[str, A
 
 
 def _cluster(example: Example) -> str:
-    return example.cluster or example.fingerprint()
+    return example.cluster or example.prompt_key()
 
 
 def _interval(scores: Mapping[str, float], examples: Mapping[str, Example]) -> list[float] | None:

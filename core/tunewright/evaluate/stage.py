@@ -2,24 +2,25 @@
 
 import logging
 import shutil
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
-
-from tunewright.adapters import Adapter, check_base, load_adapter
-from tunewright.chat import Player, Sampling, map_bounded
-from tunewright.context import Context
-from tunewright.episodes import Episode, Example
-from tunewright.errors import InputError, RunError
+from tunewright.adapters.adapter import Adapter
+from tunewright.adapters.models import find_model
+from tunewright.adapters.store import load_adapter
+from tunewright.base.episodes import Episode, Example
+from tunewright.base.errors import InputError
+from tunewright.base.files import write_json
+from tunewright.base.journal import Journal
+from tunewright.base.progress import progress_bar
+from tunewright.chat.model import Sampling
 from tunewright.evaluate.report import write_report
 from tunewright.evaluate.results import summarize_evaluation
-from tunewright.files import write_json
-from tunewright.models import find_model
-from tunewright.options import Options
-from tunewright.progress import progress_bar
-from tunewright.run.journal import Journal
+from tunewright.host.context import Context
+from tunewright.play.groups import PlayOptions, check_ungraded, failures
+from tunewright.play.player import Player
 from tunewright.run.run import Run, StageResult
 
 log = logging.getLogger(__name__)
@@ -27,26 +28,13 @@ log = logging.getLogger(__name__)
 BASE = "base"
 
 
-class EvalOptions(Options):
+class EvalOptions(PlayOptions):
     adapters: dict[str, str] = {}
     """Adapters to compare, by name, besides those that the run trained."""
     candidates: dict[str, str] = {}
     """Full models to compare, by name."""
     split: Literal["validation", "test"] = "test"
     """Choose between settings on `validation`; keep `test` for the report."""
-    limit: PositiveInt | None = None
-    """Evaluate on a seeded sample of this many examples."""
-    samples: PositiveInt = 1
-    """Episodes for each example."""
-    temperature: NonNegativeFloat | None = None
-    """By default 0 for one sample and 1 for several."""
-    top_p: float = Field(default=1.0, gt=0, le=1)
-    max_tokens: PositiveInt | None = None
-    """The longest reply. By default the task decides."""
-    concurrency: PositiveInt = 64
-    """Episodes in play at once."""
-    max_ungraded: float = Field(default=0.1, ge=0, le=1)
-    """Fail when more than this share of a model's episodes could not be graded."""
 
 
 @dataclass(frozen=True)
@@ -76,15 +64,14 @@ class EvalStage:
         if context.backend().local:
             for model in options.candidates.values():
                 find_model(context.settings.locate(model))
-            for source in map(context.settings.locate, options.adapters.values()):
-                check_base(load_adapter(source), context.model_name(), source)
+        for source in options.adapters.values():
+            context.check_adapter(source)
         run.job.prepare()
 
     def run(self, run: Run, name: str) -> StageResult:
         options, job = self.options, run.job
         examples = job.examples(options.split, options.limit)
-        temperature = float(options.samples > 1) if options.temperature is None else options.temperature
-        sampling = Sampling(options.max_tokens or job.task.max_tokens, temperature, options.top_p)
+        sampling = options.sampling(job.task)
         arms, adapters = self._arms(run)
         played: dict[str, list[Episode]] = {}
         journal = Journal(run.stage_folder(name) / "unfinished.jsonl")
@@ -99,7 +86,13 @@ class EvalStage:
             entry |= _provenance(arm, adapters.get(arm.name), examples, played)
         lines = ({"model": model, **episode.to_json()} for model in played for episode in played[model])
         Journal(run.folder / "episodes.jsonl").replace(lines)
-        self._check_coverage(result)
+        remedy = "Fix that and evaluate again; with --out, --resume plays only those."
+        for model, episodes in played.items():
+            what = f"episodes of '{model}'"
+            if warning := check_ungraded(
+                failures(episodes), len(episodes), options.max_ungraded, what, remedy
+            ):
+                log.warning(warning)
         write_json(run.folder / "eval.json", result)
         if not run.world.rank:
             write_report(run.folder, result, played)
@@ -138,58 +131,46 @@ class EvalStage:
         journal: Journal,
     ) -> list[Episode]:
         """Each graded group goes into the journal as it ends, and a resumed run plays only the others."""
-        job, samples = run.job, self.options.samples
+        job, options = run.job, self.options
         groups = _saved_groups(journal, arm, examples)
+        against: dict[str, list[Episode]] = defaultdict(list)
+        for episode in base or ():
+            against[episode.example.id].append(episode)
 
-        def keep(index: int, group: list[Episode]) -> None:
-            groups[index] = [replace(episode, turns=[]) for episode in group]
-            if all(episode.value is not None for episode in group):
+        def keep(example: Example, group: list[Episode]) -> None:
+            groups[example.id] = group
+            if not failures(group):
                 journal.append({"model": arm.name, "episodes": [episode.to_json() for episode in group]})
+            advance()
 
-        if missing := [index for index in range(len(examples)) if index not in groups]:
+        if missing := [example for example in examples if example.id not in groups]:
             model = self.context.load_model(arm.model)
             if arm.adapter is not None:
                 model.add_adapter(arm.name, arm.adapter)
             player = Player(job.task, model, sampling, arm.adapter and arm.name, arm.system_prompt)
-
-            async def play(index: int) -> None:
-                group = await player.play_group(examples[index], job.settings.seed, samples)
-                await job.rewards.grade(
-                    group, base[index * samples : (index + 1) * samples] if base else group
-                )
-                keep(index, group)
-                advance()
-
-            mine = run.world.share(missing)
-            with progress_bar(f"eval {arm.name}", len(groups) + len(mine), len(groups)) as advance:
-                self.context.wait(map_bounded(play, mine, self.options.concurrency // samples))
-            for index, group in run.world.join([(index, groups[index]) for index in mine]):
-                if index not in groups:
-                    keep(index, group)
-        return [episode for index in range(len(examples)) for episode in groups[index]]
-
-    def _check_coverage(self, result: Mapping[str, Any]) -> None:
-        for entry in result["models"]:
-            if entry["errors"]:
-                message = (
-                    f"{entry['ungraded_rate']:.0%} of the episodes of '{entry['name']}' could not be graded. "
-                    f"The commonest cause: {next(iter(entry['errors']))}."
-                )
-                if entry["ungraded_rate"] > self.options.max_ungraded + 1e-9 or not entry["graded"]:
-                    raise RunError(
-                        f"{message} Fix that and evaluate again; with --out, --resume plays only those."
-                    )
-                log.warning(message)
+            how = {
+                "concurrency": options.concurrency,
+                "on_group": keep,
+                "baseline": lambda e: against.get(e.id),
+            }
+            with progress_bar(f"eval {arm.name}", len(examples), len(groups)) as advance:
+                mine = job.play(player, run.world.share(missing), job.settings.seed, options.samples, **how)
+                for example, group in zip(missing, run.world.join(mine), strict=True):
+                    if example.id not in groups:
+                        keep(example, group)
+        return [episode for example in examples for episode in groups[example.id]]
 
 
-def _saved_groups(journal: Journal, arm: Arm, examples: Sequence[Example]) -> dict[int, list[Episode]]:
+def _saved_groups(journal: Journal, arm: Arm, examples: Sequence[Example]) -> dict[str, list[Episode]]:
     journal.replace(lines := journal.read())
     saved = {line["episodes"][0]["example"]["id"]: line for line in lines if line["model"] == arm.name}
     groups = {}
-    for index, example in enumerate(examples):
+    for example in examples:
         if line := saved.get(example.id):
             episodes = map(Episode.from_json, line["episodes"])
-            groups[index] = [replace(e, example=replace(example, tools=e.example.tools)) for e in episodes]
+            groups[example.id] = [
+                replace(e, example=replace(example, tools=e.example.tools)) for e in episodes
+            ]
     return groups
 
 
@@ -204,7 +185,7 @@ def _provenance(
         if entry["same_as_base"]:
             log.warning(f"'{arm.name}' answered exactly as the base model did. Is the adapter being applied?")
     if adapter is not None:
-        seen = sum(example.fingerprint() in adapter.trained_rows for example in examples)
+        seen = sum(map(adapter.has_seen, examples))
         entry |= {"adapter_hash": adapter.digest(), "trained_on": seen}
         if seen:
             log.warning(

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tunewright.files import write_atomic
+from tunewright.base.files import write_atomic
 
 log = logging.getLogger(__name__)
 

@@ -10,17 +10,13 @@ import random
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
 
-from tunewright.episodes import Message
-from tunewright.errors import InputError, RunError, Ungraded
+from tunewright.base.episodes import Message
+from tunewright.base.errors import RunError, Ungraded
 from tunewright.judging.cache import AnswerCache, default_folder, digest
 from tunewright.judging.judge import Choice, ChoosingJudge, Judge, JudgeOptions, JudgeUnavailable, Reply
-from tunewright.options import parse_options
-
-if TYPE_CHECKING:
-    from tunewright.context import Context
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -180,20 +176,3 @@ def _with_complaint(messages: Sequence[Message], complaint: str | None) -> Seque
         return messages
     note = f"\n\nYour last reply {complaint}. Answer again, briefly and in exactly the form asked for."
     return [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + note}]
-
-
-def open_judge(spec: str, context: "Context") -> JudgeClient:
-    """The judge PROVIDER:MODEL. Its provider checks the key now, before any work."""
-    provider, _, model = spec.partition(":")
-    plugin = context.registry.get("judge", provider)
-    if not model.strip():
-        raise InputError(f"The judge '{spec}' names no model. Write it as {provider}:MODEL.")
-    declared: Any = plugin.options_model()
-    if not issubclass(declared, JudgeOptions):
-        bases = (JudgeOptions,) if issubclass(JudgeOptions, declared) else (declared, JudgeOptions)
-        declared = type(declared.__name__, bases, {"__module__": declared.__module__})
-    values = {**context.settings.section("judge"), "model": model}
-    options = parse_options(declared, values, f"Options of the judge '{provider}'", context.settings.folder)
-    client = JudgeClient(spec, context.owned(plugin.load()(options, context)), options)
-    context.on_close(client.report)
-    return client

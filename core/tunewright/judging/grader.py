@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 from typing import TypeVar
 
-from tunewright.episodes import Message, Score
-from tunewright.errors import Ungraded
+from tunewright.base.episodes import Message, Score
+from tunewright.base.errors import Ungraded
 from tunewright.judging.cache import digest
 from tunewright.judging.client import JudgeClient
 from tunewright.judging.replies import read_option, read_score, read_scores

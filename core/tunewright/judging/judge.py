@@ -7,9 +7,9 @@ from typing import Literal, Protocol, runtime_checkable
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from tunewright.episodes import Message
-from tunewright.errors import Ungraded
-from tunewright.options import Options
+from tunewright.base.episodes import Message
+from tunewright.base.errors import Ungraded
+from tunewright.base.options import Options
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tunewright.judging.transcript import as_text
+from tunewright.base.text import as_text
 
 
 def show_row(row: Mapping[str, Any]) -> str:

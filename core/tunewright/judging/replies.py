@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from tunewright.episodes import Score
+from tunewright.base.episodes import Score
 from tunewright.judging.client import BadReply
 
 OBJECT_START = re.compile(r'\{\s*"')

@@ -8,10 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tunewright.data import BadRow
-from tunewright.episodes import Message
+from tunewright.base.episodes import Message
+from tunewright.base.text import as_text
+from tunewright.data.rows import BadRow
 from tunewright.judging.cache import digest
-from tunewright.judging.transcript import Transcript, as_text
+from tunewright.judging.transcript import Transcript
 
 SHAPES = "Give elizaOS trajectories (`steps`), episodes or chats (`messages`), or `prompt` and `completion`."
 # Earlier grades would sway the judge, and spoil the measure of its agreement with them.

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunewright.data import read_text
-from tunewright.errors import InputError, suggest
+from tunewright.base.errors import InputError, suggest
+from tunewright.base.options import Options
+from tunewright.data.text import read_text
 
 NAMED = {path.stem: path for path in sorted(Path(__file__).with_name("rubrics").glob("*.md"))}
 
@@ -26,3 +27,10 @@ def load_rubric(source: str | Path = "default", folder: Path | None = None) -> R
     if not text:
         raise InputError(f"The rubric {source} is empty. Write in it what a good reply does.")
     return Rubric(str(source) if str(source) in NAMED else path.name, text)
+
+
+class RubricOptions(Options):
+    rubric: str = "default"
+    """A text file, or one of default, correct, concise, support, safety and trader."""
+    reference: bool = True
+    """Show the judge the example's known answer, where it has one."""

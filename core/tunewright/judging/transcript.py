@@ -1,12 +1,12 @@
 """What a judge is shown. All judged text sits inside tags that it can neither close nor forge."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tunewright.episodes import Episode, Message
+from tunewright.base.episodes import Episode, Message
+from tunewright.base.text import as_text
 
 TAGS = ("turn", "conversation", "opening", "candidate", "reference", "row", "prompt", "episode", "feedback")
 OWN_TAG = re.compile(rf"<(?=\s*/?\s*(?:{'|'.join(TAGS)})\b)", re.IGNORECASE)
@@ -24,10 +24,6 @@ def wrap(tag: str, fenced: str, **attributes: str) -> str:
     words = {name: re.sub(r"[^\w.-]", "_", value) for name, value in attributes.items()}
     opening = "".join(f' {name}="{value}"' for name, value in words.items())
     return f"<{tag}{opening}>\n{fenced}\n</{tag}>"
-
-
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def show_turns(messages: Sequence[Message]) -> str:

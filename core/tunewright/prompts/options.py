@@ -2,7 +2,7 @@
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from tunewright.options import Options
+from tunewright.base.options import Options
 
 
 class PromptOptions(Options):

@@ -4,10 +4,11 @@ import logging
 import re
 from collections.abc import Sequence
 
-from tunewright.episodes import Episode
+from tunewright.base.episodes import Episode
+from tunewright.base.text import as_text
 from tunewright.judging.client import BadReply, JudgeClient
 from tunewright.judging.replies import without_thinking
-from tunewright.judging.transcript import DATA_NOTICE, as_text, fence, show_turns, wrap
+from tunewright.judging.transcript import DATA_NOTICE, fence, show_turns, wrap
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Literal
 
-from tunewright.episodes import Episode, Example
-from tunewright.errors import RunError, Ungraded
+from tunewright.base.episodes import Episode, Example
+from tunewright.base.errors import RunError, Ungraded
 from tunewright.judging.client import JudgeClient
 from tunewright.prompts.rewriter import rewrite
 from tunewright.prompts.trials import ORIGINAL, Trials, gain, mean

@@ -6,10 +6,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tunewright.context import Context
-from tunewright.errors import InputError
-from tunewright.files import write_atomic, write_json
-from tunewright.job import Job
+from tunewright.base.errors import InputError
+from tunewright.base.files import write_atomic, write_json
+from tunewright.host.context import Context
+from tunewright.host.job import Job
 from tunewright.prompts.options import PromptOptions
 from tunewright.prompts.search import Search
 from tunewright.prompts.trials import ORIGINAL, Trials

@@ -1,17 +1,15 @@
-"""Prompts at play. A prompt meets an example once, and always with the same seed."""
+"""Playing system prompts on examples. A prompt meets an example once, and always with the same seed."""
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from statistics import fmean
 
-from tunewright.chat import Player, Sampling, map_bounded
-from tunewright.episodes import Episode, Example
-from tunewright.errors import RunError
+from tunewright.base.episodes import Episode, Example
+from tunewright.chat.model import Sampling
 from tunewright.evaluate.results import headline
-from tunewright.job import Job
+from tunewright.host.job import Job
+from tunewright.play.groups import check_ungraded, failures
+from tunewright.play.player import Player
 from tunewright.prompts.options import PromptOptions
-from tunewright.rewards import PairwiseReward
 
 # Stands for the prompt that the job has already, which may be none, or differ between examples.
 ORIGINAL = ""
@@ -22,7 +20,7 @@ class Trials:
         self.job = job
         self.options = options
         self.sampling = Sampling(options.max_tokens or job.task.max_tokens, options.temperature)
-        self.pairwise = any(isinstance(part.reward, PairwiseReward) for part in job.rewards.parts)
+        self.pairwise = job.rewards.is_pairwise
         self._played: dict[tuple[str, int], Episode] = {}  # by identity, as two splits may use the same ids
 
     @property
@@ -40,24 +38,21 @@ class Trials:
         system_prompt = prompt or job.settings.system_prompt
         player = Player(job.task, job.context.load_model(), self.sampling, system_prompt=system_prompt)
 
-        async def play(example: Example) -> None:
-            episode = await player.play(example, job.settings.seed)
-            await job.rewards.grade([episode], [self._played.get((ORIGINAL, id(example)), episode)])
-            self._played[prompt, id(example)] = replace(episode, turns=[])
+        def original(example: Example) -> list[Episode] | None:
+            return [played] if (played := self._played.get((ORIGINAL, id(example)))) else None
 
         new = {id(example): example for example in examples if (prompt, id(example)) not in self._played}
-        job.context.wait(map_bounded(play, list(new.values()), self.options.concurrency))
-        self._check_coverage()
+        groups = job.play(
+            player,
+            list(new.values()),
+            job.settings.seed,
+            concurrency=self.options.concurrency,
+            baseline=original,
+        )
+        self._played |= {(prompt, key): episode for key, [episode] in zip(new, groups, strict=True)}
+        causes, remedy = failures(self.episodes), "Fix that and search again."
+        check_ungraded(causes, len(self._played), self.options.max_ungraded, "episodes of the search", remedy)
         return [self._played[prompt, id(example)] for example in examples]
-
-    def _check_coverage(self) -> None:
-        errors = Counter(e.score.error for e in self._played.values() if e.score and e.score.error)
-        ungraded, played = errors.total(), len(self._played)
-        if ungraded > self.options.max_ungraded * played + 1e-9 or ungraded == played:
-            raise RunError(
-                f"{ungraded} of the search's {played} episodes could not be graded. "
-                f"The commonest cause: {errors.most_common(1)[0][0]}. Fix that and search again."
-            )
 
 
 def mean(episodes: Sequence[Episode], metric: str = "reward") -> float | None:

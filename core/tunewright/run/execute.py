@@ -13,26 +13,28 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-from tunewright.backend import StageRunner
-from tunewright.context import Context
-from tunewright.errors import InputError, RunError, suggest
-from tunewright.files import atomic_folder
-from tunewright.job import Job
-from tunewright.models import find_model
-from tunewright.progress import duration
-from tunewright.registry import Registry
-from tunewright.run.folder import FORMAT_VERSION, LOCK, check_same_run, earlier_run, locked
+from tunewright.adapters.models import find_model
+from tunewright.base.errors import InputError, RunError, suggest
+from tunewright.base.files import atomic_folder, locked
+from tunewright.base.options import parse_options
+from tunewright.base.progress import duration
+from tunewright.base.settings import Settings
+from tunewright.base.signals import sigterm_as_ctrl_c, uninterrupted
+from tunewright.compute.world import World
+from tunewright.host.context import Context
+from tunewright.host.job import Job
+from tunewright.host.plugin import Plugin
+from tunewright.host.registry import Registry
+from tunewright.host.tracker import TrackedRun, Trackers
+from tunewright.run.folder import FORMAT_VERSION, LOCK, check_same_run, earlier_run, with_earlier_defaults
 from tunewright.run.processes import check_same_inputs, connect, own_folder, run_stage
 from tunewright.run.recipe import Recipe, StageSpec
+from tunewright.run.record import RunRecord
 from tunewright.run.run import Run, RunResult
-from tunewright.signals import sigterm_as_ctrl_c, uninterrupted
-from tunewright.tracker import TrackedRun, Trackers
-from tunewright.world import World
 
 log = logging.getLogger(__name__)
 
 PACKAGES = ("tunewright", "torch", "transformers", "peft", "mlx", "mlx-lm", "trl", "numpy")
-TRAINING_KINDS = ("sft", "grpo", "dpo")
 FINISHED = ("done", "no_signal", "skipped")
 
 
@@ -50,10 +52,12 @@ def execute(
         world = connect(context)
         # A new folder is made only once the checks have passed.
         if used := not world.rank and ((out / LOCK).exists() or (out / "run.json").exists()):
-            lock.enter_context(locked(out))
+            lock.enter_context(locked(out, out / LOCK))
         earlier = None if world.rank else earlier_run(out, resume)
         earlier = world.broadcast(earlier)
         out = lock.enter_context(own_folder(world, out, bool(earlier)))
+        if earlier:
+            recipe = context.settings = _as_stored(recipe, earlier, context.registry)
         run = _plan(recipe, out, context, world)
         check_same_inputs(run)
         if earlier:
@@ -63,7 +67,7 @@ def execute(
             log.info(f"{out} holds no run yet, so this one starts from the beginning.")
         _check_stages(run, skip)
         if not used and not world.rank:
-            lock.enter_context(locked(out))
+            lock.enter_context(locked(out, out / LOCK))
             earlier_run(out, resume=False)
         if run.record["status"] == "done":
             log.info(f"The run in {out} is finished already.")
@@ -91,15 +95,46 @@ def advising_resume(out: Path) -> Iterator[None]:
         ) from error
 
 
-def _stage_options(recipe: Recipe, spec: StageSpec) -> dict[str, Any]:
-    return spec.options | (recipe.section("train") if spec.kind in TRAINING_KINDS else {})
+def trains(stage: Plugin) -> bool:
+    """Whether a stage makes an adapter, and so takes the `train.` options."""
+    return bool(
+        getattr(stage.options_model(), "trains", False) or getattr(stage.load(), "makes_adapter", False)
+    )
+
+
+def _stage_options(recipe: Recipe, spec: StageSpec, registry: Registry) -> dict[str, Any]:
+    plugin, shared = registry.get("stage", spec.kind), recipe.section("train")
+    if not trains(plugin):
+        return spec.options
+    if not getattr(model := plugin.options_model(), "trains", False):
+        for key in shared.keys() - model.model_fields.keys():
+            log.warning(f"The stage '{spec.name}' has no option '{key}', so train.{key} does not reach it.")
+            del shared[key]
+    return spec.options | shared
+
+
+def _as_stored(recipe: Recipe, earlier: RunRecord, registry: Registry) -> Recipe:
+    """The recipe with the defaults that the earlier run had. Its record gains the options that it lacks."""
+    given = recipe.model_dump(include=recipe.model_fields_set - {"stages"})
+    earlier["config"], settings = with_earlier_defaults(Settings, earlier["config"], given)
+    stored, stages = {spec["name"]: spec for spec in earlier["config"]["stages"]}, []
+    for spec in recipe.stages:
+        options = spec.model_dump()
+        if (before := stored.get(spec.name)) and before["kind"] == spec.kind:
+            whole, options = with_earlier_defaults(
+                registry.get("stage", spec.kind).options_model(), before, options
+            )
+            before |= whole
+        stages.append(options)
+    return parse_options(Recipe, settings | {"stages": stages, "folder": recipe.folder}, "The stored run")
 
 
 def _plan(recipe: Recipe, out: Path, context: Context, world: World) -> Run:
     """Build everything, cheapest first, and write nothing."""
-    options = {s.name: context.options("stage", s.kind, _stage_options(recipe, s)) for s in recipe.stages}
+    given = {s.name: _stage_options(recipe, s, context.registry) for s in recipe.stages}
+    options = {s.name: context.options("stage", s.kind, given[s.name]) for s in recipe.stages}
     job = Job(context)
-    stages = {s.name: context.build("stage", s.kind, _stage_options(recipe, s)) for s in recipe.stages}
+    stages = {s.name: context.build("stage", s.kind, given[s.name]) for s in recipe.stages}
     data_hashes, trackers = job.data_hashes(), Trackers() if world.rank else _trackers(context)
     backend = context.backend()
     model = find_model(context.model_name()) if backend.local else None
@@ -108,7 +143,7 @@ def _plan(recipe: Recipe, out: Path, context: Context, world: World) -> Run:
         for s in recipe.stages
     ]
     config = job.resolved_settings() | {"stages": specs}
-    record = {
+    record: RunRecord = {
         "format_version": FORMAT_VERSION,
         "id": uuid.uuid4().hex[:8],
         "status": "running",
@@ -118,12 +153,12 @@ def _plan(recipe: Recipe, out: Path, context: Context, world: World) -> Run:
         "versions": _versions(),
         "backend": backend.describe(),
         "processes": world.size,
-        # Token-level backends read each other's checkpoints.
-        "backend_family": "local" if model and not isinstance(backend, StageRunner) else config["backend"],
+        "backend_family": "local" if model and not hasattr(backend, "run_stage") else str(config["backend"]),
         "base_model": context.model_name(),
         "base_revision": model.revision if model else None,
         "base_fingerprint": model.fingerprint() if model and not model.revision else None,
         "data_hashes": data_hashes,
+        "adapter_hashes": {},
         "stages": [
             {"name": s.name, "kind": s.kind, "status": "pending", "seconds": 0} for s in recipe.stages
         ],
@@ -143,14 +178,14 @@ def _trackers(context: Context) -> Trackers:
     )
 
 
-def _continued(earlier: dict[str, Any], asked: dict[str, Any]) -> dict[str, Any]:
+def _continued(earlier: RunRecord, asked: RunRecord) -> RunRecord:
     if earlier["status"] == "done":
         return earlier
     for entry in earlier["stages"]:
         if entry["status"] not in FINISHED:
             entry["status"] = "pending"
             entry.pop("error", None)
-    return asked | {key: earlier[key] for key in ("id", "stages") if key in earlier}
+    return asked | {"id": earlier.get("id", asked["id"]), "stages": earlier["stages"]}
 
 
 def _check_stages(run: Run, skip: Collection[str]) -> None:

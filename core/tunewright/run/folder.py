@@ -1,15 +1,16 @@
 """Who may write to a run folder, and whether a run may go on in it."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from filelock import FileLock, Timeout
+from pydantic_core import to_jsonable_python
 
-from tunewright.errors import InputError
+from tunewright.base.errors import InputError
+from tunewright.base.options import Options
+from tunewright.run.record import RunRecord
 
 FORMAT_VERSION = 1
 LOCK = ".lock"
@@ -21,21 +22,7 @@ FREE_TO_CHANGE = (
 )
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """The system lets go of the lock when its process dies, so none is ever stale."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / LOCK, blocking=False).acquire()
-    except Timeout:
-        raise InputError(f"Another process is using {folder}. Wait for it, or pick another --out.") from None
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Pick another --out.") from error
-    with lock:
-        yield
-
-
-def read_record(folder: Path) -> dict[str, Any] | None:
+def read_record(folder: Path) -> RunRecord | None:
     """The folder's run.json, if it has one."""
     if not (path := folder / "run.json").is_file():
         return None
@@ -45,10 +32,10 @@ def read_record(folder: Path) -> dict[str, Any] | None:
         raise InputError(f"{path} is damaged ({error}). Start a new run with another --out.") from error
     if record.get("format_version") != FORMAT_VERSION:
         raise InputError(f"{path} has the format {record.get('format_version')!r}. Upgrade Tunewright.")
-    return record
+    return cast(RunRecord, record)
 
 
-def earlier_run(folder: Path, resume: bool) -> dict[str, Any] | None:
+def earlier_run(folder: Path, resume: bool) -> RunRecord | None:
     """The record of the run to go on with. A folder that holds anything else is refused."""
     record = read_record(folder)
     if record and not resume:
@@ -94,3 +81,20 @@ def _facts(record: Mapping[str, Any]) -> dict[str, Any]:
 def _shown(value: Any) -> str:
     text = "not set" if value is None else json.dumps(value, ensure_ascii=False)
     return text if len(text) < 200 else f"{text[:200]}..."
+
+
+def with_earlier_defaults(
+    model: type[Options], stored: Mapping[str, Any], given: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A stored run's options with those that came later, and the options with which it is resumed.
+
+    An option that the run lacks means what Tunewright did before it had that option, and a default that has
+    changed since stays as the run had it.
+    """
+    fields = {
+        f.alias or name: f for name, f in model.model_fields.items() if not (f.is_required() or f.exclude)
+    }
+    defaults = {name: field.get_default(call_default_factory=True) for name, field in fields.items()}
+    whole = to_jsonable_python(defaults, fallback=str) | dict(model.earlier_defaults) | dict(stored)
+    kept = {key: value for key, value in model.earlier_defaults.items() if whole[key] == value}
+    return whole, kept | dict(given)

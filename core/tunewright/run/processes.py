@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from tunewright.context import Context
-from tunewright.errors import InputError
+from tunewright.base.errors import InputError
+from tunewright.compute.world import World, launched_as
+from tunewright.host.context import Context
 from tunewright.run.folder import LOCK
 from tunewright.run.run import Run, StageResult
-from tunewright.world import World, launched_as
 
 
 def connect(context: Context) -> World:

@@ -8,13 +8,13 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from tunewright.data import read_text
+from tunewright.base.errors import InputError, suggest
+from tunewright.base.options import parse_options
+from tunewright.base.settings import Settings
 from tunewright.data.rows import fold_name
-from tunewright.errors import InputError, suggest
-from tunewright.options import parse_options
-from tunewright.registry import Registry
+from tunewright.data.text import read_text
+from tunewright.host.registry import Registry
 from tunewright.run.folder import read_record
-from tunewright.settings import Settings
 
 TOML_SLIPS = (
     ("^```", "Remove the Markdown fence around the recipe."),

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from tunewright.adapters import load_adapter
-from tunewright.files import write_json
-from tunewright.job import Job
-from tunewright.tracker import Trackers
-from tunewright.world import World
+from tunewright.adapters.store import load_adapter
+from tunewright.base.errors import InputError
+from tunewright.base.files import write_json
+from tunewright.compute.world import World
+from tunewright.host.job import Job
+from tunewright.host.tracker import Trackers
+from tunewright.run.record import RunRecord
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Stage(Protocol):
 @dataclass(frozen=True)
 class RunResult:
     folder: Path
-    record: dict[str, Any]  # run.json
+    record: RunRecord
     evaluation: dict[str, Any] | None  # eval.json
 
     @property
@@ -47,10 +49,12 @@ class RunResult:
 
 @dataclass
 class Run:
+    """A run's folder and record, and what its finished stages have left there."""
+
     job: Job
     folder: Path
     stages: dict[str, Stage]
-    record: dict[str, Any]  # run.json
+    record: RunRecord
     trackers: Trackers = field(default_factory=Trackers)
     world: World = field(default_factory=World)
 
@@ -66,6 +70,20 @@ class Run:
     def adapters(self) -> dict[str, Path]:
         """The adapters made so far, by stage, the newest last."""
         return {s["name"]: self.folder / s["adapter"] for s in self.record["stages"] if s.get("adapter")}
+
+    def status(self, name: str) -> str:
+        """How far that stage has come, as run.json has it."""
+        return str(next(entry["status"] for entry in self.record["stages"] if entry["name"] == name))
+
+    def find_adapter(self, name: str | None) -> str | None:
+        """Where the adapter of a stage or a source is: by default the newest. None is the base model."""
+        adapters = self.adapters()
+        name = name or next(reversed(adapters), "base")
+        if name in self.planned_adapters() and name not in adapters:
+            raise InputError(
+                f"The stage '{name}' was skipped, so it has no adapter. Name another, or `base`."
+            )
+        return None if name == "base" else str(adapters.get(name) or self.job.settings.locate(name))
 
     def prompts(self) -> dict[str, str]:
         """The system prompts found so far, by stage, the newest last."""

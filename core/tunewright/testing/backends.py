@@ -12,23 +12,15 @@ from typing import Any
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tunewright.adapters import Adapter, new_adapter
-from tunewright.backend import (
-    TRAINABLE,
-    Adam,
-    Backend,
-    Event,
-    Floats,
-    Group,
-    Loss,
-    Policy,
-    Request,
-    Row,
-    State,
-)
-from tunewright.errors import InputError
-from tunewright.train.losses import CrossEntropy, PolicyGradient, PreferenceLoss
+from tunewright.adapters.adapter import Adapter, new_adapter
+from tunewright.base.arrays import Floats
+from tunewright.base.errors import InputError
+from tunewright.compute.policy import TRAINABLE, Adam, Event, Group, Loss, Policy, Request, Row, State
+from tunewright.host.backend import Backend
+from tunewright.train.dpo import PreferenceLoss
+from tunewright.train.grpo import PolicyGradient
 from tunewright.train.microbatch import accumulate
+from tunewright.train.sft import CrossEntropy
 
 TOLERANCE = 1e-3
 VOCABULARY = 200  # any model has these token ids

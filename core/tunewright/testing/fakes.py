@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
-from tunewright.chat import ChatRequest, Completion
-from tunewright.episodes import Example, Message, Score, Split
-from tunewright.plugin import Plugin
-from tunewright.registry import Registry
-from tunewright.rewards import Reward, per_episode
-from tunewright.task import Task
+from tunewright.base.episodes import Example, Message, Score, Split
+from tunewright.chat.model import ChatRequest, Completion
+from tunewright.host.plugin import Plugin
+from tunewright.host.registry import Registry
+from tunewright.play.rewards import Reward, per_episode
+from tunewright.play.task import Task
 
 
 class ScriptedModel:

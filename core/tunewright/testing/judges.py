@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tunewright.episodes import Message
+from tunewright.base.episodes import Message
+from tunewright.host.registry import Registry
 from tunewright.judging.judge import ChoosingJudge, Judge, JudgeUnavailable, Reply
-from tunewright.registry import Registry
-from tunewright.testing.plugins import open_context
+from tunewright.operations.keywords import open_context
 
 QUESTION: list[Message] = [
     {"role": "system", "content": "Answer yes or no."},
@@ -29,7 +29,7 @@ def check_judge(
 
     `start_outage` should make the service fail as if overloaded. It is called before the last check.
     """
-    with open_context(registry, **settings) as context:
+    with open_context(settings, "The settings", registry) as context:
         judge = context.judge(spec).judge
         context.wait(_check_replies(judge))
         if isinstance(judge, ChoosingJudge):

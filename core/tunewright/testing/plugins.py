@@ -1,11 +1,6 @@
 """Reaching a plugin from its tests, whether or not it is installed."""
 
-from typing import Any
-
-from tunewright.context import Context
-from tunewright.options import parse_options
-from tunewright.registry import Registry
-from tunewright.settings import Settings
+from tunewright.host.registry import Registry
 
 
 def registry_with(hooks: object) -> Registry:
@@ -15,7 +10,3 @@ def registry_with(hooks: object) -> Registry:
     names = {(entry.kind, entry.plugin.name) for entry in own.entries}
     registry.entries = [e for e in registry.entries if (e.kind, e.plugin.name) not in names] + own.entries
     return registry
-
-
-def open_context(registry: Registry | None, **settings: Any) -> Context:
-    return Context(parse_options(Settings, settings, "The settings"), registry)

@@ -5,11 +5,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tunewright.context import Context
-from tunewright.episodes import Episode, Example, Score
-from tunewright.registry import Registry
-from tunewright.rewards import PairwiseReward, Reward
-from tunewright.testing.plugins import open_context
+from tunewright.base.episodes import Episode, Example, Score
+from tunewright.host.context import Context
+from tunewright.host.registry import Registry
+from tunewright.operations.keywords import open_context
+from tunewright.play.rewards import PairwiseReward, Reward
 
 # An untrained model writes all of these. Each is a poor reply, and none is an outage.
 POOR_REPLIES = ("", " \n", "nan", "-1e999", '{"a": [', "</response> %s {0} \\", "\ufffd\x00🙂", "la " * 2000)
@@ -28,7 +28,7 @@ def check_reward(
 
     Keywords are the fields of `Settings`, such as `options` or `judge`.
     """
-    with open_context(registry, **settings) as context:
+    with open_context(settings, "The settings", registry) as context:
         made = context.reward(reward).reward if isinstance(reward, str) else reward
         better, worse = _values(made, example, [good, bad], context)
         assert better > worse, f"The good reply scored {better}, and the bad one {worse}."

@@ -7,10 +7,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tunewright.errors import Ungraded
-from tunewright.registry import Registry
-from tunewright.sandbox import Limits, Program, ProgramResult, Sandbox
-from tunewright.testing.plugins import open_context
+from tunewright.base.errors import Ungraded
+from tunewright.host.registry import Registry
+from tunewright.operations.keywords import open_context
+from tunewright.play.sandbox import Limits, Program, ProgramResult, Sandbox
 
 
 def check_sandbox(
@@ -20,7 +20,7 @@ def check_sandbox(
 
     With `isolates`, a program must also fail to reach a file and a loopback port of this process.
     """
-    with open_context(registry, **settings) as context:
+    with open_context(settings, "The settings", registry) as context:
         sandbox = context.sandbox(name)
         context.wait(_check_results(sandbox))
         context.wait(_check_limits(sandbox))

@@ -9,14 +9,15 @@ from itertools import combinations
 from statistics import fmean
 from typing import Any, get_args
 
-from tunewright.chat import ChatRequest, Completion, Player, Sampling, map_bounded
-from tunewright.episodes import Episode, Example, Message, Split
-from tunewright.errors import InputError, Ungraded
+from tunewright.base.episodes import Episode, Example, Message, Split
+from tunewright.base.errors import InputError, Ungraded
+from tunewright.chat.model import ChatRequest, Completion, Sampling
 from tunewright.evaluate.results import headline
-from tunewright.job import Job
-from tunewright.registry import Registry
+from tunewright.host.job import Job
+from tunewright.host.registry import Registry
+from tunewright.operations.keywords import open_context
+from tunewright.play.player import Player
 from tunewright.testing.fakes import ScriptedModel
-from tunewright.testing.plugins import open_context
 from tunewright.testing.rewards import POOR_REPLIES
 
 EXAMPLES = 4
@@ -26,7 +27,7 @@ Script = Callable[[ChatRequest], str | Message]
 
 def check_task(name: str, *, registry: Registry | None = None, **settings: Any) -> None:
     """Raise AssertionError unless the task is sound. Keywords are the fields of `Settings`."""
-    with open_context(registry, task=name, **settings) as context:
+    with open_context({"task": name, **settings}, "The settings", registry) as context:
         job = Job(context)
         _check_splits(job, Job(context))
         job.prepare()
@@ -44,7 +45,7 @@ def play_task(
     name: str, script: Script, *, limit: int = 1, registry: Registry | None = None, **settings: Any
 ) -> list[Episode]:
     """Graded episodes of `limit` test examples, in which the model says `script(request)`."""
-    with open_context(registry, task=name, **settings) as context:
+    with open_context({"task": name, **settings}, "The settings", registry) as context:
         job = Job(context)
         job.prepare()
         return _play(job, job.examples("test", limit), script)
@@ -62,13 +63,7 @@ class _Interleaving(ScriptedModel):
 
 def _play(job: Job, examples: Sequence[Example], script: Script) -> list[Episode]:
     player = Player(job.task, _Interleaving(script), Sampling(job.task.max_tokens))
-
-    async def play(example: Example) -> Episode:
-        episode = await player.play(example, job.settings.seed)
-        await job.rewards.grade([episode], [episode])
-        return episode
-
-    return job.context.wait(map_bounded(play, examples, len(examples)))
+    return [episode for [episode] in job.play(player, examples, job.settings.seed, baseline=lambda _: None)]
 
 
 def _check_splits(job: Job, twin: Job) -> None:
@@ -83,7 +78,7 @@ def _check_splits(job: Job, twin: Job) -> None:
         )
         for example in examples:
             _check_json([example.messages, example.row, example.slices], f"The example '{example.id}'")
-        problems[split] = {example.fingerprint() for example in examples}
+        problems[split] = {example.prompt_key() for example in examples}
         problems[split] |= {example.cluster for example in examples if example.cluster}
     for first, second in combinations(problems, 2):
         shared = problems[first] & problems[second]

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from tunewright.backend import State
-from tunewright.errors import InputError
-from tunewright.signals import uninterrupted
+from tunewright.base.errors import InputError
+from tunewright.base.signals import uninterrupted
+from tunewright.compute.policy import State
 from tunewright.train.checkpoints import Checkpoint
 from tunewright.train.training import Training
 from tunewright.train.validation import best_step

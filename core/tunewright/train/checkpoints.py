@@ -16,10 +16,10 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
-from tunewright.adapters import load_adapter, save_adapter
-from tunewright.backend import State
-from tunewright.errors import InputError, RunError
-from tunewright.files import atomic_folder, write_atomic, write_json
+from tunewright.adapters.store import load_adapter, save_adapter
+from tunewright.base.errors import InputError, RunError
+from tunewright.base.files import atomic_folder, write_atomic, write_json
+from tunewright.compute.policy import State
 
 log = logging.getLogger(__name__)
 

@@ -1,14 +1,33 @@
-"""Examples to rows for SFT and DPO, cut to the length limit. Whatever is cut or left out is reported."""
+"""Examples to training rows, cut to the length limit. Whatever is cut or left out is reported."""
 
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from tunewright.backend import Row
-from tunewright.episodes import Example
-from tunewright.errors import InputError
+from tunewright.base.episodes import Demonstration, Example
+from tunewright.base.errors import InputError
+from tunewright.chat.chat import with_system_prompt
+from tunewright.chat.rows import demonstration_rows
+from tunewright.chat.template import Template
+from tunewright.compute.policy import Row
 
 log = logging.getLogger(__name__)
+
+
+def weighted_rows(
+    template: Template, demonstration: Demonstration, system_prompt: str | None = None
+) -> list[Row]:
+    """A row has one weight, so replies of different weights are trained in rows of their own."""
+    messages = with_system_prompt(demonstration.messages, system_prompt)
+    weights = {message.get("weight", 1) for message in messages if message["role"] == "assistant"}
+    if weights <= {0, 1}:
+        return demonstration_rows(template, replace(demonstration, messages=messages))
+    rows = []
+    for weight in sorted(weights - {0}):
+        marked = [message | {"weight": int(message.get("weight", 1) == weight)} for message in messages]
+        part = demonstration_rows(template, replace(demonstration, messages=marked))
+        rows += [replace(row, weight=weight) for row in part]
+    return rows
 
 
 @dataclass(frozen=True)

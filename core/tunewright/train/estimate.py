@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from statistics import median
 from typing import Any
 
-from tunewright.models import find_model
-from tunewright.progress import duration
+from tunewright.adapters.models import find_model
+from tunewright.base.progress import duration
 from tunewright.train.training import Training
 
 log = logging.getLogger(__name__)

@@ -1,8 +1,9 @@
 """How likely a model finds a text that it did not write."""
 
-from tunewright.chat import LocalModel, demonstration_rows
-from tunewright.episodes import Demonstration
-from tunewright.errors import Ungraded
+from tunewright.base.episodes import Demonstration
+from tunewright.base.errors import Ungraded
+from tunewright.chat.local import LocalModel
+from tunewright.chat.rows import demonstration_rows
 from tunewright.train.encoding import truncate
 
 

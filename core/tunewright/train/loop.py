@@ -3,18 +3,18 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any
 
-from tunewright.adapters import Adapter, load_adapter
-from tunewright.backend import Group, Loss, Metrics, State
-from tunewright.chat import LocalModel
-from tunewright.errors import RunError, TunewrightError
-from tunewright.progress import progress_bar
-from tunewright.signals import uninterrupted
+from tunewright.adapters.adapter import Adapter
+from tunewright.adapters.store import load_adapter
+from tunewright.base.errors import RunError, TunewrightError
+from tunewright.base.progress import progress_bar
+from tunewright.base.signals import uninterrupted
+from tunewright.chat.local import LocalModel
+from tunewright.compute.policy import Metrics, State
 from tunewright.train.checkpointer import Checkpointer
 from tunewright.train.estimate import report_time
+from tunewright.train.method import Batch, Method
 from tunewright.train.microbatch import accumulate, share_groups, sum_metrics
 from tunewright.train.training import Training
 from tunewright.train.validation import best_step
@@ -22,34 +22,11 @@ from tunewright.train.validation import best_step
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Batch:
-    groups: Sequence[Group]  # empty when there is nothing to learn from
-    loss: Loss
-    metrics: Metrics = field(default_factory=dict)
-    updates: int = 1
-
-
-class Method(Protocol):
-    def batch(self, step: int) -> Batch: ...
-
-    def validate(self) -> Metrics:
-        """At least `reward` or `loss`, on the validation examples."""
-
-
 class Diverged(RunError):
     """The weights may be spoilt already, so they are not saved."""
 
 
-def add_reference(training: Training, model: LocalModel) -> str | None:
-    """The name of the policy that training starts from, which a resumed run keeps. None is the base model."""
-    if training.start is None:
-        return None
-    model.policy.add_adapter("<reference>", training.start)
-    return "<reference>"
-
-
-def train(training: Training, model: LocalModel, method: Method) -> Adapter:
+def train(training: Training, model: LocalModel, method: Method[Any]) -> Adapter:
     """Train, from the newest checkpoint if there is one. Returns the best validated adapter, or the last."""
     loop = Loop(training, model, method)
     try:
@@ -69,7 +46,7 @@ def train(training: Training, model: LocalModel, method: Method) -> Adapter:
 
 
 class Loop:
-    def __init__(self, training: Training, model: LocalModel, method: Method) -> None:
+    def __init__(self, training: Training, model: LocalModel, method: Method[Any]) -> None:
         self.training = training
         self.options = training.options
         self.policy = model.policy

@@ -4,12 +4,11 @@ import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any
 
-from tunewright.backend import Floats, Group, Loss, Metrics, Policy, Row
-from tunewright.errors import OutOfMemory
-from tunewright.world import World
+from tunewright.base.arrays import Floats
+from tunewright.base.errors import OutOfMemory
+from tunewright.compute.policy import Group, Loss, Metrics, Policy, Row
+from tunewright.compute.world import World
 
 log = logging.getLogger(__name__)
 
@@ -86,21 +85,6 @@ def batched_logprobs(
         # Outside the handler, whose traceback holds on to the failed pass's memory.
         values += batched_logprobs(policy, batch, adapter, temperature, budget // 2)
     return values
-
-
-def with_logprobs(
-    policy: Policy,
-    world: World,
-    groups: Sequence[Group],
-    field: str,
-    adapter: str | None,
-    temperature: float,
-    budget: int,
-) -> list[Group]:
-    """The groups, with the log-probabilities under `adapter` in that field of each row."""
-    mine = batched_logprobs(policy, share_groups(world, groups), adapter, temperature, budget)
-    values: Iterator[Any] = iter(world.join(mine))
-    return [[replace(row, **{field: next(values)}) for row in group] for group in groups]
 
 
 def share_groups(world: World, groups: Sequence[Group], splits_groups: bool = True) -> Sequence[Group]:

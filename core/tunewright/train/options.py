@@ -1,13 +1,17 @@
 """The settings of a training stage."""
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from tunewright.options import Options
+from tunewright.base.options import Options
 
 
 class TrainOptions(Options):
+    """The options of every training method. A stage whose options extend these takes `-o train.KEY=`."""
+
+    trains: ClassVar[bool] = True
+
     start: str | None = Field(default=None, alias="from")
     """`base`, an earlier stage or an adapter. By default the last stage that trained, else the base."""
     steps: PositiveInt | None = None

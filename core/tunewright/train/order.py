@@ -4,7 +4,7 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tunewright.episodes import Example
+from tunewright.base.episodes import Example
 
 
 def epoch_order(examples: Sequence[Example], seed: int) -> list[Example]:

@@ -1,31 +1,46 @@
 """What the training stages share: where they start, who runs them, and what they save."""
 
 import logging
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Any, ClassVar, Generic, Protocol, cast, runtime_checkable
 
-from tunewright.adapters import Adapter, check_base, load_adapter, save_adapter
-from tunewright.backend import Row, StageRunner
-from tunewright.chat import LocalModel
-from tunewright.context import Context
-from tunewright.episodes import Example, Split
-from tunewright.errors import InputError
-from tunewright.job import Job
+from tunewright.adapters.adapter import Adapter
+from tunewright.adapters.store import load_adapter, save_adapter
+from tunewright.base.episodes import Demonstration, Example, Split
+from tunewright.base.errors import InputError
+from tunewright.base.seeds import seeded_sample
+from tunewright.chat.local import LocalModel
+from tunewright.compute.policy import Row
+from tunewright.host.context import Context
+from tunewright.host.job import Job
 from tunewright.run.run import Run, StageResult
-from tunewright.train.encoding import Encoder
+from tunewright.train.encoding import Encoder, weighted_rows
 from tunewright.train.estimate import report_memory
-from tunewright.train.loop import Method, train
-from tunewright.train.options import TrainOptions
+from tunewright.train.loop import train
+from tunewright.train.method import Method, OptionsT
 from tunewright.train.training import Training
 from tunewright.train.validation import best_step
 
 log = logging.getLogger(__name__)
-OptionsT = TypeVar("OptionsT", bound=TrainOptions)
+Gathered = tuple[Sequence[Example], Mapping[str, Sequence[Row]]]
 
 
-class TrainStage(ABC, Generic[OptionsT]):
-    method: str
+@runtime_checkable
+class StageRunner(Protocol):
+    """A backend that takes over whole training stages."""
+
+    def run_stage(self, training: Training) -> Adapter:
+        """Train, and return the adapter."""
+
+
+class TrainStage(Generic[OptionsT]):
+    """The stage of a training method. A subclass names its `Method`, and may change the examples or rows."""
+
+    name: ClassVar[str]  # the stage's kind, as the adapter's record has it
+    method: ClassVar[type[Method[Any]]]
+    lacking = "answer to imitate"  # what examples without rows lack, and the remedy if all do
+    remedy = "Add targets, or name their column, or use --method grpo."
     makes_adapter = True
     shares_work = True
 
@@ -33,28 +48,48 @@ class TrainStage(ABC, Generic[OptionsT]):
         self.options = options
         self.context = context
         self.adapter_sources = [options.start]
+        self._gathered: dict[Split, Gathered] = {}
 
-    def sample(self, run: Run, split: Split) -> list[Example]:
-        return run.job.examples(
-            split, self.options.limit if split == "train" else self.options.validation_limit
-        )
+    def examples(self, job: Job, split: Split) -> Sequence[Example]:
+        """The examples to train or validate on. The stage's limit is applied afterwards."""
+        return job.examples(split)
 
-    @abstractmethod
-    def gather(
-        self, run: Run, split: Split = "train"
-    ) -> tuple[Sequence[Example], Mapping[str, Sequence[Row]]]:
+    def rows(self, job: Job, example: Example) -> list[Row]:
+        """What the method learns from one example. By default, the task's demonstration."""
+        demonstration = job.task.demonstration(example)
+        return self.encode(demonstration) if demonstration else []
+
+    def usable(self, rows: list[Row]) -> bool:
+        """Whether what the length limit left of an example's rows still teaches something."""
+        return bool(rows)
+
+    def encode(self, demonstration: Demonstration) -> list[Row]:
+        """A demonstration as token rows, under the run's system prompt."""
+        return weighted_rows(self.context.template(), demonstration, self.context.settings.system_prompt)
+
+    def sample(self, job: Job, split: Split) -> list[Example]:
+        """`examples`, or a seeded sample of them if the options set a limit."""
+        limit = self.options.limit if split == "train" else self.options.validation_limit
+        return seeded_sample(self.examples(job, split), limit, job.settings.seed)
+
+    def gather(self, run: Run, split: Split = "train") -> Gathered:
         """The examples of a split and, where they are known beforehand, their rows."""
+        if split not in self._gathered:
+            encoder = Encoder(partial(self.rows, run.job), self.usable, self.lacking, self.remedy)
+            self._gathered[split] = self._encode_all(encoder, self.sample(run.job, split), split)
+        return self._gathered[split]
 
-    @abstractmethod
-    def begin(self, training: Training, model: LocalModel) -> Method: ...
+    def _encode_all(self, encoder: Encoder, examples: Sequence[Example], split: Split) -> Gathered:
+        longest = self.context.template().context_length
+        rows = encoder.encode(examples, min(self.options.max_tokens or longest, longest), split)
+        return [example for example in examples if example.id in rows], rows
 
     def check(self, run: Run, name: str) -> None:
         if not self.context.backend().local:
             raise InputError("This backend can evaluate but not train. Pick another with --backend.")
         start = self.options.start
         if start is not None and start != "base" and start not in run.planned_adapters(before=name):
-            source = self.context.settings.locate(start)
-            check_base(load_adapter(source), self.context.model_name(), source)
+            self.context.check_adapter(start)
         self.gather(run)
         if self.options.validate_every:
             if isinstance(self.context.backend(), StageRunner):
@@ -63,8 +98,8 @@ class TrainStage(ABC, Generic[OptionsT]):
 
     def run(self, run: Run, name: str) -> StageResult:
         examples, rows = self.gather(run)
-        start, prompt = self._start(run), run.system_prompt()
-        training = Training(name, self.method, self.options, run, examples, rows, start, prompt)
+        start, prompt = self._start(run.find_adapter(self.options.start)), run.system_prompt()
+        training = Training(name, self.name, self.options, run, examples, rows, start, prompt)
         if self.options.validate_every:
             training.validation_examples, training.validation_rows = self.gather(run, "validation")
         report_memory(training)
@@ -75,7 +110,7 @@ class TrainStage(ABC, Generic[OptionsT]):
             model = self.context.load_model()
             if not isinstance(model, LocalModel):
                 raise InputError("This backend can evaluate but not train. Pick another with --backend.")
-            adapter = train(training, model, self.begin(training, model))
+            adapter = train(training, model, self.method(training, model))
         folder = training.folder / "adapter"
         save_adapter(training.described(adapter), folder)
         details = {"steps": len(training.history), "examples": len(examples)}
@@ -89,14 +124,10 @@ class TrainStage(ABC, Generic[OptionsT]):
             return StageResult("no_signal", adapter=folder, details=details)
         return StageResult(adapter=folder, details=details)
 
-    def _start(self, run: Run) -> Adapter | None:
-        adapters = run.adapters()
-        start = self.options.start or next(reversed(adapters), "base")
-        if start == "base":
+    def _start(self, source: str | None) -> Adapter | None:
+        if source is None:
             return None
-        if start in run.planned_adapters() and start not in adapters:
-            raise InputError(f"The stage '{start}' was skipped, so nothing can start from it. Change `from`.")
-        adapter = load_adapter(adapters.get(start) or self.context.settings.locate(start))
+        adapter = load_adapter(source)
         asked = {"rank": adapter.rank, "alpha": adapter.alpha}
         for key in asked.keys() & self.options.model_fields_set:
             if getattr(self.options, key) not in (None, asked[key]):
@@ -104,20 +135,6 @@ class TrainStage(ABC, Generic[OptionsT]):
         return adapter
 
 
-class EncodedStage(TrainStage[OptionsT]):
-    """A stage whose rows are known before training starts."""
-
-    @abstractmethod
-    def encoder(self, job: Job, system_prompt: str | None) -> Encoder: ...
-
-    def gather(
-        self, run: Run, split: Split = "train"
-    ) -> tuple[Sequence[Example], Mapping[str, Sequence[Row]]]:
-        examples, prompt = self.sample(run, split), run.system_prompt()
-        longest = self.context.template().context_length
-        limit = min(self.options.max_tokens or longest, longest)
-        rows = self.context.shared(
-            ("rows", str(id(self)), split, repr(prompt)),
-            lambda: self.encoder(run.job, prompt).encode(examples, limit, split),
-        )
-        return [example for example in examples if example.id in rows], rows
+def begin_method(training: Training, model: LocalModel) -> Method[Any]:
+    """The stage's method, for a `StageRunner` that wants the same batches and losses as the local loop."""
+    return cast(TrainStage[Any], training.run.stages[training.name]).method(training, model)

@@ -9,17 +9,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tunewright.adapters import Adapter, base_record, check_fit, new_adapter
-from tunewright.backend import Adam, Row
-from tunewright.episodes import Example
-from tunewright.job import Job
-from tunewright.run.journal import Journal
+from tunewright.adapters.adapter import Adapter, new_adapter
+from tunewright.adapters.bases import base_record
+from tunewright.adapters.checks import check_fit
+from tunewright.base.episodes import Example
+from tunewright.base.journal import Journal
+from tunewright.base.seeds import derive_seed
+from tunewright.base.text import short_hash
+from tunewright.compute.policy import Adam, Row
+from tunewright.compute.world import World
+from tunewright.host.job import Job
 from tunewright.run.run import Run
-from tunewright.seeds import derive_seed
 from tunewright.train.checkpoints import Checkpoints
 from tunewright.train.options import TrainOptions
 from tunewright.train.order import epoch_order
-from tunewright.world import World
 
 Line = dict[str, Any]
 METRICS, VALIDATIONS = "metrics.jsonl", "validation.jsonl"
@@ -27,6 +30,8 @@ METRICS, VALIDATIONS = "metrics.jsonl", "validation.jsonl"
 
 @dataclass
 class Training:
+    """One training stage's schedule and log: each step's examples and rate, and the steps taken so far."""
+
     name: str
     method: str
     options: TrainOptions
@@ -132,7 +137,7 @@ class Training:
     def described(self, adapter: Adapter) -> Adapter:
         """`adapter`, with the record of how it was trained."""
         model = self.job.context.model_name()
-        return replace(adapter, base_model=model, record=self._record, trained_rows=self._trained_rows)
+        return replace(adapter, base_model=model, record=self._record, **self._seen)
 
     @cached_property
     def _record(self) -> dict[str, Any]:
@@ -149,9 +154,12 @@ class Training:
         }
 
     @cached_property
-    def _trained_rows(self) -> frozenset[str]:
-        seen = frozenset(example.fingerprint() for example in self.examples)
-        return seen | self.start.trained_rows if self.start else seen
+    def _seen(self) -> dict[str, Any]:
+        rows = frozenset(example.fingerprint() for example in self.examples)
+        prompts = frozenset(short_hash(example.prompt_key()) for example in self.examples)
+        if self.start:
+            rows, prompts = rows | self.start.trained_rows, prompts | self.start.trained_prompts
+        return {"trained_rows": rows, "trained_prompts": prompts}
 
     def _journal(self, name: str) -> Journal:
         return Journal(self.run.folder / name)

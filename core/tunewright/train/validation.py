@@ -7,9 +7,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from tunewright.backend import TRAINABLE, ArrayOps, Group, Loss, Metrics, Policy
+from tunewright.compute.policy import TRAINABLE, ArrayOps, Group, Loss, Metrics, Policy
+from tunewright.compute.world import World
 from tunewright.train.microbatch import batched_logprobs, share_groups, sum_metrics
-from tunewright.world import World
 
 NUMPY = cast(
     ArrayOps,

@@ -54,22 +54,6 @@ def register_rewards() -> list[Plugin]:
 
 
 @hookimpl
-def register_stages() -> list[Plugin]:
-    rank, prompt = "tunewright.judging.stage", "tunewright.prompts.stage"
-    return [
-        Plugin("rank", f"{rank}:RankStage", f"{rank}:RankStageOptions", "Score episodes with a judge."),
-        Plugin(
-            "optimize-prompt",
-            f"{prompt}:PromptStage",
-            "tunewright.prompts.options:PromptOptions",
-            "Search for a better system prompt.",
-            requires=("gepa",),
-            extra="gepa",
-        ),
-    ]
-
-
-@hookimpl
 def register_recipes() -> list[Plugin]:
     summary = "Learn from a judge: roll out, rank, train on the best, evaluate; twice."
     return [Plugin("rlaif", Path(__file__).with_name("rlaif.toml"), summary=summary)]

@@ -51,6 +51,7 @@ class Dataset(Task):
         self._files: dict[str, ExampleFile] = {}
         self._layouts: dict[str, Layout] = {}  # by the name that the ids of a file's examples start with
         self._labels: dict[str, str] = {}  # by their folded form
+        self._marked_bad: dict[str, Example] = {}  # by id
 
     def open_file(self, source: str) -> ExampleFile:
         if source not in self._files:
@@ -136,6 +137,13 @@ class Dataset(Task):
             return None
         return Preference(self._prompt(record), record.reply, record.rejected, record.tools)
 
+    def counterexamples(self, split: Split) -> Sequence[Example]:
+        """The rows marked bad. Each goes where the good replies to its prompt went, else to `train`."""
+        sides = {
+            example.prompt_key(): side for side, examples in self._splits.items() for example in examples
+        }
+        return [e for e in self._marked_bad.values() if sides.get(e.prompt_key(), "train") == split]
+
     def classify(self, episode: Episode) -> tuple[str, str] | None:
         if not self._labels or "exact" not in self._reward_names:
             return None
@@ -187,8 +195,6 @@ class Dataset(Task):
         record, least = layout.record(row), self.options.min_score
         if layout.score and record.score is None:
             return LeftOut("they have no score. `tunewright rank` gives them one.")
-        if record.score is not None and not record.score >= least:
-            return LeftOut(f"their {layout.score} is below {least:g}, which -o min_score sets.")
         target = record.target
         if self._labels and isinstance(target, str):
             target = self._labels.get(fold_text(target), target)
@@ -196,7 +202,13 @@ class Dataset(Task):
         if missing := [name for name in self.options.slices if name not in row]:
             raise BadRow(missing[0], "it is missing", "Fill it in, or take it out of -o slices.")
         slices = {name: str(row[name]) for name in self.options.slices}
-        return Example(id, messages, target, row, slices, record.cluster, record.tools)
+        example = Example(id, messages, target, row, slices, record.cluster, record.tools)
+        if record.score is None or record.score >= least:
+            return example
+        self._marked_bad[id] = example
+        if layout.score in ("label", "kto_tag"):
+            return LeftOut(f"their {layout.score} is false. Only a method such as KTO learns from them.")
+        return LeftOut(f"their {layout.score} is below {least:g}, which -o min_score sets.")
 
     def _record(self, example: Example) -> Record:
         return self._layouts[example.id.rpartition(":")[0]].record(example.row)

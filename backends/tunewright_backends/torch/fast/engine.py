@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tunewright import Adapter, Row
-from tunewright_backends.torch.engine import Reply
+from tunewright.compute import Generation
 from tunewright_backends.torch.fast import heap
 from tunewright_backends.torch.fast.attention import Slots, Span, common_length
 from tunewright_backends.torch.fast.cache import PrefixCache
@@ -42,7 +42,7 @@ class FastEngine:
         )
         kept = free_memory(self.device) // 8
         self.cache = PrefixCache(len(decoder.layers), slot, min(kept, CPU_CACHE_BYTES) if on_cpu else kept)
-        self._paths: dict[Reply, Slots] = {}
+        self._paths: dict[Generation, Slots] = {}
         self._adapters: dict[str, tuple[dict[str, Tensor], float]] = {}
         self._fused: dict[str | None, Loras] = {None: {}}
         self._guesses = Guesses()
@@ -80,7 +80,7 @@ class FastEngine:
         targets = decoder.indices([row.tokens[position] for row in rows for position in row.targets])
         return decoder.head.logprobs(hidden, decoder.indices(states), targets, temperature)
 
-    def next_logits(self, replies: Sequence[Reply]) -> tuple[list[Reply], Tensor]:
+    def next_logits(self, replies: Sequence[Generation]) -> tuple[list[Generation], Tensor]:
         running = replies[: self.max_batch]
         self._paths = {reply: self._paths.get(reply, NO_SLOTS) for reply in running}
         adapters = list(dict.fromkeys(reply.request.adapter for reply in running))
@@ -92,7 +92,7 @@ class FastEngine:
             self._forget()  # the tree has slots that were never filled
             raise
 
-    def _advance(self, replies: Sequence[Reply], adapter: str | None) -> tuple[list[Reply], Tensor]:
+    def _advance(self, replies: Sequence[Generation], adapter: str | None) -> tuple[list[Generation], Tensor]:
         self.cache.begin_step(self._paths.values())
         ready = [reply for reply in replies if self._is_ready(reply)]
         if not ready:
@@ -106,17 +106,17 @@ class FastEngine:
         logits = self.decoder.head.logits(torch.stack([self.cache.states[slot] for slot in slots.tolist()]))
         return ready, logits.index_select(0, self.decoder.indices(rows))
 
-    def _is_ready(self, reply: Reply) -> bool:
+    def _is_ready(self, reply: Generation) -> bool:
         return not self._unread(reply) and int(self._paths[reply][-1]) in self.cache.states
 
-    def _unread(self, reply: Reply) -> list[int]:
+    def _unread(self, reply: Generation) -> list[int]:
         """Take the reply's path as far as the cache knows it, and return the tokens beyond."""
         path = self._paths[reply]
         self._paths[reply] = self.cache.find(reply.request.adapter, path, reply.tail(len(reply) - len(path)))
         return reply.tail(len(reply) - len(self._paths[reply]))
 
     @torch.inference_mode()
-    def _compute(self, replies: Sequence[Reply], adapter: str | None) -> None:
+    def _compute(self, replies: Sequence[Generation], adapter: str | None) -> None:
         """One pass over the next unread tokens of each reply, as far as there is room."""
         work: list[tuple[Span, list[int]]] = []
         computed: set[int] = set()

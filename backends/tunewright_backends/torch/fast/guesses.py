@@ -6,7 +6,7 @@ a right guess saves a pass and a wrong one changes nothing. A trained format is 
 
 from collections import Counter
 
-from tunewright_backends.torch.engine import Reply
+from tunewright.compute import Generation
 
 CONTEXT = 4
 LEAST_CHANCE = 0.6  # that a guess and all before it are right; below this it costs more than it saves
@@ -17,7 +17,7 @@ class Guesses:
     def __init__(self) -> None:
         self._next: dict[tuple[str | None, tuple[int, ...]], Counter[int]] = {}
 
-    def learn(self, reply: Reply) -> None:
+    def learn(self, reply: Generation) -> None:
         """Note the reply's last token."""
         if len(self._next) > MOST_CONTEXTS:
             self._next.clear()
@@ -25,7 +25,7 @@ class Guesses:
             *context, token = reply.tail(CONTEXT + 1)
             self._next.setdefault((reply.request.adapter, tuple(context)), Counter())[token] += 1
 
-    def after(self, reply: Reply, most: int) -> list[int]:
+    def after(self, reply: Generation, most: int) -> list[int]:
         most = min(most, reply.request.max_tokens - len(reply.tokens) - 1)
         tokens, chance = reply.tail(CONTEXT), 1.0
         known = len(tokens)

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, episodes, options, settings, files, seeds and the terminal."""

@@ -1,0 +1,6 @@
+"""The array type that passes between the core and the backends."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]

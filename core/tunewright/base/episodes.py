@@ -1,0 +1,152 @@
+"""The records that flow through a run: Example -> Episode -> Score."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from tunewright.base.errors import InputError
+from tunewright.base.text import fold_text, fold_value, short_hash
+
+Message = dict[str, Any]  # an OpenAI-style chat message
+Split = Literal["train", "validation", "test"]
+Finish = Literal["stop", "length"]
+
+EPISODE_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Example:
+    """One problem. The model sees `messages` and `tools`, and nothing else."""
+
+    id: str
+    messages: Sequence[Message] = ()
+    target: Any = None
+    row: Mapping[str, Any] = field(default_factory=dict)  # the task's own data, as JSON values
+    slices: Mapping[str, str] = field(default_factory=dict)  # results are also reported by each of these
+    cluster: str | None = None  # examples that share a problem count as one in the statistics
+    tools: Sequence[Mapping[str, Any]] = ()  # OpenAI-style schemas
+
+    def prompt_key(self) -> str:
+        """Equal for examples that ask the same, whatever their letter case, spacing or system prompt.
+
+        Splits, `data check`, the statistics and the check for leaks all take this as "the same prompt".
+        """
+        asked = [m.get("content") or m.get("tool_calls") for m in self.messages if m["role"] != "system"]
+        if not asked and isinstance(self.target, str):  # plain text
+            return fold_text(self.target)
+        return "\0".join(map(fold_value, asked)) if asked else self.fingerprint()
+
+    def fingerprint(self) -> str:
+        """A hash of the prompt exactly as it is written. Checkpoints and adapters store it."""
+        asked = [[m["role"], m.get("content")] for m in self.messages if m["role"] != "system"]
+        return short_hash(json.dumps(asked or self.row or self.id, sort_keys=True, default=str))
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    """What SFT imitates: the assistant turns of `messages` (unless `weight` is 0), or all of `text`."""
+
+    messages: Sequence[Message] = ()
+    tools: Sequence[Mapping[str, Any]] = ()
+    text: str | None = None
+
+
+@dataclass(frozen=True)
+class Preference:
+    """What DPO learns from: two continuations of one prompt."""
+
+    prompt: Sequence[Message]
+    chosen: Sequence[Message]
+    rejected: Sequence[Message]
+    tools: Sequence[Mapping[str, Any]] = ()
+
+
+@dataclass(frozen=True)
+class Score:
+    """A finite value, or the error that left the episode ungraded. Never both."""
+
+    value: float | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    feedback: str = ""
+    error: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.value is None) == (self.error is None):
+            raise ValueError("a Score needs either a value or an error")
+        object.__setattr__(self, "metrics", {name: float(value) for name, value in self.metrics.items()})
+        if self.value is not None:
+            object.__setattr__(self, "value", float(self.value))
+        if not all(math.isfinite(number) for number in [self.value or 0.0, *self.metrics.values()]):
+            raise ValueError(f"a Score must be finite, not {self.value} with metrics {self.metrics}")
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One reply as tokens: exactly what the model saw, and exactly what it sampled."""
+
+    prompt: list[int]
+    tokens: list[int]
+    logprobs: list[float]
+    text: str  # the prompt and the reply as rendered, which tells whether the next prompt extends them
+
+
+@dataclass
+class Episode:
+    example: Example
+    messages: list[Message]
+    sample: int = 0
+    turns: list[Turn] = field(default_factory=list)  # empty where the model gives no tokens
+    info: dict[str, Any] = field(default_factory=dict)  # what the task noted while playing, as JSON values
+    truncated: bool = False  # a reply ran into a token limit
+    error: str | None = None  # why it could not be played
+    score: Score | None = None
+
+    @property
+    def completion(self) -> str:
+        """The text of the model's last reply."""
+        for message in reversed(self.messages):
+            if message["role"] == "assistant":
+                return str(message.get("content") or "")
+        return ""
+
+    @property
+    def value(self) -> float | None:
+        return self.score.value if self.score else None
+
+    @property
+    def failure(self) -> str | None:
+        """Why the episode could not be played or graded, if it could not."""
+        return self.error or (self.score.error if self.score else None)
+
+    def to_json(self) -> dict[str, Any]:
+        """Everything but the tokens."""
+        return {
+            "format_version": EPISODE_FORMAT,
+            "example": asdict(self.example),
+            "sample": self.sample,
+            "messages": self.messages,
+            "info": self.info,
+            "truncated": self.truncated,
+            "error": self.error,
+            "score": asdict(self.score) if self.score else None,
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Episode":
+        """Reads `to_json`, and ranked rows, whose `score` is a plain number."""
+        if data.get("format_version", EPISODE_FORMAT) != EPISODE_FORMAT:
+            raise InputError(f"This episode has the format {data['format_version']!r}. Update Tunewright.")
+        score = data["score"]
+        if score is not None:
+            score = Score(**score) if isinstance(score, Mapping) else Score(score)
+        return cls(
+            Example(**data["example"]),
+            data["messages"],
+            sample=data["sample"],
+            info=data["info"],
+            truncated=data["truncated"],
+            error=data["error"],
+            score=score,
+        )

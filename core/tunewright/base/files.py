@@ -1,0 +1,82 @@
+"""Files and folders that appear whole or not at all."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from tunewright.base.errors import InputError
+
+
+def write_atomic(path: Path, content: str | bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            # Lone surrogates, which JSON input can hold, go back to the escapes that they came from.
+            file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomic(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """An empty folder to fill, which takes the place of `path` if the block succeeds."""
+    partial, old = path.with_name(f".{path.name}.partial"), path.with_name(f".{path.name}.old")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        if path.exists():
+            shutil.rmtree(old, ignore_errors=True)
+            path.rename(old)
+        partial.rename(path)
+        shutil.rmtree(old, ignore_errors=True)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def check_new(path: Path | None) -> None:
+    """Refuse an output file that is there already."""
+    if path and path.exists():
+        raise InputError(f"{path} exists, and is never overwritten. Pick another --out.")
+
+
+@contextmanager
+def locked(path: Path, lock: Path | None = None) -> Iterator[None]:
+    """Keep other processes from writing `path`. The system frees the lock when its process dies.
+
+    The lock file is `lock`, or else a hidden one beside `path` that is removed afterwards.
+    """
+    file = lock or path.with_name(f".{path.name}.lock")
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        held = FileLock(file, blocking=False).acquire()
+    except Timeout:
+        raise InputError(f"Another process is using {path}. Wait for it, or pick another --out.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {path}: {error.strerror}. Pick another --out.") from error
+    with held:
+        try:
+            yield
+        finally:
+            if lock is None:
+                file.unlink(missing_ok=True)

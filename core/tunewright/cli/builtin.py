@@ -1,0 +1,60 @@
+"""The core's own commands and stages, registered as any plugin's are."""
+
+from tunewright.evaluate.stage import EvalOptions, EvalStage
+from tunewright.host.hookspecs import hookimpl
+from tunewright.host.plugin import Plugin
+from tunewright.prompts.options import PromptOptions
+from tunewright.prompts.stage import PromptStage
+from tunewright.rollout.rank import RankStage, RankStageOptions
+from tunewright.rollout.stage import RolloutOptions, RolloutStage
+from tunewright.train.dpo import DpoStage
+from tunewright.train.grpo import GrpoStage
+from tunewright.train.options import DpoOptions, GrpoOptions, SftOptions
+from tunewright.train.sft import SftStage
+
+COMMANDS = {
+    "run": "Run a recipe: train, evaluate and report.",
+    "train": "Train one adapter with SFT, GRPO, DPO or a plugin's method.",
+    "eval": "Compare adapters with their base model.",
+    "generate": "Try one prompt on the base model and adapters, side by side.",
+    "init": "Write a recipe that fits a data file and this hardware.",
+    "data check": "Look for faults in a data file.",
+    "data convert": "Print a data file as chat JSONL.",
+    "data generate": "Write a generated task's rows.",
+    "data label": "Have a judge label raw rows.",
+    "play": "Play a task yourself, in the terminal.",
+    "rollout": "Write a model's episodes to JSONL.",
+    "rank": "Score trajectories or episodes with a judge.",
+    "optimize-prompt": "Search for a better system prompt, without training.",
+    "plugins": "List what is installed, or show one plugin's options.",
+    "doctor": "Check the hardware, backends and extras.",
+    "new-plugin": "Create a plugin package.",
+}
+
+
+@hookimpl
+def register_commands() -> list[Plugin]:
+    return [
+        Plugin(name, f"tunewright.cli.{name.replace(' ', '_').replace('-', '_')}:command", summary=summary)
+        for name, summary in COMMANDS.items()
+    ]
+
+
+@hookimpl
+def register_stages() -> list[Plugin]:
+    return [
+        Plugin("sft", SftStage, SftOptions, "Learn from demonstrations."),
+        Plugin("grpo", GrpoStage, GrpoOptions, "Learn from rewards."),
+        Plugin("dpo", DpoStage, DpoOptions, "Learn from preference pairs."),
+        Plugin("rollout", RolloutStage, RolloutOptions, "Write a model's episodes to JSONL."),
+        Plugin("rank", RankStage, RankStageOptions, "Score episodes with a judge."),
+        Plugin("eval", EvalStage, EvalOptions, "Compare models on held-out rows."),
+        Plugin(
+            "optimize-prompt",
+            PromptStage,
+            PromptOptions,
+            "Search for a better system prompt.",
+            ("gepa",),
+            "gepa",
+        ),
+    ]

@@ -1,0 +1,1 @@
+"""The plugin host: it finds plugins, and builds them from the settings."""

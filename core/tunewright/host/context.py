@@ -1,0 +1,187 @@
+"""What a plugin's factory receives: the settings, and the way to every other plugin."""
+
+import asyncio
+import gc
+import importlib.util
+import inspect
+import logging
+import platform
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from tunewright.adapters.checks import check_base
+from tunewright.adapters.store import load_adapter
+from tunewright.base.errors import InputError
+from tunewright.base.options import Options, parse_options
+from tunewright.base.settings import Settings
+from tunewright.chat.local import LocalModel
+from tunewright.chat.model import ChatModel
+from tunewright.chat.template import Template, load_template
+from tunewright.compute.policy import Policy
+from tunewright.host.backend import Backend
+from tunewright.host.registry import Registry
+from tunewright.judging.client import JudgeClient
+from tunewright.judging.judge import JudgeOptions
+from tunewright.play.rewards import Reward, Weighted, reward_from_file, split_weight
+from tunewright.play.sandbox import Sandbox, default_sandbox
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+def default_backend() -> str:
+    apple_silicon = (platform.system(), platform.machine()) == ("Darwin", "arm64")
+    return "mlx" if apple_silicon and importlib.util.find_spec("mlx_lm") else "torch"
+
+
+class Context:
+    """Builds plugins and models from the settings, once each, and closes them. Use it in a `with` block."""
+
+    def __init__(self, settings: Settings | None = None, registry: Registry | None = None) -> None:
+        self.settings = settings or Settings()
+        self.registry = registry or Registry.discover()
+        self._shared: dict[tuple[str, ...], Any] = {}
+        self._closers: list[Callable[[], Any]] = []
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+
+    def options(self, kind: str, name: str, values: Mapping[str, Any]) -> Options:
+        model = self.registry.get(kind, name).options_model()
+        return parse_options(model, values, f"Options of the {kind} '{name}'", self.settings.folder)
+
+    def build(self, kind: str, name: str, values: Mapping[str, Any]) -> Any:
+        """Make a plugin's object. If that has a `close` method, it is closed with this context."""
+        return self.owned(self.registry.get(kind, name).load()(self.options(kind, name, values), self))
+
+    def owned(self, made: T) -> T:
+        """`made`, whose `close` method, if it has one, is called when this context closes."""
+        if callable(close := getattr(made, "close", None)):
+            self.on_close(close)
+        return made
+
+    def shared(self, key: tuple[str, ...], make: Callable[[], T]) -> T:
+        """The object kept under `key`, made on first use."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        kept: T = self._shared[key]
+        return kept
+
+    def backend(self, name: str | None = None) -> Backend:
+        chosen = self.settings.backend or default_backend()
+        name = name or chosen
+        values = self.settings.section("backend") if name == chosen else {}
+        backend: Backend = self.shared(("backend", name), lambda: self.build("backend", name, values))
+        return backend
+
+    def model_name(self) -> str:
+        model = self.settings.model
+        return self.settings.locate(model) if model else self.backend().default_model()
+
+    def template(self, model: str | None = None) -> Template:
+        """The model's tokenizer and chat template. Loads no weights."""
+        name = model or self.model_name()
+        return self.shared(("template", name), lambda: load_template(name))
+
+    def check_adapter(self, source: str) -> None:
+        """Refuse an adapter that was not made for the base model. A server checks its own."""
+        if self.backend().local:
+            check_base(load_adapter(self.settings.locate(source)), self.model_name(), source)
+
+    def load_model(self, model: str | None = None, backend: str | None = None) -> ChatModel:
+        """A model to talk to: by default the run's base model on the run's backend."""
+        name = model or self.model_name()
+        source = self.backend(backend)
+
+        def load() -> ChatModel:
+            template = self.template(name) if source.local else None
+            loaded = source.load(name)
+            if isinstance(loaded, Policy):
+                return LocalModel(name, loaded, template or self.template(name))
+            return loaded
+
+        return self.shared(("model", name, str(id(source))), load)
+
+    def unload_model(self, model: str) -> None:
+        self._shared = {key: kept for key, kept in self._shared.items() if key[:2] != ("model", model)}
+        gc.collect()
+
+    def judge(self, spec: str | None = None) -> JudgeClient:
+        """The judge named PROVIDER:MODEL, by default the one that the user chose."""
+        name = spec or self.settings.judge
+        if name is None:
+            raise InputError("This needs a judge. Name one with --judge PROVIDER:MODEL.")
+        return self.shared(("judge", name), lambda: self._open_judge(name))
+
+    def _open_judge(self, spec: str) -> JudgeClient:
+        """The judge PROVIDER:MODEL. Its provider checks the key now, before any work."""
+        provider, _, model = spec.partition(":")
+        plugin = self.registry.get("judge", provider)
+        if not model.strip():
+            raise InputError(f"The judge '{spec}' names no model. Write it as {provider}:MODEL.")
+        declared: Any = plugin.options_model()
+        if not issubclass(declared, JudgeOptions):
+            bases = (JudgeOptions,) if issubclass(JudgeOptions, declared) else (declared, JudgeOptions)
+            declared = type(declared.__name__, bases, {"__module__": declared.__module__})
+        values = {**self.settings.section("judge"), "model": model}
+        options = parse_options(declared, values, f"Options of the judge '{provider}'", self.settings.folder)
+        client = JudgeClient(spec, self.owned(plugin.load()(options, self)), options)
+        self.on_close(client.report)
+        return client
+
+    def judge_usage(self) -> dict[str, dict[str, int]]:
+        """The calls and tokens of each judge that has been opened."""
+        return {key[1]: asdict(kept.usage) for key, kept in self._shared.items() if key[0] == "judge"}
+
+    def sandbox(self, name: str | None = None) -> Sandbox:
+        """The named sandbox, by default this platform's own."""
+        chosen, values = name or default_sandbox(), self.settings.section("sandbox")
+        sandbox: Sandbox = self.shared(("sandbox", chosen), lambda: self.build("sandbox", chosen, values))
+        return sandbox
+
+    def reward(self, spec: str) -> Weighted:
+        """The reward NAME[@WEIGHT] or FILE.py:FUNCTION[@WEIGHT]."""
+        name, weight = split_weight(spec)
+        file, colon, function = name.rpartition(":")
+        if colon and file.endswith(".py"):
+            return Weighted(function, reward_from_file(Path(self.settings.locate(file)), function), weight)
+        reward: Reward = self.build("reward", name, self.settings.section(f"reward.{name}"))
+        return Weighted(name, reward, weight)
+
+    def wait(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run async work to its end, always on the same event loop, to which HTTP clients are bound."""
+        return _outside_running_loop(lambda: self._runner.run(work))
+
+    def on_close(self, close: Callable[[], Any]) -> None:
+        """Call `close`, plain or async, when this context closes."""
+        self._closers.append(close)
+
+    def close(self) -> None:
+        while self._closers:
+            try:
+                if inspect.iscoroutine(result := self._closers.pop()()):
+                    self.wait(result)
+            except Exception as error:
+                log.warning(f"A plugin failed to close: {type(error).__name__}: {error}")
+        self._shared.clear()
+        _outside_running_loop(self._runner.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _outside_running_loop(call: Callable[[], T]) -> T:
+    """A notebook's thread already runs a loop, and a thread can run only one."""
+    try:
+        asyncio.get_running_loop()
+        busy = True
+    except RuntimeError:
+        busy = False
+    if not busy:
+        return call()
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(call).result()

@@ -1,0 +1,108 @@
+"""A task with its rewards and examples, built from the settings and ready to play."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tunewright.base.episodes import Episode, Example, Split
+from tunewright.base.errors import InputError, suggest
+from tunewright.base.files import file_hash
+from tunewright.base.seeds import seeded_sample
+from tunewright.base.settings import Settings
+from tunewright.data.sources import source_files
+from tunewright.data.splits import split_sources
+from tunewright.host.context import Context, default_backend
+from tunewright.play.groups import play_groups
+from tunewright.play.player import Player
+from tunewright.play.rewards import RewardMix, Weighted
+from tunewright.play.task import Task
+
+
+class Job:
+    """What is to be learned: the task, its examples and the rewards that grade it."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.settings = settings = context.settings
+        name = settings.task or ("dataset" if settings.data or settings.test_data else None)
+        if name is None:
+            known = ", ".join(context.registry.names("task"))
+            raise InputError(f"No task was given. Name one with --task ({known}), or a file with --data.")
+        self.name = name
+        self.task_options = context.options("task", name, settings.task_options())
+        self.task: Task = context.build("task", name, settings.task_options())
+        self._examples: dict[Split, Sequence[Example]] = {}
+        self._prepared = False
+
+    @cached_property
+    def rewards(self) -> RewardMix:
+        parts = [
+            self.context.reward(reward)
+            if isinstance(reward, str)
+            else Weighted(getattr(reward, "name", type(reward).__name__), reward)
+            for reward in self.settings.rewards or self.task.rewards()
+        ]
+        if not parts:
+            raise InputError(f"The task '{self.name}' has no reward of its own here. Name one with --reward.")
+        in_use = {part.name for part in parts}
+        for key in self.settings.section("reward"):
+            if (name := key.split(".")[0]) not in in_use:
+                raise InputError(f"The option 'reward.{key}' names no reward in use. {suggest(name, in_use)}")
+        return RewardMix(parts)
+
+    def prepare(self) -> None:
+        """Check what playing and grading need. Call it before any weights load."""
+        if not self._prepared:
+            _ = self.rewards
+            self.context.wait(self.task.prepare())
+            self._prepared = True
+
+    def examples(self, split: Split, limit: int | None = None) -> list[Example]:
+        """The task's examples, or a seeded sample of them."""
+        if split not in self._examples:
+            examples = self.task.examples(split)
+            if not examples:
+                raise InputError(f"The task '{self.name}' has no {split} examples. Give it more data.")
+            [(repeated, count)] = Counter(example.id for example in examples).most_common(1)
+            if count > 1:
+                raise InputError(f"The task '{self.name}' repeats the id '{repeated}'. Ids must be unique.")
+            self._examples[split] = examples
+        return seeded_sample(self._examples[split], limit, self.settings.seed)
+
+    def play(
+        self, player: Player, examples: Sequence[Example], seed: int, size: int = 1, **how: Any
+    ) -> list[list[Episode]]:
+        """A graded group of `size` episodes for each example. Keywords are those of `play_groups`."""
+        return self.context.wait(play_groups(player, self.rewards, examples, seed, size, **how))
+
+    def resolved_settings(self) -> dict[str, Any]:
+        """The settings as JSON, with defaults chosen and paths absolute, so that they hold anywhere."""
+        settings = self.settings
+        task_options = self.task_options.model_dump(mode="json", exclude_unset=True, by_alias=True)
+        others = {key: value for key, value in settings.options.items() if key not in settings.task_options()}
+        return settings.model_dump(mode="json", include=set(Settings.model_fields)) | {
+            "task": self.name,
+            "model": self.context.model_name(),
+            "backend": settings.backend or default_backend(),
+            "data": settings.data and settings.locate(settings.data),
+            "test_data": settings.test_data and settings.locate(settings.test_data),
+            "rewards": [self._locate_reward(spec) for spec in settings.rewards],
+            "options": task_options | others,
+        }
+
+    def data_hashes(self) -> dict[str, str]:
+        """The SHA-256 of each file that the task or its rewards read."""
+        settings = self.settings
+        paths = [path for source in split_sources(settings).values() for path in source_files(source)]
+        named = [spec.rpartition(":")[0] for spec in settings.rewards]
+        named += [value for value in settings.section("reward").values() if isinstance(value, str)]
+        paths += [Path(settings.locate(source)) for source in named if source]
+        paths += [value for _, value in self.task_options if isinstance(value, Path)]
+        return {str(path): file_hash(path) for path in paths if os.path.isfile(path)}  # noqa: PTH113 - it takes any text
+
+    def _locate_reward(self, spec: str) -> str:
+        file, colon, rest = spec.rpartition(":")
+        return f"{self.settings.locate(file)}:{rest}" if colon else spec

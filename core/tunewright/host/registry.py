@@ -1,0 +1,109 @@
+"""Discovery of plugins through the `tunewright` entry-point group, and lookup by name."""
+
+import logging
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+
+import pluggy
+
+from tunewright.base.errors import InputError, install_command, suggest
+from tunewright.host.hookspecs import Hooks
+from tunewright.host.plugin import Plugin
+
+log = logging.getLogger(__name__)
+
+HOOKS = {
+    "task": "register_tasks",
+    "reward": "register_rewards",
+    "judge": "register_judges",
+    "backend": "register_backends",
+    "sandbox": "register_sandboxes",
+    "tracker": "register_trackers",
+    "publisher": "register_publishers",
+    "stage": "register_stages",
+    "recipe": "register_recipes",
+    "command": "register_commands",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str
+    plugin: Plugin
+    distribution: str
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.broken: dict[str, str] = {}
+
+    @classmethod
+    def discover(cls) -> "Registry":
+        """Every installed plugin. A broken one is named in a warning and left out."""
+        registry = cls()
+        for point in entry_points(group="tunewright"):
+            distribution = point.dist.name if point.dist else point.module
+            try:
+                registry.register(point.load(), distribution)
+            except (Exception, SystemExit) as error:
+                cause = f"{type(error).__name__}: {error}"
+                registry.broken[f"{point.name} ({distribution})"] = cause
+                log.warning(
+                    f"Plugin '{point.name}' from {distribution} is broken and was left out ({cause}). "
+                    f"Upgrade or uninstall {distribution}."
+                )
+        return registry
+
+    def register(self, hooks: object, distribution: str) -> None:
+        """Add all that a module or object with `@hookimpl` functions offers, or nothing if it fails."""
+        manager = pluggy.PluginManager("tunewright")
+        manager.add_hookspecs(Hooks)
+        manager.register(hooks)
+        manager.check_pending()
+        found = [
+            Entry(kind, plugin, distribution)
+            for kind, hook in HOOKS.items()
+            for plugins in getattr(manager.hook, hook)()
+            for plugin in plugins
+        ]
+        for entry in found:
+            if not isinstance(entry.plugin, Plugin):
+                raise TypeError(f"{HOOKS[entry.kind]} returned {entry.plugin!r}, which is not a Plugin")
+        self.entries += found
+
+    def add(self, kind: str, plugin: Plugin, distribution: str = "this program") -> None:
+        """Add one plugin that is not installed as a package."""
+        if kind not in HOOKS:
+            raise InputError(f"Unknown kind of plugin '{kind}'. {suggest(kind, HOOKS)}")
+        self.entries.append(Entry(kind, plugin, distribution))
+
+    def names(self, kind: str) -> list[str]:
+        return sorted({entry.plugin.name for entry in self.entries if entry.kind == kind})
+
+    def find(self, kind: str, name: str) -> Entry:
+        """The one entry of that name, whether or not the libraries that it needs are installed."""
+        matches = [entry for entry in self.entries if (entry.kind, entry.plugin.name) == (kind, name)]
+        if not matches:
+            raise InputError(f"Unknown {kind} '{name}'. {suggest(name, self.names(kind))}")
+        if len(matches) > 1:
+            packages = " and ".join(entry.distribution for entry in matches)
+            raise InputError(f"The {kind} '{name}' is registered by both {packages}. Uninstall one of them.")
+        return matches[0]
+
+    def get(self, kind: str, name: str) -> Plugin:
+        """The plugin of that name, ready to load."""
+        entry = self.find(kind, name)
+        plugin = entry.plugin
+        if missing := plugin.missing():
+            remedy = install_command(plugin.extra) if plugin.extra else f"pip install {' '.join(missing)}"
+            raise InputError(f"The {kind} '{name}' needs {', '.join(missing)}. Install it: {remedy}")
+        try:
+            plugin.load()
+            plugin.options_model()
+        except Exception as error:
+            raise InputError(
+                f"The {kind} '{name}' from {entry.distribution} is broken ({type(error).__name__}: {error}). "
+                f"Upgrade or reinstall {entry.distribution}."
+            ) from error
+        return plugin

@@ -1,0 +1,40 @@
+"""`rollout` and `rank`: writing a model's episodes to a file, and having a judge score them."""
+
+from pathlib import Path
+from typing import Any
+
+from tunewright.base.errors import InputError
+from tunewright.base.files import check_new
+from tunewright.host.context import Context
+from tunewright.host.job import Job
+from tunewright.host.registry import Registry
+from tunewright.operations.keywords import judge_settings, parse_keywords
+from tunewright.rollout.rank import RankOptions, rank
+from tunewright.rollout.stage import Rollout, RolloutOptions, unfinished_journal
+
+
+def roll_out(
+    out: str | Path, *, resume: bool = False, registry: Registry | None = None, **values: Any
+) -> dict[str, Any]:
+    """Write episodes to `out` and return their counts. Keywords are fields of `Settings` and the stage."""
+    source = None if values.get("adapter") in (None, "base") else str(values["adapter"])
+    settings, options = parse_keywords(values, RolloutOptions, "rollout", registry, source)
+    check_new(out := Path(out))
+    if (unfinished := unfinished_journal(out).path).exists() and not resume:
+        raise InputError(f"An unfinished rollout is in {unfinished}. Add --resume, or delete it.")
+    with Context(settings, registry) as context:
+        rollout = Rollout(Job(context), options)
+        rollout.check(source)
+        return rollout.write(out, source, settings.seed)
+
+
+def rank_file(
+    source: str | Path, out: str | Path, *, registry: Registry | None = None, **values: Any
+) -> dict[str, Any]:
+    """Write the rows of `source` to `out` with a judge's scores, and return a summary.
+
+    Keywords are `judge`, the other fields of `Settings`, and the options of the stage `rank`.
+    """
+    settings, options = judge_settings(values, RankOptions, "rank")
+    with Context(settings, registry) as context:
+        return rank(context, source, Path(out).expanduser(), options)

@@ -1,0 +1,68 @@
+"""One prompt, answered by the base model and by each adapter."""
+
+from typing import Any
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from tunewright.base.episodes import Episode, Example
+from tunewright.base.errors import InputError
+from tunewright.base.options import Options
+from tunewright.chat.chat import Chat, with_system_prompt
+from tunewright.chat.model import Sampling
+from tunewright.host.context import Context
+from tunewright.host.job import Job
+from tunewright.host.registry import Registry
+from tunewright.operations.keywords import Sources, name_sources, parse_keywords
+
+
+class GenerateOptions(Options):
+    max_tokens: PositiveInt | None = None
+    temperature: NonNegativeFloat = 0.0
+
+
+def generate_replies(
+    prompt: str | None = None, adapters: Sources = (), *, registry: Registry | None = None, **values: Any
+) -> dict[str, Any]:
+    """The messages that the models saw, and each one's reply. Without a prompt, a test example is used.
+
+    Keywords are `max_tokens`, `temperature` and the fields of `Settings`. What is not given comes from
+    the last adapter's record, so the prompt is posed as it was in training.
+    """
+    named = name_sources(adapters)
+    if "base" in named:
+        raise InputError("The name 'base' is taken by the base model. Name the adapter apart, as NAME=PATH.")
+    last = next(reversed(named.values()), None)
+    settings, options = parse_keywords(values, GenerateOptions, "generate", registry, last)
+    with Context(settings, registry) as context:
+        example, max_tokens = _pose(prompt, context)
+        for source in named.values():
+            context.check_adapter(source)
+        messages = with_system_prompt(example.messages, settings.system_prompt)
+        sampling = Sampling(options.max_tokens or max_tokens, options.temperature)
+        model, replies = context.load_model(), []
+        for name, source in named.items():
+            model.add_adapter(name, source)
+        for adapter in [None, *named]:
+            episode = Episode(example, list(messages))
+            context.wait(Chat(episode, model, sampling, settings.seed, adapter).reply())
+            said = {"name": adapter or "base", "message": episode.messages[-1]}
+            replies.append(said | {"text": episode.completion, "truncated": episode.truncated})
+    return {"messages": messages, "target": example.target, "replies": replies}
+
+
+def _pose(prompt: str | None, context: Context) -> tuple[Example, int]:
+    """The example, and the longest reply to it."""
+    settings = context.settings
+    if prompt is not None and not prompt.strip():
+        raise InputError("The prompt is empty. Give some text, or leave it out to try a test example.")
+    if settings.task or settings.data:
+        job = Job(context)
+        example = job.examples("test", 1)[0] if prompt is None else job.task.ask(prompt)
+        if not example.messages:
+            raise InputError(
+                f"The task '{job.name}' opens its own episodes. Try it with `tunewright rollout`."
+            )
+        return example, job.task.max_tokens
+    if prompt is None:
+        raise InputError("There is nothing to answer. Give a prompt, or a task to take an example from.")
+    return Example("typed", [{"role": "user", "content": prompt}]), Sampling.max_tokens

@@ -1,0 +1,124 @@
+"""The one way from a function's keywords, or a command's flags, to `Settings`."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tunewright.adapters.store import load_adapter
+from tunewright.base.errors import InputError, suggest
+from tunewright.base.options import Options, OptionsT, parse_options
+from tunewright.base.settings import Settings
+from tunewright.host.context import Context
+from tunewright.host.registry import Registry
+
+log = logging.getLogger(__name__)
+Sources = Mapping[str, str | Path] | Sequence[str | Path]
+JUDGE_REWARDS = ("judge-rank", "judge")
+
+
+def read_keywords(
+    values: Mapping[str, Any],
+    registry: Registry | None = None,
+    adapter: str | Path | None = None,
+    *,
+    keep_prompt: bool = True,
+    judge_grades: bool = False,
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The keywords that were given, as settings and as the operation's own options.
+
+    Settings that were not given come from the record of `adapter`, unless that is a name on a server.
+    """
+    given = {
+        k: str(v) if isinstance(v, Path) else v for k, v in values.items() if v not in (None, (), [], {})
+    }
+    settings = typed = {key: given.pop(key) for key in list(given) if key in Settings.model_fields}
+    if not (adapter or judge_grades):
+        return settings, given
+    registry = registry or Registry.discover()
+    if adapter and ("backend" not in typed or registry.get("backend", typed["backend"]).load().local):
+        settings = inherit_settings(typed, adapter, keep_prompt=keep_prompt)
+    return graded_by_judge(settings, typed, registry) if judge_grades else settings, given
+
+
+def parse_keywords(
+    values: Mapping[str, Any],
+    own: type[OptionsT],
+    where: str,
+    registry: Registry | None = None,
+    adapter: str | Path | None = None,
+) -> tuple[Settings, OptionsT]:
+    """As `read_keywords`, and validated. `own` is the class of the operation's own options."""
+    settings, rest = read_keywords(values, registry, adapter)
+    for key in rest.keys() - own.model_fields.keys():
+        known = [*own.model_fields, *Settings.model_fields]
+        raise InputError(f"{where}: unknown key '{key}'. {suggest(key, known)}")
+    return parse_options(Settings, settings, where), parse_options(own, rest, where)
+
+
+def open_context(values: Mapping[str, Any], where: str, registry: Registry | None) -> Context:
+    """The context of an operation whose keywords are all settings."""
+    return Context(parse_keywords(values, Options, where, registry)[0], registry)
+
+
+def judge_settings(values: Mapping[str, Any], own: type[OptionsT], where: str) -> tuple[Settings, OptionsT]:
+    """As `parse_keywords`, for operations that need a judge and no task."""
+    settings, options = parse_keywords(values, own, where)
+    if settings.task is None and (stray := next(iter(settings.task_options()), None)):
+        raise InputError(f"-o {stray}: {where} has no such option. Did you mean judge.{stray}?")
+    return settings, options
+
+
+def inherit_settings(
+    given: Mapping[str, Any], adapter_source: str | Path, *, keep_prompt: bool = True
+) -> dict[str, Any]:
+    """`given`, completed with the base model, task and options that an adapter was trained with."""
+    adapter = load_adapter(adapter_source)
+    inherited: dict[str, Any] = {"model": adapter.base_model}
+    recorded = adapter.record.get("settings", {})
+    if given.get("task", recorded.get("task")) == recorded.get("task"):
+        keys = ["task", "split_seed", "skip_bad_rows"]
+        keys += ["system_prompt"] if keep_prompt else []
+        keys += [] if given.get("data") or given.get("test_data") else ["data", "test_data"]
+        prefixes: tuple[str, ...] = ("train.", "backend.", "tracker.", "publisher.")
+        # Rewards can run code and spend API keys, so they come only from adapters on this machine.
+        if Path(adapter_source).expanduser().exists() and not given.get("rewards"):
+            keys += ["rewards", "judge", "judge_url"]
+        else:
+            prefixes += ("reward.", "judge.", "sandbox")
+        inherited |= {key: recorded[key] for key in keys if key in recorded}
+        options = {k: v for k, v in recorded.get("options", {}).items() if not k.startswith(prefixes)}
+        return inherited | dict(given) | {"options": options | given.get("options", {})}
+    return inherited | dict(given)
+
+
+def graded_by_judge(settings: dict[str, Any], given: Mapping[str, Any], registry: Registry) -> dict[str, Any]:
+    """`settings`, with the judge as their reward if the user named a judge that nothing else would ask.
+
+    `given` is what the user typed, and `settings` also holds what was inherited from an adapter.
+    """
+    if "judge" not in given or "rewards" in given:
+        return settings
+    if any(spec.partition("@")[0] in JUDGE_REWARDS for spec in settings.get("rewards", ())):
+        return settings
+    if settings.get("task") and getattr(registry.get("task", settings["task"]).load(), "uses_judge", False):
+        return settings
+    log.info(f"The judge grades the episodes, as the reward {JUDGE_REWARDS[0]}.")
+    options = {k: v for k, v in settings.get("options", {}).items() if not k.startswith("reward.")}
+    return settings | {"rewards": [JUDGE_REWARDS[0]], "options": options | given.get("options", {})}
+
+
+def name_sources(sources: Sources) -> dict[str, str]:
+    """Read [NAME=]SOURCE arguments. Without a name, a source is called after its folder."""
+    if isinstance(sources, Mapping):
+        return {name: str(source) for name, source in sources.items()}
+    named: dict[str, str] = {}
+    for argument in map(str, [sources] if isinstance(sources, str) else sources):
+        name, equals, source = argument.partition("=")
+        if not equals or Path(argument).exists():
+            path = Path(argument).resolve()
+            name, source = (path.parent if path.name == "adapter" else path).name, argument
+        if name in named:
+            raise InputError(f"Two models are called '{name}'. Name them apart, as NAME=PATH.")
+        named[name] = source
+    return named

@@ -1,0 +1,1 @@
+"""Tasks, rewards and sandboxes, and the loop that plays and grades episodes."""

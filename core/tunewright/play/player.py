@@ -1,0 +1,33 @@
+"""Playing a task's examples with one model."""
+
+from dataclasses import dataclass
+
+from tunewright.base.concurrency import map_bounded
+from tunewright.base.episodes import Episode, Example
+from tunewright.base.errors import Ungraded
+from tunewright.base.seeds import derive_seed
+from tunewright.chat.chat import Chat, with_system_prompt
+from tunewright.chat.model import ChatModel, Sampling
+from tunewright.play.task import Task
+
+
+@dataclass(frozen=True)
+class Player:
+    task: Task
+    model: ChatModel
+    sampling: Sampling
+    adapter: str | None = None
+    system_prompt: str | None = None
+
+    async def play(self, example: Example, seed: int, sample: int = 0) -> Episode:
+        """The episode depends on the seed, the example and `sample`, and not on what else is playing."""
+        episode = Episode(example, with_system_prompt(example.messages, self.system_prompt), sample)
+        chat = Chat(episode, self.model, self.sampling, derive_seed(seed, example.id, sample), self.adapter)
+        try:
+            await self.task.play(example, chat)
+        except Ungraded as error:
+            episode.error = str(error)
+        return episode
+
+    async def play_group(self, example: Example, seed: int, size: int) -> list[Episode]:
+        return await map_bounded(lambda sample: self.play(example, seed, sample), range(size), size)

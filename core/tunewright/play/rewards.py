@@ -1,0 +1,175 @@
+"""Rewards: the protocol, plain functions as rewards, and weighted mixes."""
+
+import asyncio
+import importlib.util
+import inspect
+import math
+import numbers
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from tunewright.base.episodes import Episode, Score
+from tunewright.base.errors import InputError, RunError, TunewrightError, Ungraded, suggest
+
+
+class Reward(Protocol):
+    async def __call__(self, group: Sequence[Episode]) -> Sequence[Score]:
+        """One score for each episode of one example, in order."""
+
+
+@runtime_checkable
+class PairwiseReward(Protocol):
+    """A reward whose scores mean something only within a group. Evaluation uses `compare` instead."""
+
+    async def compare(self, baseline: Episode, candidate: Episode) -> Score:
+        """1 if the candidate is better, 0 if it is worse, 0.5 for a tie."""
+
+
+KEYWORDS: dict[str, Callable[[Episode], Any]] = {
+    "prompt": lambda episode: next(
+        (m.get("content") or "" for m in reversed(episode.example.messages) if m["role"] == "user"), ""
+    ),
+    "completion": lambda episode: episode.completion,
+    "target": lambda episode: episode.example.target,
+    "row": lambda episode: episode.example.row,
+    "episode": lambda episode: episode,
+}
+
+
+class FunctionReward:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.name: str = getattr(function, "__name__", "function")
+        self.keywords: set[str] = set()
+        for name, parameter in inspect.signature(function).parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                self.keywords.update(KEYWORDS)
+            elif name in KEYWORDS:
+                self.keywords.add(name)
+            elif parameter.default is parameter.empty:
+                raise InputError(f"The reward '{self.name}' asks for '{name}'. {suggest(name, KEYWORDS)}")
+
+    async def __call__(self, group: Sequence[Episode]) -> Sequence[Score]:
+        return await asyncio.gather(*map(self._score, group))
+
+    async def _score(self, episode: Episode) -> Score:
+        try:
+            result = self.function(**{name: KEYWORDS[name](episode) for name in self.keywords})
+            if inspect.isawaitable(result):
+                result = await result
+        except Ungraded as error:
+            return Score(error=str(error))
+        except TunewrightError:
+            raise
+        except Exception as error:
+            return Score(error=f"the reward '{self.name}' raised {type(error).__name__}: {error}")
+        if isinstance(result, Score):
+            return result
+        if hasattr(result, "item") and getattr(result, "shape", None) == ():
+            result = result.item()
+        if isinstance(result, numbers.Real) and math.isfinite(result):
+            return Score(float(result))
+        return Score(error=f"the reward '{self.name}' returned {result!r}, not a finite number")
+
+
+def per_episode(function: Callable[..., Any]) -> Reward:
+    """Make a reward of a function, plain or async, that returns a number or a Score.
+
+    It takes the keywords that it needs: `prompt`, `completion`, `target`, `row` or `episode`.
+    """
+    return FunctionReward(function)
+
+
+def reward_from_file(path: Path, name: str) -> Reward:
+    spec = importlib.util.spec_from_file_location(f"tunewright_reward_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise InputError(f"The reward file {path} does not exist. Give a reward as FILE.py:FUNCTION.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise InputError(f"{path} failed to load ({type(error).__name__}: {error}). Fix the file.") from error
+    functions = {key: value for key, value in vars(module).items() if callable(value)}
+    if name not in functions:
+        raise InputError(f"{path} has no function '{name}'. {suggest(name, functions)}")
+    function = functions[name]
+    return function if isinstance(function, FunctionReward) else per_episode(function)
+
+
+def split_weight(spec: str) -> tuple[str, float]:
+    """Read SPEC[@WEIGHT]."""
+    name, at, weight = spec.rpartition("@")
+    if not at or ".py:" in weight:
+        return spec, 1.0
+    try:
+        if math.isfinite(float(weight)):
+            return name, float(weight)
+    except ValueError:
+        pass
+    raise InputError(f"The weight in '{spec}' is not a number. Write it as NAME@0.5.")
+
+
+@dataclass(frozen=True)
+class Weighted:
+    name: str
+    reward: Reward
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class RewardMix:
+    """A weighted sum. An episode that any part leaves ungraded is ungraded."""
+
+    parts: Sequence[Weighted]
+
+    @property
+    def is_pairwise(self) -> bool:
+        """Whether some part's scores mean something only within a group."""
+        return any(isinstance(part.reward, PairwiseReward) for part in self.parts)
+
+    async def grade(self, group: Sequence[Episode], against: Sequence[Episode] | None = None) -> None:
+        """Set each episode's score. `against` holds the base model's episodes, for pairwise rewards."""
+        if not self.parts:
+            raise InputError("This task has no reward of its own. Name one with --reward.")
+        for episode in group:
+            if episode.error is not None:
+                episode.score = Score(error=episode.error)
+        played = [episode for episode in group if episode.error is None]
+        if played:
+            columns = await asyncio.gather(*(_scores(part, played, against) for part in self.parts))
+            for episode, scores in zip(played, zip(*columns, strict=True), strict=True):
+                episode.score = self._combine(scores)
+
+    def _combine(self, scores: Sequence[Score]) -> Score:
+        metrics = {name: value for score in scores for name, value in score.metrics.items()}
+        feedback = "\n".join(score.feedback for score in scores if score.feedback)
+        if errors := [score.error for score in scores if score.error is not None]:
+            return Score(None, metrics, feedback, "; ".join(errors))
+        values = [(part, score.value or 0.0) for part, score in zip(self.parts, scores, strict=True)]
+        if len(values) > 1:
+            metrics |= {f"reward_{part.name}": value for part, value in values}
+        return Score(sum(part.weight * value for part, value in values), metrics, feedback)
+
+
+async def _scores(part: Weighted, group: list[Episode], against: Sequence[Episode] | None) -> Sequence[Score]:
+    try:
+        if against is not None and isinstance(part.reward, PairwiseReward):
+            return await asyncio.gather(*(_compare(part.reward, against[e.sample], e) for e in group))
+        scores = await part.reward(group)
+    except Ungraded as error:
+        return [Score(error=str(error))] * len(group)
+    if len(scores) != len(group):
+        raise RunError(
+            f"The reward '{part.name}' gave {len(scores)} scores for {len(group)} episodes. "
+            "It must return one Score for each."
+        )
+    return scores
+
+
+async def _compare(reward: PairwiseReward, baseline: Episode, candidate: Episode) -> Score:
+    if baseline.error is not None:
+        return Score(error=baseline.error)
+    return Score(0.5) if baseline is candidate else await reward.compare(baseline, candidate)

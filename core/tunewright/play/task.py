@@ -1,0 +1,74 @@
+"""The base class of tasks. One definition drives SFT, RL, prompt optimisation and evaluation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tunewright.base.episodes import Demonstration, Episode, Example, Preference, Split
+from tunewright.chat.chat import Chat
+from tunewright.play.rewards import Reward
+
+
+class Task(ABC):
+    """Only `examples` is required. A task never sees tokens."""
+
+    metric: str = "reward"  # the headline: "reward", or a metric that the rewards report
+    uses_judge: bool = False  # whether its own rewards ask the judge; if not, --judge takes their place
+    max_tokens: int = 256  # for one reply, unless the user says otherwise
+
+    @abstractmethod
+    def examples(self, split: Split) -> Sequence[Example]:
+        """The same examples, with unique ids, on every call. No two splits share a problem."""
+
+    async def play(self, example: Example, chat: Chat) -> None:
+        """Play one episode. `chat` already holds the example's messages."""
+        await chat.reply()
+
+    def ask(self, text: str) -> Example:
+        """Text that a person typed for `generate`, posed as the task poses its own examples."""
+        return Example("typed", [{"role": "user", "content": text}])
+
+    def rewards(self) -> Sequence[Reward | str]:
+        """The rewards to use unless the user names others: objects, or specs such as "exact@0.5"."""
+        return ()
+
+    def demonstration(self, example: Example) -> Demonstration | None:
+        """What SFT should imitate. By default, a text target is the reply."""
+        if not isinstance(example.target, str):
+            return None
+        reply = {"role": "assistant", "content": example.target}
+        return Demonstration([*example.messages, reply], example.tools)
+
+    def preference(self, example: Example) -> Preference | None:
+        """What DPO should learn from."""
+        return None
+
+    def counterexamples(self, split: Split) -> Sequence[Example]:
+        """Examples whose demonstration is a reply to avoid, for methods such as KTO. None is evaluated."""
+        return ()
+
+    def curriculum(
+        self, examples: Sequence[Example], history: Sequence[Mapping[str, Any]]
+    ) -> Sequence[Example]:
+        """The examples that the next GRPO step may draw from, given the metrics of the steps so far."""
+        return examples
+
+    def classify(self, episode: Episode) -> tuple[str, str] | None:
+        """The expected and the predicted label, for macro-F1, recall and the confusion matrix."""
+        return None
+
+    def baselines(self, examples: Sequence[Example]) -> Mapping[str, Sequence[float]]:
+        """What trivial rules score on the headline metric, example by example."""
+        return {}
+
+    def summarize(self, episodes: Sequence[Episode]) -> Mapping[str, float]:
+        """Metrics of one model's graded episodes that are not plain means, such as pass@k."""
+        return {}
+
+    async def prepare(self) -> None:
+        """Check what playing needs, such as a sandbox or a server. Runs before any weights load."""
+        return
+
+    async def close(self) -> None:
+        """Release what the task holds."""
+        return

@@ -1,0 +1,157 @@
+"""Rollouts: one model plays a task, and its episodes go to a JSONL file, for `rank`, SFT or people."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+from tunewright.adapters.store import load_adapter
+from tunewright.base.episodes import Episode, Example
+from tunewright.base.errors import InputError
+from tunewright.base.files import locked
+from tunewright.base.journal import Journal
+from tunewright.base.progress import progress_bar
+from tunewright.base.seeds import derive_seed, seeded_sample
+from tunewright.host.context import Context
+from tunewright.host.job import Job
+from tunewright.play.groups import PlayOptions, check_ungraded, failures, play_groups
+from tunewright.play.player import Player
+from tunewright.run.episodes import EPISODES
+from tunewright.run.run import Run, StageResult
+
+log = logging.getLogger(__name__)
+
+ADAPTER = "rollout"
+
+
+class RolloutOptions(PlayOptions):
+    adapter: str | None = None
+    """`base`, an earlier stage or an adapter. By default the last stage that trained, else the base."""
+    split: Literal["train", "validation", "test"] = "train"
+    """The split whose examples are played."""
+    grade: bool | None = None
+    """Score the episodes. By default, whenever there is a reward."""
+
+
+class RolloutStage:
+    makes_episodes = True
+
+    def __init__(self, options: RolloutOptions, context: Context) -> None:
+        self.options = options
+
+    def check(self, run: Run, name: str) -> None:
+        planned = self.options.adapter in ("base", *run.planned_adapters(before=name))
+        Rollout(run.job, self.options).check(None if planned else self.options.adapter)
+
+    def run(self, run: Run, name: str) -> StageResult:
+        source = run.find_adapter(self.options.adapter)
+        # From the name too, so that a later round meets other examples and draws other samples.
+        seed = derive_seed(run.job.settings.seed, name)
+        out = run.stage_folder(name) / EPISODES
+        return StageResult(details=Rollout(run.job, self.options).write(out, source, seed))
+
+
+class Rollout:
+    def __init__(self, job: Job, options: RolloutOptions) -> None:
+        self.job = job
+        self.context = job.context
+        self.options = options
+        self.grades = (
+            bool(job.settings.rewards or job.task.rewards()) if options.grade is None else options.grade
+        )
+
+    def check(self, source: str | None) -> None:
+        job, context = self.job, self.context
+        job.examples(self.options.split)
+        if source:
+            context.check_adapter(source)
+        if self.grades:
+            job.prepare()
+        else:
+            context.wait(job.task.prepare())
+
+    def write(self, out: Path, source: str | None, seed: int) -> dict[str, Any]:
+        with locked(out):
+            journal = unfinished_journal(out)
+            episodes = self._play_all(journal, source and self.job.settings.locate(source), seed)
+            Journal(out).replace(episode.to_json() for episode in episodes)
+            journal.path.unlink()
+        values = [episode.value for episode in episodes if episode.value is not None]
+        return {
+            "episodes": len(episodes),
+            "ungraded": failures(episodes).total(),
+            "truncated": sum(episode.truncated for episode in episodes),
+            "reward": fmean(values) if values else None,
+        }
+
+    def _play_all(self, journal: Journal, source: str | None, seed: int) -> list[Episode]:
+        """Each group goes into the journal as it ends. One with a failure does not, and is played again."""
+        job, options = self.job, self.options
+        examples = seeded_sample(job.examples(options.split), options.limit, seed)
+        player = self._player(source)
+        played = _open_journal(journal, self._identity(source, seed))
+        causes: Counter[str] = Counter()
+        total, remedy = len(examples) * options.samples, "Fix that, and go on with --resume."
+
+        def keep(example: Example, group: list[Episode]) -> None:
+            played[example.id] = group
+            causes.update(failed := failures(group))
+            check_ungraded(causes, total, options.max_ungraded, "episodes", remedy)
+            if not failed:
+                journal.append([episode.to_json() for episode in group])
+            advance()
+
+        missing = [example for example in examples if example.id not in played]
+        rewards, size = job.rewards if self.grades else None, options.samples
+        with progress_bar("rollout", len(examples), len(examples) - len(missing)) as advance:
+            self.context.wait(
+                play_groups(
+                    player, rewards, missing, seed, size, concurrency=options.concurrency, on_group=keep
+                )
+            )
+        if warning := check_ungraded(causes, total, options.max_ungraded, "episodes", remedy):
+            log.warning(warning)
+        return [episode for example in examples for episode in played[example.id]]
+
+    def _player(self, source: str | None) -> Player:
+        job, options = self.job, self.options
+        model, prompt = self.context.load_model(), job.settings.system_prompt
+        if source:
+            model.add_adapter(ADAPTER, source)
+            if prompt is None and self.context.backend().local:
+                prompt = load_adapter(source).record.get("settings", {}).get("system_prompt")
+        return Player(job.task, model, options.sampling(job.task), source and ADAPTER, prompt)
+
+    def _identity(self, source: str | None, seed: int) -> dict[str, Any]:
+        """All that decides the episodes. Where a server listens, and how hard it is pressed, does not."""
+        settings = self.job.resolved_settings()
+        movable = ("backend.", "sandbox.", "judge.")
+        settings["options"] = {k: v for k, v in settings["options"].items() if not k.startswith(movable)}
+        return {
+            "format_version": 1,
+            **settings,
+            **self.options.model_dump(exclude={"concurrency", "max_ungraded"}),
+            "seed": seed,
+            "data_hashes": self.job.data_hashes(),
+            "adapter": load_adapter(source).digest() if source and self.context.backend().local else source,
+        }
+
+
+def unfinished_journal(out: Path) -> Journal:
+    return Journal(out.with_name(f"{out.name}.unfinished"))
+
+
+def _open_journal(journal: Journal, identity: Mapping[str, Any]) -> dict[str, list[Episode]]:
+    """The groups played so far, by example. The first line says what played them."""
+    earlier, *groups = journal.read() or [{}]
+    identity = json.loads(json.dumps(identity, default=str))
+    if groups and (changed := [k for k, v in identity.items() if earlier.get(k) != v]):
+        raise InputError(
+            f"{journal.path} was played with another {', '.join(changed)}. "
+            "Resume with the same settings, or delete that file."
+        )
+    journal.replace([identity, *groups])
+    return {group[0]["example"]["id"]: [Episode.from_json(row) for row in group] for group in groups}

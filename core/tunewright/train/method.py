@@ -1,0 +1,76 @@
+"""What a training method writes: the rows of a step, and their loss."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Generic, TypeVar, cast
+
+from tunewright.base.arrays import Floats
+from tunewright.chat.local import LocalModel
+from tunewright.compute.policy import Group, Loss, Metrics, Row
+from tunewright.train.microbatch import batched_logprobs, share_groups
+from tunewright.train.options import TrainOptions
+from tunewright.train.training import Training
+from tunewright.train.validation import loss_metrics
+
+OptionsT = TypeVar("OptionsT", bound=TrainOptions)
+REFERENCE = "<reference>"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What one step learns from. The rows' weights hold the normaliser of the whole step."""
+
+    groups: Sequence[Group]  # empty when there is nothing to learn from
+    loss: Loss
+    metrics: Metrics = field(default_factory=dict)  # logged beside those of the loss
+    updates: int = 1  # optimiser steps to take on these rows
+
+
+class Method(Generic[OptionsT]):
+    """A way to learn. The loop around it does micro-batches, the optimiser, checkpoints and logging.
+
+    It writes `prepare` if its rows are known beforehand, and `batch` and `validate` if it samples them.
+    """
+
+    def __init__(self, training: Training, model: LocalModel) -> None:
+        self.training = training
+        self.options = cast(OptionsT, training.options)
+        self.model = model
+
+    def prepare(self, rows: Sequence[Sequence[Row]]) -> Batch:
+        """Weigh the rows of some examples, and choose their loss."""
+        raise NotImplementedError(f"{type(self).__name__} needs a `prepare` method")
+
+    def batch(self, step: int) -> Batch:
+        """The batch of a step, counted from 0."""
+        return self.prepare([self.training.rows[example.id] for example in self.training.batch(step)])
+
+    def validate(self) -> Metrics:
+        """At least `reward` or `loss`, on the validation examples."""
+        batch, world = self.prepare(list(self.training.validation_rows.values())), self.training.world
+        return loss_metrics(self.model.policy, world, batch.groups, batch.loss, self.options.token_budget)
+
+    def logprobs(
+        self, groups: Sequence[Group], adapter: str | None, temperature: float = 1.0
+    ) -> list[Floats]:
+        """The log-probabilities of each row's targets under an adapter, with no gradient."""
+        world, budget = self.training.world, self.options.token_budget
+        return world.join(
+            batched_logprobs(self.model.policy, share_groups(world, groups), adapter, temperature, budget)
+        )
+
+    def with_logprobs(
+        self, groups: Sequence[Group], field: str, adapter: str | None, temperature: float = 1.0
+    ) -> list[Group]:
+        """The groups, with those log-probabilities in that field of each row."""
+        values: Iterator[Any] = iter(self.logprobs(groups, adapter, temperature))
+        return [[replace(row, **{field: next(values)}) for row in group] for group in groups]
+
+    @cached_property
+    def reference(self) -> str | None:
+        """The name of the adapter that training started from, also after resuming. None is the base model."""
+        if self.training.start is None:
+            return None
+        self.model.policy.add_adapter(REFERENCE, self.training.start)
+        return REFERENCE

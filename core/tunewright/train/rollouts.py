@@ -1,0 +1,99 @@
+"""The episodes that reinforcement learning trains on, and the figures that it logs of them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from tunewright.base.episodes import Episode
+from tunewright.base.errors import InputError
+from tunewright.base.seeds import derive_seed
+from tunewright.chat.model import ChatModel, Sampling
+from tunewright.compute.policy import Metrics
+from tunewright.play.groups import check_ungraded, failures
+from tunewright.play.player import Player
+from tunewright.train.options import GrpoOptions
+from tunewright.train.training import Training
+
+# A few failures among the first episodes say little about the rate.
+FEWEST_EPISODES_JUDGED = 50
+REMEDY = "Fix that, or allow more with -o train.max_ungraded."
+
+
+class Rollouts:
+    """The episodes of each step, whoever trains on them."""
+
+    def __init__(self, training: Training, options: GrpoOptions) -> None:
+        self.training = training
+        self.options = options
+        self.sampling = Sampling(options.max_tokens or training.job.task.max_tokens, options.temperature)
+
+    def play(self, step: int, model: ChatModel, adapter: str | None) -> list[list[Episode]]:
+        """This process's share of the step's groups, graded."""
+        training, task = self.training, self.training.job.task
+        player = Player(task, model, self.sampling, adapter, training.system_prompt)
+        examples = training.world.share(
+            training.batch(step, task.curriculum(training.examples, training.history))
+        )
+        seed = derive_seed(training.seed, "rollout", step)
+        return training.job.play(player, examples, seed, self.options.group_size, keep_tokens=True)
+
+    def review(self, step: int, played: Sequence[Sequence[Episode]]) -> Metrics:
+        """The metrics of all processes' groups. Stops the run if too many episodes are ungraded."""
+        episodes, history = [episode for group in played for episode in group], self.training.history
+        graded = [episode for episode in episodes if episode.value is not None]
+        if graded and not any(map(sampled_tokens, graded)):
+            raise InputError(
+                "The task's episodes hold no reply of the model's own, so it cannot be trained on."
+            )
+        if causes := failures(episodes):
+            causes[causes.most_common(1)[0][0]] += round(sum(s["ungraded"] * s["episodes"] for s in history))
+            total = len(episodes) + sum(line["episodes"] for line in history)
+            early = step + 1 < self.training.steps and total < FEWEST_EPISODES_JUDGED
+            allowed = self.options.max_ungraded * (FEWEST_EPISODES_JUDGED / total if early else 1)
+            check_ungraded(causes, total, allowed, "episodes", REMEDY)
+        return rollout_metrics(played)
+
+    def validate(self, model: ChatModel, adapter: str | None) -> Metrics:
+        """The metrics of greedy episodes on the validation examples."""
+        training, options = self.training, self.options
+        sampling = replace(self.sampling, temperature=0.0)
+        player = Player(training.job.task, model, sampling, adapter, training.system_prompt)
+        examples, width = (
+            training.world.share(training.validation_examples),
+            options.batch_size * options.group_size,
+        )
+        played = training.world.join(
+            training.job.play(player, examples, training.seed, concurrency=width, keep_tokens=True)
+        )
+        causes = failures(episode for [episode] in played)
+        check_ungraded(causes, len(played), options.max_ungraded, "validation episodes", REMEDY)
+        return {name: value for name, value in rollout_metrics(played).items() if name != "tied"}
+
+
+def rollout_metrics(played: Sequence[Sequence[Episode]]) -> Metrics:
+    """Means over the step's episodes: the reward, the rewards' own metrics, and the share of tied groups."""
+    episodes = [episode for group in played for episode in group]
+    columns = defaultdict(list)
+    for episode in episodes:
+        for name, value in (episode.score.metrics if episode.score else {}).items():
+            columns[name].append(value)
+    columns.pop("reward", None)
+    if rewards := [episode.value for episode in episodes if episode.value is not None]:
+        columns["reward"] = rewards
+    return {name: fmean(values) for name, values in columns.items()} | {
+        "tied": fmean(is_tied([e.value for e in group if e.value is not None]) for group in played),
+        "ungraded": fmean(episode.value is None for episode in episodes),
+        "truncated": fmean(episode.truncated for episode in episodes),
+        "episodes": len(episodes),
+        "tokens": sum(map(sampled_tokens, episodes)),
+    }
+
+
+def is_tied(rewards: Sequence[float]) -> bool:
+    # Sums of weighted parts can differ in their last bits.
+    return len(rewards) < 2 or max(rewards) - min(rewards) < 1e-9
+
+
+def sampled_tokens(episode: Episode) -> int:
+    return sum(len(turn.tokens) for turn in episode.turns)
