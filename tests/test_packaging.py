@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import zipfile
@@ -19,3 +20,12 @@ def test_the_wheel_holds_every_file_of_the_five_packages(tmp_path):
     }
     assert "tunewright_tasks/should_respond/quickstart.toml" in expected
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name} == expected
+
+
+def test_built_ins_name_no_private_module_of_the_core_in_a_string():
+    private = re.compile(r"""["']tunewright\.\w+[.:]\w""")
+    root = Path(__file__).parents[1]
+    files = [
+        path for name in ("plugins", "tasks", "backends", "publish") for path in (root / name).rglob("*.py")
+    ]
+    assert len(files) > 50 and not [path for path in files if private.search(path.read_text())]

@@ -111,8 +111,8 @@ def test_calls_schemas_and_results_survive_into_the_rows_of_sft_and_dpo(write, t
     context = Context(Settings(test_data=str(write(pairs)), model=tiny_model))
     job, template = Job(context), context.template()
     for method, replies in (("sft", ['{"n": 2}']), ("dpo", ['{"n": 2}', '{"n": "x"}'])):
-        encoder = context.build("stage", method, {}).encoder(job, None)
-        from_objects, from_text = map(encoder.rows, job.examples("test"))
+        stage = context.build("stage", method, {})
+        from_objects, from_text = (stage.rows(job, example) for example in job.examples("test"))
         assert [row.tokens for row in from_objects] == [row.tokens for row in from_text]
         for row, arguments in zip(from_objects, replies, strict=True):
             whole, trained = template.decode(row.tokens), trained_text(template, row)

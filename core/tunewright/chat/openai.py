@@ -35,7 +35,7 @@ def normalize(message: Message, decode: Decode = json.loads, unnamed: str = "cal
     plain = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
     calls, texts = list(message.get("tool_calls") or ()), []
     for part in content if has_parts(content) else ["" if content is None else as_text(content)]:
-        kind = part.get("type") if isinstance(part, dict) else "text"
+        kind = str(part.get("type")) if isinstance(part, dict) else "text"
         value = part.get("text", part.get("value", part.get(kind))) if isinstance(part, dict) else part
         if kind in TEXT_PARTS and isinstance(value, str):
             texts.append(value)

@@ -115,9 +115,9 @@ def _read_content(role: str, given: dict[str, Any], field: str) -> tuple[str, li
         if content and not has_parts(content):
             remedy = "Write JSON as text, in quotes."
             raise BadRow(f"{field}.content", "it is neither text nor content parts", remedy)
-    with _naming(f"{field}.tool_calls" if calls else f"{field}.content"):
+    with _naming(place := f"{field}.tool_calls" if calls else f"{field}.content"):
         message = {**given, "role": role, "content": content, "tool_calls": calls}
-        plain = normalize(message, lambda text: parse_json(text, field), unnamed="")
+        plain = normalize(message, lambda text: parse_json(text, place), unnamed="")
     given |= {key: plain[key] for key in ("reasoning_content",) if key in plain}
     given["content"] = None if content is None and role != "tool" else cell_text(plain["content"])
     for call in (calls := plain.get("tool_calls", [])):

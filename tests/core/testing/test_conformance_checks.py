@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tests.judge_server import Answer, judge_server
+from tests.programs import SANDBOX
 from tunewright import Choice, Example, Plugin, Reply, Score, Ungraded, per_episode
 from tunewright.testing import EchoTask, check_judge, check_reward, check_sandbox, check_task
 
@@ -174,6 +175,7 @@ def test_a_faulty_judge_is_caught(registry, judge, words):
         check_judge("faulty:m", registry=registry, start_outage=lambda: None)
 
 
+@pytest.mark.needs(SANDBOX)
 def test_the_built_in_sandbox_conforms_and_the_unsafe_one_does_not_isolate():
     check_sandbox("sandbox-exec" if sys.platform == "darwin" else "bubblewrap")
     with pytest.raises(AssertionError, match="read a file outside"):
