@@ -5,7 +5,7 @@ WORKERS ?= 2
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test lint docs
 
 install: .venv/.installed
 
@@ -21,6 +21,11 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m tools.reference --check
+
+# Writes docs/reference/ from the code.
+docs: .venv/.installed-dev
+	$(BIN)/python -m tools.reference
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,1 @@
+"""Programs for working on Tunewright. They are not part of the distribution."""
