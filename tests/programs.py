@@ -16,6 +16,8 @@ PACKAGES = {
     "bwrap": "bubblewrap (apt install bubblewrap, or dnf install bubblewrap)",
     "node": "Node.js (apt install nodejs, or brew install node)",
     "julia": "Julia (micromamba install -c conda-forge julia, or brew install julia)",
+    "npm": "npm (apt install npm, or brew install node)",
+    "ollama": "Ollama (micromamba install -c conda-forge ollama, or brew install ollama)",
     "llama-server": LLAMA_CPP,
     "llama-tokenize": LLAMA_CPP,
 }

@@ -1,8 +1,11 @@
 """One OpenAI-compatible server: what it serves, and bounded requests to it."""
 
 import asyncio
+import json
+import logging
 import os
 import re
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
@@ -10,7 +13,10 @@ from urllib.parse import urlsplit
 import openai
 
 from tunewright import ContextFull, InputError, RunError, Ungraded
+from tunewright.chat import check_whole_prompt
 from tunewright_backends.endpoint.options import EndpointOptions
+
+log = logging.getLogger(__name__)
 
 CONTEXT_FULL = re.compile(r"context[ _](length|size|window)|maximum model length", re.IGNORECASE)
 
@@ -41,6 +47,7 @@ class Server:
         }
         self._client = openai.AsyncOpenAI(**self._settings)
         self._slots = asyncio.Semaphore(options.concurrency)
+        self._has_cut = False
 
     @cached_property
     def models(self) -> dict[str, str | None]:
@@ -67,10 +74,13 @@ class Server:
 
     async def complete(self, **request: Any) -> bytes:
         """The body of a chat completion."""
-        request["extra_body"] = NEUTRAL_SAMPLING.get(str(self._listed[request["model"]].get("owned_by")))
+        neutral = NEUTRAL_SAMPLING.get(str(self._listed[request["model"]].get("owned_by")))
         try:
             async with self._slots:
-                response = await self._client.chat.completions.with_raw_response.create(**request)
+                response = await self._client.chat.completions.with_raw_response.create(
+                    **request, extra_body=neutral
+                )
+                await self._check_whole_prompt(request, response.content)
         except openai.APIError as error:
             if "--enable-auto-tool-choice" in error.message:
                 raise InputError(
@@ -83,6 +93,19 @@ class Server:
 
     async def close(self) -> None:
         await self._client.close()
+
+    async def _check_whole_prompt(self, request: dict[str, Any], body: bytes) -> None:
+        try:
+            with suppress(ValueError):  # the caller reports a body that is not JSON
+                await check_whole_prompt(
+                    f"{self.url}/chat/completions", request, json.loads(body), self.api_key
+                )
+        except ContextFull as error:
+            # Midway through an episode this only ends it as truncated, and the remedy would never be shown.
+            if not self._has_cut:
+                log.warning(f"{error}.")
+            self._has_cut = True
+            raise
 
     def _explain(self, error: openai.APIError) -> str:
         if not isinstance(error, openai.APIStatusError):
