@@ -220,6 +220,7 @@ def test_the_salespath_recipe_reports_violations_and_close_rate_by_level(serve, 
     }
     assert levels == {"1": [1, 0, 3, 0.8], "2": [1, 1, 3, 0.8], "3": [0, 2, 3, -0.7], "4": [0, 3, 3, 0.3]}
     assert (entry["metrics"]["close_rate"], entry["metrics"]["violations"]) == (0.5, 1.5)
+    assert "close_rate by difficulty" in outcome.out and "violations by difficulty" in outcome.out
 
 
 def test_fields_of_the_observation_become_metrics_and_mistakes_are_named(serve, cli, model):

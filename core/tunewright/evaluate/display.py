@@ -17,6 +17,7 @@ MOST_LABELS = 12
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
+    title: str = ""
 
 
 def number(value: float | None, signed: bool = False) -> str:
@@ -118,19 +119,20 @@ def comparisons_table(result: Result, agreement: bool = False) -> Table:
 
 
 def slice_tables(result: Result) -> list[Table]:
-    """The headline metric of every model and baseline, one table for each way of slicing."""
+    """Every model and baseline, one table for each way of slicing and each metric that is shown by slice."""
     entries = [*result["baselines"], *result["models"]]
+    metrics = [result["metric"], *result.get("slice_metrics", ())]
 
-    def cell(entry: Mapping[str, Any], dimension: str, value: str) -> str:
-        return number(score(result, entry["slices"].get(dimension, {}).get(value, {})))
+    def table(metric: str, dimension: str, parts: Mapping[str, Any]) -> Table:
+        def cell(entry: Mapping[str, Any], value: str) -> str:
+            return number(entry["slices"].get(dimension, {}).get(value, {}).get("metrics", {}).get(metric))
 
-    return [
-        Table(
-            [dimension.capitalize(), "n", *(entry["name"] for entry in entries)],
-            [[v, str(part["n"]), *(cell(e, dimension, v) for e in entries)] for v, part in parts.items()],
-        )
-        for dimension, parts in result["models"][0]["slices"].items()
-    ]
+        title = f"{metric} by {dimension.lower()}"
+        corner = title if len(metrics) > 1 else dimension.capitalize()  # the terminal shows no title
+        rows = [[v, str(part["n"]), *(cell(e, v) for e in entries)] for v, part in parts.items()]
+        return Table([corner, "n", *(entry["name"] for entry in entries)], rows, title)
+
+    return [table(m, *slicing) for slicing in result["models"][0]["slices"].items() for m in metrics]
 
 
 def stages_table(record: Mapping[str, Any]) -> Table:

@@ -32,6 +32,7 @@ def summarize_evaluation(name: str, task: Task, played: Mapping[str, Sequence[Ep
         "format_version": FORMAT_VERSION,
         "task": name,
         "metric": metric,
+        "slice_metrics": [shown for shown in task.slice_metrics if shown != metric],
         "models": [
             _model(model, task, episodes, metric) | {"ci95": _interval(means[model], examples)}
             for model, episodes in played.items()

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tunewright.base.episodes import Demonstration, Episode, Example, Preference, Split
+from tunewright.base.episodes import Demonstration, Episode, Example, Message, Preference, Split
 from tunewright.chat.chat import Chat
 from tunewright.play.rewards import Reward
 
@@ -14,6 +14,7 @@ class Task(ABC):
 
     metric: str = "reward"  # the headline: "reward", or a metric that the rewards report
     uses_judge: bool = False  # whether its own rewards ask the judge; if not, --judge takes their place
+    slice_metrics: Sequence[str] = ()  # shown for each slice, besides the headline
     max_tokens: int = 256  # for one reply, unless the user says otherwise
 
     @abstractmethod
@@ -27,6 +28,13 @@ class Task(ABC):
     def ask(self, text: str) -> Example:
         """Text that a person typed for `generate`, posed as the task poses its own examples."""
         return Example("typed", [{"role": "user", "content": text}])
+
+    def rewrite_request(self, messages: Sequence[Message]) -> Sequence[Message] | None:
+        """A request that `serve` received, posed as the task poses its own examples. None leaves it as it is.
+
+        It is called with the options of the adapter's training, and without `prepare`.
+        """
+        return None
 
     def rewards(self) -> Sequence[Reward | str]:
         """The rewards to use unless the user names others: objects, or specs such as "exact@0.5"."""

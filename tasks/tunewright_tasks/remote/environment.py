@@ -56,7 +56,7 @@ class OpenEnvTask(Task):
         if "reward" in expressions:
             raise InputError("The metric 'reward' is the episode's. Rename it in observation_metrics.")
         self.observed = {name: ObservationMetric(text) for name, text in expressions.items()}
-        self.slice_metrics = tuple(self.observed)
+        self.slice_metrics = (*self.observed, "reward", "turns") if self.observed else ()
         self._paths = {term.path for metric in self.observed.values() for term in metric.terms}
         self._paths_found: set[str] | None = None  # None until an episode has ended
         self.options = options
