@@ -16,6 +16,9 @@ from tunewright.operations.generate import generate_replies
 @click.argument("prompt", required=False)
 @click.option("--adapter", "adapters", multiple=True, metavar="[NAME=]ADAPTER", help="A folder or a Hub id.")
 @click.option("--task", metavar="NAME", help="By default the task that the last adapter learned.")
+@click.option(
+    "--raw", is_flag=True, help="Send PROMPT as it is, without the task's wording or system prompt."
+)
 @model_flags
 @system_prompt_flag
 @click.option("--max-tokens", type=int, help="The longest reply.")

@@ -18,6 +18,8 @@ from tunewright.operations.keywords import Sources, name_sources, parse_keywords
 class GenerateOptions(Options):
     max_tokens: PositiveInt | None = None
     temperature: NonNegativeFloat = 0.0
+    raw: bool = False
+    """Send the prompt as it is, without the task's wording or the adapter's system prompt."""
 
 
 def generate_replies(
@@ -25,8 +27,8 @@ def generate_replies(
 ) -> dict[str, Any]:
     """The messages that the models saw, and each one's reply. Without a prompt, a test example is used.
 
-    Keywords are `max_tokens`, `temperature` and the fields of `Settings`. What is not given comes from
-    the last adapter's record, so the prompt is posed as it was in training.
+    Keywords are `max_tokens`, `temperature`, `raw` and the fields of `Settings`. What is not given comes
+    from the last adapter's record, so the prompt is posed as it was in training.
     """
     named = name_sources(adapters)
     if "base" in named:
@@ -34,10 +36,11 @@ def generate_replies(
     last = next(reversed(named.values()), None)
     settings, options = parse_keywords(values, GenerateOptions, "generate", registry, last)
     with Context(settings, registry) as context:
-        example, max_tokens = _pose(prompt, context)
+        example, max_tokens = _pose(prompt, context, options.raw)
         for source in named.values():
             context.check_adapter(source)
-        messages = with_system_prompt(example.messages, settings.system_prompt)
+        system = values.get("system_prompt") if options.raw else settings.system_prompt
+        messages = with_system_prompt(example.messages, system)
         sampling = Sampling(options.max_tokens or max_tokens, options.temperature)
         model, replies = context.load_model(), []
         for name, source in named.items():
@@ -50,12 +53,14 @@ def generate_replies(
     return {"messages": messages, "target": example.target, "replies": replies}
 
 
-def _pose(prompt: str | None, context: Context) -> tuple[Example, int]:
+def _pose(prompt: str | None, context: Context, raw: bool) -> tuple[Example, int]:
     """The example, and the longest reply to it."""
     settings = context.settings
     if prompt is not None and not prompt.strip():
         raise InputError("The prompt is empty. Give some text, or leave it out to try a test example.")
-    if settings.task or settings.data:
+    if raw and prompt is None:
+        raise InputError("--raw needs a prompt. Give some text, or - to read it from stdin.")
+    if (settings.task or settings.data) and not raw:
         job = Job(context)
         example = job.examples("test", 1)[0] if prompt is None else job.task.ask(prompt)
         if not example.messages:

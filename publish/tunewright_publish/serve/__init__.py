@@ -26,12 +26,17 @@ def serve_adapters(
     for module in ("fastapi", "uvicorn"):
         require(module, "serve", "Serving")
     from tunewright_publish.serve.models import Models, read_adapters
+    from tunewright_publish.serve.rewriting import rewriting_tasks
     from tunewright_publish.serve.server import Server
 
     chosen = parse_options(ServeOptions, values, "serve")
     sources = name_sources(adapters)
     own_base, prompts = read_adapters(sources, model)
     given = {"model": model or own_base, "backend": backend, "options": dict(options or {})}
-    with Context(parse_options(Settings, given, "serve"), registry) as context, Server(chosen) as server:
-        server.start(lambda: Models(context, sources, prompts))
+    with (
+        Context(parse_options(Settings, given, "serve"), registry) as context,
+        rewriting_tasks(sources, context.registry) as tasks,
+        Server(chosen) as server,
+    ):
+        server.start(lambda: Models(context, sources, prompts, tasks))
         yield server

@@ -8,7 +8,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from tunewright import ChatRequest, Sampling, derive_seed, map_bounded, with_system_prompt
+from tunewright import ChatRequest, Sampling, derive_seed, map_bounded
 from tunewright_publish.serve.body import ChatBody
 from tunewright_publish.serve.choice import ChoiceSampler
 from tunewright_publish.serve.errors import as_refusal
@@ -27,8 +27,7 @@ class ChatCompletion:
         # The template reads these as they were sent: the order of a schema's keys is part of the prompt.
         sent = json.loads(raw)
         messages, tools = sent["messages"], sent["tools"] if body.tools and body.tool_choice != "none" else []
-        if messages[0]["role"] not in ("system", "developer"):
-            messages = with_system_prompt(messages, models.prompts.get(body.model))
+        messages = models.as_trained(body.model, messages)
         temperature = 0.0 if greedy or body.top_p == 0 else body.temperature or 0.0
         sampling = Sampling(
             body.max_completion_tokens or body.max_tokens or models.local.template.context_length,

@@ -1,8 +1,18 @@
 """What is served: one base model, and adapters that share its batch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from tunewright import Context, InputError, LocalModel, check_base, load_adapter, suggest
+from tunewright import (
+    Context,
+    InputError,
+    LocalModel,
+    Message,
+    Task,
+    check_base,
+    load_adapter,
+    suggest,
+    with_system_prompt,
+)
 from tunewright_publish.serve.errors import Refusal
 from tunewright_publish.trained import system_prompt
 
@@ -26,7 +36,11 @@ def read_adapters(sources: Mapping[str, str], model: str | None) -> tuple[str | 
 
 class Models:
     def __init__(
-        self, context: Context, sources: Mapping[str, str], prompts: Mapping[str, str | None]
+        self,
+        context: Context,
+        sources: Mapping[str, str],
+        prompts: Mapping[str, str | None],
+        tasks: Mapping[str, Task],
     ) -> None:
         settings = context.settings
         for key in settings.options.keys() - {f"backend.{key}" for key in settings.section("backend")}:
@@ -40,6 +54,14 @@ class Models:
         self.local = model
         self.names = [BASE, *sources]
         self.prompts = prompts
+        self.tasks = tasks
+
+    def as_trained(self, name: str, messages: Sequence[Message]) -> Sequence[Message]:
+        """A request's messages in the form that the model `name` learned, with its system prompt."""
+        rewritten = self.tasks[name].rewrite_request(messages) if name in self.tasks else None
+        if rewritten is None and messages[0]["role"] in ("system", "developer"):
+            return messages
+        return with_system_prompt(rewritten or messages, self.prompts.get(name))
 
     def adapter(self, name: str) -> str | None:
         """The adapter that answers to `name`, or None for the base model."""

@@ -1,4 +1,4 @@
-"""elizaOS prompts: filling its templates, and finding the chat in a finished one."""
+"""Filling an elizaOS template with a chat, as a running agent would."""
 
 import random
 import re
@@ -6,14 +6,14 @@ import uuid
 from pathlib import Path
 
 from tunewright import InputError, derive_seed, read_text
-from tunewright_tasks.should_respond.conversation import Conversation, Line
+from tunewright_tasks.should_respond.conversation import Conversation
 
 VARIABLE = re.compile(r"\{\{\{?\s*(.*?)\s*\}?\}\}")
 HISTORY_VARIABLES = ("providers", "recentMessages")
-LIVE_LINE = re.compile(r"^\d\d?:\d\d \([^)\n]*\) \[[^\]\n]*\] ([^:\n]+): (.*)$", re.MULTILINE)
 
 
 def read_template(path: Path) -> str:
+    """The text of a template that needs nothing but the agent's name and the messages."""
     template = read_text(path)
     used = set(VARIABLE.findall(template))
     for name in sorted(used - {"agentName", *HISTORY_VARIABLES}):
@@ -27,6 +27,7 @@ def read_template(path: Path) -> str:
 
 
 def fill_template(template: str, chat: Conversation) -> str:
+    """The prompt that elizaOS would make of `template` for this chat."""
     values = {"agentName": chat.agent} | dict.fromkeys(HISTORY_VARIABLES, live_history(chat))
     return VARIABLE.sub(lambda match: values.get(match[1], match[0]), template)
 
@@ -44,9 +45,3 @@ def live_history(chat: Conversation) -> str:
         lines.append(" ".join(f"{hour:02}:{minute:02} ({when}) [{ids[speaker]}] {speaker}: {text}".split()))
         ago += rng.choice((0, 0, 1, 1, 2, 5))
     return "\n".join(["# Conversation Messages", *reversed(lines)])
-
-
-def find_conversation(prompt: str, agent: str | None) -> Conversation | None:
-    """The chat inside a finished prompt, if it is in the live format and the agent's name is known."""
-    history = [Line(*found) for found in LIVE_LINE.findall(prompt)]
-    return Conversation(agent, history) if agent and history else None

@@ -18,6 +18,8 @@ class ShouldRespondOptions(ShareOptions):
     """The built-in prompt calls the agent Bot and the others A, B, C. False keeps their names."""
     history_words: PositiveInt = HISTORY_WORDS
     """The built-in prompt cuts each earlier message to this many words, and the names in the rest."""
+    live_messages: PositiveInt = 5
+    """How many of the latest messages in a live elizaOS prompt the adapter is shown."""
     cues: bool = True
     """The built-in prompt says whom the last message names, or whom its speaker was talking with."""
     open_calls: bool = False

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from tunewright import (
     Episode,
     Example,
     ExampleFile,
+    InputError,
     Labelling,
     Message,
     Preference,
@@ -20,16 +22,18 @@ from tunewright import (
     Score,
     Split,
     Task,
+    TunewrightError,
     derive_seed,
     file_splits,
     per_episode,
 )
 from tunewright_tasks.should_respond.conversation import Conversation
-from tunewright_tasks.should_respond.eliza import find_conversation, read_template
+from tunewright_tasks.should_respond.eliza import read_template
 from tunewright_tasks.should_respond.generator import generate_rows
+from tunewright_tasks.should_respond.live import find_conversation, is_live_prompt
 from tunewright_tasks.should_respond.options import ShouldRespondOptions
 from tunewright_tasks.should_respond.phrases import spare_names
-from tunewright_tasks.should_respond.prompt import build_messages, judge_rules, show_to_judge
+from tunewright_tasks.should_respond.prompt import AGENT, build_messages, judge_rules, show_to_judge
 from tunewright_tasks.should_respond.reply import (
     ACTIONS,
     END,
@@ -80,8 +84,28 @@ class ShouldRespond(Task):
             chat.info["renamed_reply"] = reply
 
     def ask(self, text: str) -> Example:
+        if is_live_prompt(text):
+            messages: list[Message] = [{"role": "user", "content": text}]
+            return Example("typed", self.rewrite_request(messages) or messages)
         row = Conversation.from_transcript(self.options.agent, text).to_row()
         return Example("typed", self._messages(row), row=row)
+
+    def rewrite_request(self, messages: Sequence[Message]) -> list[Message] | None:
+        """A live elizaOS prompt becomes the prompt that this task trains on."""
+        content = messages[-1].get("content") or ""
+        prompt = content if isinstance(content, str) else "".join(part["text"] for part in content)
+        if not is_live_prompt(prompt) or not self._trains_on_own_prompts:
+            return None
+        named = self.options.agent if self.options.agent != AGENT else None
+        if chat := find_conversation(prompt, named):
+            latest = replace(chat, history=chat.history[-self.options.live_messages :])
+            return self._messages(latest.to_row())
+        if self.template:
+            return None
+        raise InputError(
+            "This elizaOS prompt does not name its agent. Use elizaOS's own shouldRespond template, "
+            "or end yours with the line: You are {{agentName}}."
+        )
 
     def rewards(self) -> Sequence[Reward]:
         return [per_episode(self.decision)]
@@ -135,6 +159,17 @@ class ShouldRespond(Task):
             test_share=self.options.test_share,
             validation_share=self.options.validation_share,
         )
+
+    @cached_property
+    def _trains_on_own_prompts(self) -> bool:
+        """False for a file of elizaOS rows, whose prompts are learned as they are."""
+        rules = self._messages(Conversation.from_transcript(AGENT, "Hi").to_row())[0]["content"]
+        if not self.settings.data or self.settings.system_prompt == rules:
+            return True
+        try:
+            return "history" in next(iter(self.open_file(self.settings.data).read(True))).row
+        except TunewrightError:  # the file is not on this machine
+            return self.template is not None
 
     def open_file(self, source: str) -> ExampleFile:
         def parse(row: dict[str, Any], line: int) -> Example:
