@@ -17,13 +17,24 @@ log = logging.getLogger(__name__)
 @click.command()
 @click.argument("run")
 @click.argument("repo")
-@click.option("--public", is_flag=True, help="Let anyone see it. By default the repository is private.")
+@click.option("--public", is_flag=True, help="Make the repository public. By default it is private.")
 @click.option("--dry-run", is_flag=True, help="Build and check the files, list them, and send nothing.")
 @click.option("--allow-unproven", is_flag=True, help="Publish without good evidence. The card says so.")
-@click.option("--evidence", metavar="DIR", help="A folder from `eval --out`. By default the run's own.")
-@click.option("--publisher", metavar="NAME", default="hub", help="hub (default), or folder: REPO is a path.")
+@click.option(
+    "--evidence",
+    metavar="DIR",
+    help="Use the evaluation that `eval --out DIR` wrote. By default the run's own is used.",
+)
+@click.option(
+    "--publisher",
+    metavar="NAME",
+    default="hub",
+    help="Where to publish: hub (the default), or folder, for which REPO is a path.",
+)
 @click.option("--base-model", metavar="ID", help="The Hub id of a base model that was used from a folder.")
-@click.option("--license", metavar="ID", help="By default the base model's.")
+@click.option(
+    "--license", metavar="ID", help="The licence that the model card names. By default the base model's."
+)
 @options_flag
 @json_flag
 @click.pass_obj
@@ -44,14 +55,14 @@ def publish(registry: Registry, /, run: str, repo: str, as_json: bool, **values:
 
 @click.command()
 @click.argument("adapter")
-@click.option("--format", type=click.Choice(list(DTYPES)), required=True)
+@click.option("--format", type=click.Choice(list(DTYPES)), required=True, help="The format to write.")
 @click.option("--out", metavar="PATH", required=True, help="A new folder or, for GGUF, a .gguf file.")
 @click.option(
     "--dtype",
     type=click.Choice(
         sorted({dtype for dtypes in DTYPES.values() for dtype in dtypes}), case_sensitive=False
     ),
-    help="By default f16 for GGUF, and the base model's own for a merged model.",
+    help="The precision. By default f16 for GGUF, and the base model's own for a merged model.",
 )
 @click.option("--model", metavar="ID", help="The base model to merge into. By default the adapter's own.")
 @json_flag
@@ -77,7 +88,13 @@ def export(registry: Registry, /, adapter: str, out: str, as_json: bool, **value
 @click.argument("adapters", nargs=-1, metavar="[NAME=]ADAPTER...")
 @model_flags
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks one.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    show_default=True,
+    help="The port to listen on. 0 picks a free one.",
+)
 @click.option("--api-key", envvar="TUNEWRIGHT_API_KEY", show_envvar=True, help="Require this bearer token.")
 @click.option("--greedy", is_flag=True, help="Ignore the temperature and penalties that clients ask for.")
 @click.option("--max-body-bytes", type=int, help="Refuse larger requests. Default 1 MiB.")

@@ -7,13 +7,13 @@ from tunewright import Options
 
 class TorchOptions(Options):
     device: str = "auto"
-    """cuda, cuda:N, mps or cpu. By default the fastest one present."""
+    """The device to run on: cuda, cuda:N, mps or cpu. By default the fastest one present."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The base model's precision. By default bfloat16 where the hardware has it. Adapters stay float32."""
     fast: bool = True
     """Share prefixes and fuse layers where that is exact. False runs transformers and peft as they are."""
     max_batch: PositiveInt = 64
-    """Replies sampled at once."""
+    """The most replies that are sampled at once."""
     activation_checkpointing: bool | None = None
     """Recompute activations to save memory. By default only when a pass would not fit otherwise."""
     load_in_4bit: bool = False

@@ -17,13 +17,16 @@ PREFIX = "base_model.model."
 
 
 def lora_keys(module: str) -> tuple[str, str]:
-    """The keys of a module's A (rank, inputs) and B (outputs, rank)."""
+    """Return the weight names of a module's two matrices: A (rank, inputs) and B (outputs, rank)."""
     return f"{PREFIX}{module}.lora_A.weight", f"{PREFIX}{module}.lora_B.weight"
 
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """Each adapted layer adds `scale * B @ A @ x` to its output."""
+    """A LoRA adapter in memory: its weights as NumPy arrays, and the record of its training.
+
+    Each adapted layer adds `scale * B @ A @ x` to its output.
+    """
 
     weights: Mapping[str, Floats]
     rank: int
@@ -37,10 +40,12 @@ class Adapter:
 
     @property
     def scale(self) -> float:
+        """The factor by which the low-rank update is multiplied: alpha divided by the rank."""
         return self.alpha / self.rank
 
     @property
     def modules(self) -> list[str]:
+        """The sorted paths of the layers that the adapter changes."""
         return sorted({key.removeprefix(PREFIX).rpartition(".lora_")[0] for key in self.weights})
 
     @property
@@ -54,7 +59,7 @@ class Adapter:
         return folded in self.trained_prompts or example.fingerprint() in self.trained_rows
 
     def digest(self) -> str:
-        """A hash of what the adapter computes. Evaluations are tied to it."""
+        """Return a hash of what the adapter computes. An evaluation is valid only for this hash."""
         digest = hashlib.sha256(f"{self.scale:.12g}".encode())
         for key in sorted(self.weights):
             digest.update(key.encode())
@@ -65,7 +70,7 @@ class Adapter:
 def new_adapter(
     shapes: Mapping[str, tuple[int, int]], rank: int, alpha: float, seed: int, base_model: str | None = None
 ) -> Adapter:
-    """An adapter that changes nothing yet, drawn as PEFT draws one, and the same on every backend."""
+    """Create an untrained adapter, initialised as PEFT does it and in the same way on every backend."""
     weights = {}
     for module, (inputs, outputs) in shapes.items():
         a, b = lora_keys(module)

@@ -52,7 +52,7 @@ def full_precision_base(model: ModelInfo) -> str | None:
 
 
 def base_record(model: str, backend: Mapping[str, Any]) -> dict[str, Any]:
-    """The record's entries about the base model. `backend` is what `Backend.describe` returned."""
+    """Describe the base model for an adapter's record. `backend` is the result of `Backend.describe`."""
     info = find_model(model)
     record: dict[str, Any] = {"base_revision": info.revision, "base_fingerprint": info.fingerprint()}
     if stored := quantization(info):

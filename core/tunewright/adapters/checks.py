@@ -15,7 +15,10 @@ log = logging.getLogger(__name__)
 
 
 def check_base(adapter: Adapter, model: str, source: str) -> None:
-    """Refuse an adapter for another base model, but allow another precision of its own. Loads no weights."""
+    """Raise InputError if the adapter was made for another base model.
+
+    The same model in another precision is allowed. No weights are loaded.
+    """
     if not adapter.base_model:
         return
     info = find_model(model)
@@ -37,7 +40,10 @@ def check_base(adapter: Adapter, model: str, source: str) -> None:
 
 
 def check_fit(adapter: Adapter, shapes: Mapping[str, tuple[int, int]], source: str) -> None:
-    """Refuse tensors that the model would not use or could not, and layers that were promised tensors."""
+    """Raise InputError unless the adapter fits a model whose linear layers have these shapes.
+
+    Every tensor must be used, and every layer that the adapter's config names must have its tensors.
+    """
     for module in adapter.modules:
         if module not in shapes:
             raise InputError(

@@ -10,11 +10,15 @@ from typing import Any
 from tunewright.base.errors import InputError
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+"""The default base model on a CPU."""
 ACCELERATED_MODEL = "Qwen/Qwen2.5-1.5B-Instruct"
+"""The default base model on a GPU or on Apple Silicon."""
 
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """What is known about a base model without loading its weights: its folder, config and revision."""
+
     name: str  # a Hub id or an absolute path
     folder: Path  # holds config.json, and the weights once they are downloaded
     config: dict[str, Any]
@@ -22,11 +26,12 @@ class ModelInfo:
 
     @property
     def context_length(self) -> int:
+        """The longest sequence that the model takes, in tokens."""
         config = self.config.get("text_config", self.config)
         return int(config.get("max_position_embeddings") or config.get("n_positions") or 4096)
 
     def fingerprint(self) -> str | None:
-        """Tells a moved or copied model from another one, by samples of its weights, if they are here."""
+        """Hash samples of the weights, if they are on this machine, to recognise a moved or copied model."""
         files = sorted(self.folder.glob("*.safetensors"))
         digest = hashlib.sha256()
         for path in files:
@@ -38,6 +43,7 @@ class ModelInfo:
 
 
 def find_model(name: str) -> ModelInfo:
+    """Look up a base model by its folder or Hub id. For a Hub id, only the config is downloaded."""
     folder = Path(name).expanduser()
     if not folder.exists():
         config = _download_config(name)

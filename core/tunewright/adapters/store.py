@@ -27,7 +27,10 @@ AdapterFormat = Literal["peft", "mlx"]
 
 
 def find_adapter(source: str | Path) -> Path:
-    """The folder with the adapter of a run folder, an adapter folder or USER/REPO[@REVISION] on the Hub."""
+    """Return the folder that holds an adapter's files.
+
+    `source` is a run folder, an adapter folder, or USER/REPO[@REVISION] on the Hub.
+    """
     path = Path(source).expanduser()
     hub = HUB_ID.fullmatch(str(source))
     # A mistyped `runs/name` must not fetch a stranger's adapter.
@@ -48,7 +51,7 @@ def find_adapter(source: str | Path) -> Path:
 
 
 def load_adapter(source: str | Path) -> Adapter:
-    """Read an adapter in either format, as float32 in PEFT's layout."""
+    """Read a PEFT or mlx-lm adapter. The result has float32 weights in PEFT's layout."""
     folder = find_adapter(source)
     try:
         config = _read_object(folder / CONFIG)
@@ -70,7 +73,7 @@ def load_adapter(source: str | Path) -> Adapter:
 
 
 def save_adapter(adapter: Adapter, folder: Path, format: AdapterFormat = "peft") -> None:
-    """Write files that the stock library loads. `folder` is replaced."""
+    """Write an adapter as files that PEFT or mlx-lm can load. An existing `folder` is replaced."""
     if format == "mlx":
         (config, tensors), name, framework = mlx_format.files(adapter), mlx_format.WEIGHTS, "mlx"
     else:

@@ -11,7 +11,10 @@ R = TypeVar("R")
 
 
 async def map_bounded(work: Callable[[T], Awaitable[R]], items: Sequence[T], limit: int) -> list[R]:
-    """`work` on every item, `limit` at a time, results in order. A failure cancels the rest."""
+    """Await `work` on every item, at most `limit` at a time, and return the results in order.
+
+    If one call fails, the others are cancelled.
+    """
     results: dict[int, R] = {}
     pending = iter(enumerate(items))
 

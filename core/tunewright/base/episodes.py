@@ -9,9 +9,12 @@ from typing import Any, Literal
 from tunewright.base.errors import InputError
 from tunewright.base.text import fold_text, fold_value, short_hash
 
-Message = dict[str, Any]  # an OpenAI-style chat message
+Message = dict[str, Any]
+"""A chat message in OpenAI's format, with a `role` and a `content`."""
 Split = Literal["train", "validation", "test"]
+"""The name of a split: `train` is learned from, `validation` guides choices, and `test` is reported."""
 Finish = Literal["stop", "length"]
+"""Why a reply ended: the model stopped, or the reply reached its length limit."""
 
 EPISODE_FORMAT = 1
 
@@ -29,9 +32,10 @@ class Example:
     tools: Sequence[Mapping[str, Any]] = ()  # OpenAI-style schemas
 
     def prompt_key(self) -> str:
-        """Equal for examples that ask the same, whatever their letter case, spacing or system prompt.
+        """Return a key that is equal for examples that ask the same thing.
 
-        Splits, `data check`, the statistics and the check for leaks all take this as "the same prompt".
+        Letter case, spacing and the system prompt are ignored. Splits, `data check`, the statistics and the
+        check for leaks all use this key.
         """
         asked = [m.get("content") or m.get("tool_calls") for m in self.messages if m["role"] != "system"]
         if not asked and isinstance(self.target, str):  # plain text
@@ -46,7 +50,10 @@ class Example:
 
 @dataclass(frozen=True)
 class Demonstration:
-    """What SFT imitates: the assistant turns of `messages` (unless `weight` is 0), or all of `text`."""
+    """A conversation or a text for SFT to imitate.
+
+    SFT trains on the assistant messages, except those whose `weight` is 0, or on all of `text`.
+    """
 
     messages: Sequence[Message] = ()
     tools: Sequence[Mapping[str, Any]] = ()
@@ -55,7 +62,7 @@ class Demonstration:
 
 @dataclass(frozen=True)
 class Preference:
-    """What DPO learns from: two continuations of one prompt."""
+    """A prompt with a chosen and a rejected continuation, for DPO."""
 
     prompt: Sequence[Message]
     chosen: Sequence[Message]
@@ -65,7 +72,7 @@ class Preference:
 
 @dataclass(frozen=True)
 class Score:
-    """A finite value, or the error that left the episode ungraded. Never both."""
+    """An episode's grade: either a finite `value`, or the `error` that left it ungraded."""
 
     value: float | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
@@ -94,6 +101,8 @@ class Turn:
 
 @dataclass
 class Episode:
+    """One example played once: the conversation, the sampled tokens and, after grading, the score."""
+
     example: Example
     messages: list[Message]
     sample: int = 0
@@ -113,6 +122,7 @@ class Episode:
 
     @property
     def value(self) -> float | None:
+        """The reward, or None if the episode is ungraded."""
         return self.score.value if self.score else None
 
     @property
@@ -121,7 +131,7 @@ class Episode:
         return self.error or (self.score.error if self.score else None)
 
     def to_json(self) -> dict[str, Any]:
-        """Everything but the tokens."""
+        """Return the episode as JSON values, without its tokens."""
         return {
             "format_version": EPISODE_FORMAT,
             "example": asdict(self.example),
@@ -135,7 +145,7 @@ class Episode:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Episode":
-        """Reads `to_json`, and ranked rows, whose `score` is a plain number."""
+        """Rebuild an episode from the result of `to_json`, or from a row that `rank` wrote."""
         if data.get("format_version", EPISODE_FORMAT) != EPISODE_FORMAT:
             raise InputError(f"This episode has the format {data['format_version']!r}. Update Tunewright.")
         score = data["score"]

@@ -6,17 +6,19 @@ from collections.abc import Iterable
 
 
 class TunewrightError(Exception):
+    """The base class of Tunewright's errors. The message names the cause and the remedy."""
+
     exit_code = 1
 
 
 class InputError(TunewrightError):
-    """Bad usage or bad input."""
+    """Raised for bad usage or bad input. The command exits with the code 2."""
 
     exit_code = 2
 
 
 class RunError(TunewrightError):
-    """Work that started and could not finish."""
+    """Raised when work has started and cannot finish. The command exits with the code 1."""
 
 
 class Ungraded(TunewrightError):
@@ -28,7 +30,7 @@ class OutOfMemory(RunError):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, then all of them."""
+    """Return a hint for an error about an unknown name: the closest known name, then all known names."""
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, n=1)
     hint = f"Did you mean '{nearest[0]}'? " if nearest else ""
@@ -36,10 +38,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def install_command(extra: str) -> str:
+    """Return the command that installs one of Tunewright's extras, for use in an error message."""
     return f"pip install '.[{extra}]' (in your Tunewright checkout)"
 
 
 def require(module: str, extra: str, purpose: str) -> None:
-    """Stop with the install command unless `module`, which `extra` provides, is installed."""
+    """Raise InputError, with the command that installs `extra`, unless `module` is installed."""
     if importlib.util.find_spec(module) is None:
         raise InputError(f"{purpose} needs the '{extra}' extra. Install it: {install_command(extra)}")

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 log = logging.getLogger(__name__)
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
+"""The rich console for progress and warnings. It prints text as it is, without markup."""
 
 SECONDS_BETWEEN_LINES = 20
 FEWEST_TIMED = 3  # the first of a batch takes as long as all of it, so fewer say little about the rate
@@ -24,7 +25,7 @@ def duration(seconds: float) -> str:
 
 @contextmanager
 def progress_bar(label: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yields `advance(note="")`, to call after each unit of work."""
+    """Show progress on stderr. Yields a function `advance(note="")` to call after each unit of work."""
     if not (stderr.is_terminal and log.isEnabledFor(logging.INFO)):
         yield _lines(label, total, done)
         return

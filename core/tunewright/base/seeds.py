@@ -9,12 +9,12 @@ T = TypeVar("T")
 
 
 def derive_seed(*parts: object) -> int:
-    """A 63-bit seed that is the same in every process and on every machine."""
+    """Derive a 63-bit seed from the given values. It is the same in every process and on every machine."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1
 
 
 def seeded_sample(items: Sequence[T], limit: int | None, seed: int) -> list[T]:
-    """`limit` items drawn at random and kept in order, or all of them."""
+    """Draw `limit` items at random and return them in their original order. None returns all items."""
     if limit is None or limit >= len(items):
         return list(items)
     chosen = random.Random(derive_seed("sample", seed)).sample(range(len(items)), limit)

@@ -13,35 +13,41 @@ SECTIONS = ("train", "backend", "judge", "sandbox", "reward", "tracker", "publis
 
 
 class Settings(Options):
-    """What the user asked for, as plain values. It builds nothing."""
+    """The user's choice of task, data, model, backend and options, as plain values."""
 
     task: str | None = None
-    """The task's name."""
+    """The name of the task. With a data file and no task, it is `dataset`."""
     data: str | None = None
-    """A data file or Hub dataset. A part of it is held out."""
+    """A data file or Hub dataset to train on. A part of it is held out for validation and the test."""
     test_data: str | None = None
-    """A file to evaluate on whole, in place of the held-out part."""
+    """A file whose rows are all used for the test, in place of the held-out part of `data`."""
     model: str | None = None
     """The base model: a Hub id or a folder. By default, one that suits the hardware."""
     backend: str | None = None
-    """By default mlx on Apple Silicon and torch elsewhere."""
+    """The backend that runs the model. By default mlx on Apple Silicon and torch elsewhere."""
     seed: int = 0
+    """The random seed for the adapter's first weights, the order of examples and sampling."""
     split_seed: int = 0
-    """Decides which rows of `data` are held out. Apart from `seed`, so that a new seed leaks no row."""
+    """The seed that picks the held-out rows. Changing `seed` alone moves no test row into training."""
     rewards: list[str] = []
-    """SPEC[@WEIGHT], in place of the task's own rewards."""
+    """Rewards to use in place of the task's own. Each is NAME or FILE.py:FUNCTION, with an optional @WEIGHT.
+    """
     judge: str | None = None
-    """PROVIDER:MODEL."""
+    """The model that acts as the judge, written as PROVIDER:MODEL."""
     judge_url: str | None = None
+    """The address of the server, for an `openai-compatible` judge."""
     trackers: list[str] = []
-    """Where else the training metrics go."""
+    """Experiment trackers that also receive the training metrics."""
     system_prompt: str | None = None
-    """Takes the place of the task's system prompt."""
+    """A system prompt to use in place of the task's own."""
     skip_bad_rows: bool = False
+    """Leave out and count the rows that cannot be read. By default the first such row is an error."""
     options: dict[str, Any] = {}
-    """Bare keys go to the task; `train.`, `backend.`, `judge.`, `sandbox.`, `reward.NAME.` to the others."""
+    """The options that `-o` sets. A key without a prefix goes to the task, and a key with a prefix such as
+    `train.`, `backend.` or `reward.NAME.` goes to that part.
+    """
     folder: Path | None = Field(default=None, exclude=True)
-    """What relative paths are relative to."""
+    """The folder from which relative paths are resolved."""
 
     @field_validator("options")
     @classmethod
@@ -57,6 +63,7 @@ class Settings(Options):
         return {k.removeprefix(prefix): v for k, v in self.options.items() if k.startswith(prefix)}
 
     def task_options(self) -> dict[str, Any]:
+        """Return the options without a prefix, which belong to the task."""
         prefixes = tuple(f"{name}." for name in SECTIONS)
         return {key: value for key, value in self.options.items() if not key.startswith(prefixes)}
 

@@ -22,7 +22,7 @@ class CallStyle:
 
 
 def tool_call(name: str, arguments: Mapping[str, Any], call_id: str = "call_0") -> dict[str, Any]:
-    """An entry of an assistant message's `tool_calls`."""
+    """Build one entry for the `tool_calls` of an assistant message."""
     function = {"name": name, "arguments": to_json(arguments)}
     return {"id": call_id, "type": "function", "function": function}
 

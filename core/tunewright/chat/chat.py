@@ -17,7 +17,7 @@ Ending = Literal["answered", "done", "turns", "calls", "tokens"]
 
 
 def with_system_prompt(messages: Sequence[Message], prompt: str | None) -> list[Message]:
-    """A copy of `messages` that opens with `prompt`, if one is given, in place of their own."""
+    """Return a copy of `messages` with `prompt` as the system prompt. None keeps their own."""
     if prompt is None:
         return list(messages)
     rest = messages[1:] if messages and messages[0]["role"] == "system" else messages
@@ -25,6 +25,8 @@ def with_system_prompt(messages: Sequence[Message], prompt: str | None) -> list[
 
 
 class Chat:
+    """The conversation of one episode. A task's `play` method talks to the model through it."""
+
     def __init__(
         self, episode: Episode, model: ChatModel, sampling: Sampling, seed: int, adapter: str | None = None
     ) -> None:
@@ -38,6 +40,7 @@ class Chat:
 
     @property
     def messages(self) -> list[Message]:
+        """The conversation so far, as OpenAI-style messages."""
         return self.episode.messages
 
     @property
@@ -46,7 +49,7 @@ class Chat:
         return self.episode.info
 
     def user(self, text: str) -> None:
-        """Say something to the model."""
+        """Add a user message to the conversation."""
         self.messages.append({"role": "user", "content": text})
 
     async def reply(

@@ -12,6 +12,8 @@ from tunewright.compute.policy import Policy, Request
 
 
 class LocalModel:
+    """A `ChatModel` that runs on this machine: a token-level `Policy` together with its chat template."""
+
     def __init__(self, name: str, policy: Policy, template: Template) -> None:
         self.name = name
         self.policy = policy
@@ -19,13 +21,14 @@ class LocalModel:
         self.batcher = Batcher(policy)
 
     def add_adapter(self, name: str, source: str) -> None:
+        """Load the adapter at `source`, check that it fits this model, and offer it under `name`."""
         adapter = load_adapter(source)
         check_base(adapter, self.name, source)
         check_fit(adapter, self.policy.linear_shapes(), source)
         self.policy.add_adapter(name, adapter)
 
     def token_request(self, request: ChatRequest) -> tuple[Request, str]:
-        """The request as the policy takes it, and its prompt as text."""
+        """Render a chat request into the token-level `Request`, and also return its prompt as text."""
         prompt, text = self.template.prompt(request.messages, request.tools, request.previous)
         room = self.template.context_length - len(prompt)
         if room <= 0:
@@ -45,6 +48,7 @@ class LocalModel:
         ), text
 
     async def complete(self, request: ChatRequest) -> Completion:
+        """Sample one reply. Concurrent calls share a batch."""
         token_request, prompt_text = self.token_request(request)
         tokens: list[int] = []
         logprobs: list[float] = []

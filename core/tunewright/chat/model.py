@@ -9,11 +9,13 @@ from tunewright.base.errors import Ungraded
 
 
 class ContextFull(Ungraded):
-    """The prompt leaves the model no room to reply."""
+    """Raised when the prompt fills the model's context and leaves no room for a reply."""
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """How replies are sampled: their length limit, temperature and top-p."""
+
     max_tokens: int = 256
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0
@@ -21,6 +23,8 @@ class Sampling:
 
 @dataclass(frozen=True)
 class ChatRequest:
+    """A request for the next reply in a conversation."""
+
     messages: Sequence[Message]
     sampling: Sampling = Sampling()
     seed: int = 0
@@ -33,6 +37,8 @@ class ChatRequest:
 
 @dataclass(frozen=True)
 class Completion:
+    """A model's reply to a `ChatRequest`, and why it ended."""
+
     message: Message  # with OpenAI-style `tool_calls` if the request had tools and the model called any
     finish: Finish
     turn: Turn | None = None
@@ -48,10 +54,12 @@ class Completion:
 
 
 class ChatModel(Protocol):
+    """A model that takes messages and returns a reply. It may be local or on a server."""
+
     name: str
 
     def add_adapter(self, name: str, source: str) -> None:
         """Make the adapter at `source` answer the requests that ask for `name`."""
 
     async def complete(self, request: ChatRequest) -> Completion:
-        """Raises Ungraded when the model cannot be reached."""
+        """Return the next reply. Raises Ungraded when the model cannot be reached."""

@@ -8,7 +8,11 @@ from tunewright.compute.policy import Row
 
 
 def turn_rows(turns: Sequence[Turn]) -> list[Row]:
-    """One row while each prompt extends the turn before; a new one where the template rewrote history."""
+    """Turn an episode's sampled turns into training rows.
+
+    Turns share a row as long as each prompt extends the previous turn. A new row starts wherever the chat
+    template rewrote the history.
+    """
     rows: list[Row] = []
     for turn in turns:
         tokens = turn.prompt + turn.tokens
@@ -20,7 +24,7 @@ def turn_rows(turns: Sequence[Turn]) -> list[Row]:
 
 
 def demonstration_rows(template: Template, demonstration: Demonstration) -> list[Row]:
-    """The rows that the model would have produced, had it sampled the demonstration."""
+    """Tokenise a demonstration into training rows, as if the model had sampled its replies."""
     if demonstration.text is not None:
         tokens = list(template.tokenizer.encode(demonstration.text, verbose=False))
         if tokens[-1:] != [template.tokenizer.eos_token_id]:

@@ -25,6 +25,8 @@ PROBE = "PROBE"
 
 
 class Template:
+    """A model's tokenizer and chat template. It turns messages into tokens, and replies into messages."""
+
     def __init__(self, tokenizer: Any, context_length: int, eos_tokens: Sequence[int] = ()) -> None:
         self.tokenizer = tokenizer
         self.context_length = context_length
@@ -38,21 +40,26 @@ class Template:
         return self.dialect.render(messages, tools, for_reply=for_reply)
 
     def encode(self, text: str) -> list[int]:
+        """Tokenise text without adding special tokens."""
         # The template has written any BOS already.
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def encode_continuation(self, text: str) -> list[int]:
-        """For text inside a sequence. Some tokenizers put a space before text that stands alone."""
+        """Tokenise text that continues a sequence, without the leading space that some tokenizers add."""
         tokens = self.encode(self._end_text + text)
         return tokens[1:] if tokens[:1] == [self.end_of_turn] else self.encode(text)
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """Turn token ids into text."""
         return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
     def prompt(
         self, messages: Sequence[Message], tools: Tools = (), previous: Turn | None = None
     ) -> tuple[list[int], str]:
-        """The ids and text that precede a reply. Earlier ids stay, unless the template rewrote history."""
+        """Return the token ids and the text of the prompt for the next reply.
+
+        The ids of the `previous` turn are kept as they were sampled, unless the template rewrote the history.
+        """
         text = self.render(messages, tools)
         if previous is not None and (added := _added(previous.text, text)) is not None:
             return previous.prompt + previous.tokens + self.encode_continuation(added), text
@@ -107,6 +114,7 @@ def _added(earlier: str, text: str) -> str | None:
 
 
 def load_template(model: str) -> Template:
+    """Load the tokenizer and chat template of a model, given as a Hub id or a folder."""
     info = find_model(model)
     from transformers import AutoTokenizer, GenerationConfig
 

@@ -18,7 +18,7 @@ ESCAPES = {code: f"\\u{code:04x}" for code in (0x2028, 0x2029, *range(0x7F, 0xA0
 
 @click.command()
 @click.argument("source", metavar="FILE")
-@click.option("--out", type=Path, metavar="FILE", help="By default the rows are printed.")
+@click.option("--out", type=Path, metavar="FILE", help="The file to write. By default the rows are printed.")
 @file_flags
 @click.pass_obj
 def command(registry: Registry, /, out: Path | None, **values: Any) -> None:

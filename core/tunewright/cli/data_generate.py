@@ -16,21 +16,31 @@ from tunewright.play.task import Task
 
 
 @click.command()
-@click.option("--task", default="should-respond", show_default=True, metavar="NAME")
 @click.option(
-    "--split", type=click.Choice(["train", "validation", "test"]), default="train", show_default=True
+    "--task",
+    default="should-respond",
+    show_default=True,
+    metavar="NAME",
+    help="The task whose rows are generated.",
+)
+@click.option(
+    "--split",
+    type=click.Choice(["train", "validation", "test"]),
+    default="train",
+    show_default=True,
+    help="The split to write.",
 )
 @click.option("--limit", type=click.IntRange(1), help="Write a seeded sample of this many rows.")
-@click.option("--seed", type=int, default=0, show_default=True)
+@click.option("--seed", type=int, default=0, show_default=True, help="The random seed.")
 @click.option(
     "--format",
     "form",
     type=click.Choice(["native", "chat"]),
     default="native",
     show_default=True,
-    help="The task's own rows, or each prompt with its answer as chat messages.",
+    help="Write the task's own rows, or each prompt with its answer as chat messages.",
 )
-@click.option("--out", type=Path, metavar="FILE", help="By default the rows are printed.")
+@click.option("--out", type=Path, metavar="FILE", help="The file to write. By default the rows are printed.")
 @options_flag
 @click.pass_obj
 def command(

@@ -13,14 +13,28 @@ from tunewright.operations.runs import evaluate_models
 
 @click.command()
 @settings_flags
-@click.option("--adapter", "adapters", multiple=True, metavar="[NAME=]ADAPTER", help="A folder or a Hub id.")
-@click.option("--candidate", "candidates", multiple=True, metavar="NAME=MODEL", help="A full model.")
-@click.option("--split", type=click.Choice(["validation", "test"]), help="Default test.")
+@click.option(
+    "--adapter",
+    "adapters",
+    multiple=True,
+    metavar="[NAME=]ADAPTER",
+    help="An adapter to compare: a folder or a Hub id.",
+)
+@click.option(
+    "--candidate", "candidates", multiple=True, metavar="NAME=MODEL", help="A full model to compare."
+)
+@click.option(
+    "--split", type=click.Choice(["validation", "test"]), help="The split to evaluate on. Default test."
+)
 @click.option("--limit", type=int, help="Evaluate on a seeded sample of this many examples.")
 @click.option("--samples", type=int, help="Episodes for each example. Default 1.")
-@click.option("--temperature", type=float, help="Default 0, or 1 with several samples.")
-@click.option("--top-p", type=float)
-@click.option("--max-tokens", type=int, help="The longest reply.")
+@click.option(
+    "--temperature", type=float, help="The sampling temperature. Default 0, or 1 with several samples."
+)
+@click.option(
+    "--top-p", type=float, help="Sample from the likeliest tokens up to this total probability. Default 1."
+)
+@click.option("--max-tokens", type=int, help="The longest reply, in tokens. By default the task decides.")
 @click.option("--out", type=Path, metavar="DIR", help="Keep eval.json, the episodes and the report here.")
 @resume_flag
 @processes_flag

@@ -14,16 +14,26 @@ from tunewright.operations.generate import generate_replies
 
 @click.command()
 @click.argument("prompt", required=False)
-@click.option("--adapter", "adapters", multiple=True, metavar="[NAME=]ADAPTER", help="A folder or a Hub id.")
-@click.option("--task", metavar="NAME", help="By default the task that the last adapter learned.")
+@click.option(
+    "--adapter",
+    "adapters",
+    multiple=True,
+    metavar="[NAME=]ADAPTER",
+    help="An adapter to try: a folder or a Hub id.",
+)
+@click.option(
+    "--task",
+    metavar="NAME",
+    help="The task that poses the prompt. By default the one that the last adapter learned.",
+)
 @click.option(
     "--raw", is_flag=True, help="Send PROMPT as it is, without the task's wording or system prompt."
 )
 @model_flags
 @system_prompt_flag
-@click.option("--max-tokens", type=int, help="The longest reply.")
-@click.option("--temperature", type=float, help="Default 0.")
-@click.option("--seed", type=int, help="Picks the test example, and the samples.")
+@click.option("--max-tokens", type=int, help="The longest reply, in tokens.")
+@click.option("--temperature", type=float, help="The sampling temperature. Default 0.")
+@click.option("--seed", type=int, help="The seed for picking the test example and for sampling.")
 @options_flag
 @json_flag
 @click.pass_obj

@@ -14,7 +14,11 @@ from tunewright.operations.inspection.draft import draft_recipe
 @click.command()
 @click.argument("source", metavar="FILE")
 @click.option(
-    "--out", type=Path, default="recipe.toml", show_default=True, help="The recipe, or - to print it."
+    "--out",
+    type=Path,
+    default="recipe.toml",
+    show_default=True,
+    help="The file to write, or - to print the recipe.",
 )
 @model_flags
 @file_flags

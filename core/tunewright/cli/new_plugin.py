@@ -17,7 +17,7 @@ OWN_PACKAGES = ("plugins", "tasks", "backends", "publish")
 
 @click.command()
 @click.argument("name")
-@click.option("--out", type=Path, metavar="DIR", help="The package's root. By default tunewright-NAME.")
+@click.option("--out", type=Path, metavar="DIR", help="The folder to create. By default tunewright-NAME.")
 @json_flag
 @click.pass_obj
 def command(registry: Registry, name: str, out: Path | None, as_json: bool) -> None:

@@ -17,14 +17,28 @@ from tunewright.play.player import Player
 
 
 @click.command()
-@click.option("--task", metavar="NAME", help="See `tunewright plugins`. With --data alone: dataset.")
-@click.option("--data", metavar="FILE", help="Your own rows.")
 @click.option(
-    "--split", type=click.Choice(["train", "validation", "test"]), default="train", show_default=True
+    "--task",
+    metavar="NAME",
+    help="The task, as `tunewright plugins` lists it. With --data alone it is dataset.",
 )
-@click.option("--seed", type=int, default=0, show_default=True, help="Picks the example.")
+@click.option("--data", metavar="FILE", help="A data file, a folder of them or a Hub dataset.")
+@click.option(
+    "--split",
+    type=click.Choice(["train", "validation", "test"]),
+    default="train",
+    show_default=True,
+    help="The split that the example is taken from.",
+)
+@click.option("--seed", type=int, default=0, show_default=True, help="The seed that picks the example.")
 @click.option("--example", "wanted", metavar="ID", help="Play this example of the split.")
-@click.option("--reward", "rewards", multiple=True, metavar="SPEC[@WEIGHT]", help="A name or FILE.py:NAME.")
+@click.option(
+    "--reward",
+    "rewards",
+    multiple=True,
+    metavar="SPEC[@WEIGHT]",
+    help="Grade with this reward in place of the task's own: a name or FILE.py:FUNCTION.",
+)
 @judge_flags
 @options_flag
 @json_flag

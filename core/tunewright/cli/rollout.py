@@ -12,17 +12,36 @@ from tunewright.operations.episodes import roll_out
 
 @click.command()
 @settings_flags
-@click.option("--adapter", metavar="ADAPTER", help="Plays in place of the base model.")
-@click.option("--split", type=click.Choice(["train", "validation", "test"]), help="Default train.")
+@click.option("--adapter", metavar="ADAPTER", help="Let this adapter play, in place of the base model.")
+@click.option(
+    "--split",
+    type=click.Choice(["train", "validation", "test"]),
+    help="The split whose examples are played. Default train.",
+)
 @click.option("--limit", type=int, help="Play a seeded sample of this many examples.")
 @click.option("--samples", type=int, help="Episodes for each example. Default 1.")
-@click.option("--temperature", type=float, help="Default 0, or 1 with several samples.")
-@click.option("--top-p", type=float)
-@click.option("--max-tokens", type=int, help="The longest reply.")
-@click.option("--grade/--no-grade", default=None, help="By default, whenever there is a reward.")
-@click.option("--max-ungraded", type=float, metavar="SHARE", help="Fail above this share. Default 0.1.")
-@click.option("--out", type=Path, metavar="FILE", help="By default the episodes are printed.")
-@click.option("--resume", is_flag=True, help="Go on with an unfinished --out.")
+@click.option(
+    "--temperature", type=float, help="The sampling temperature. Default 0, or 1 with several samples."
+)
+@click.option(
+    "--top-p", type=float, help="Sample from the likeliest tokens up to this total probability. Default 1."
+)
+@click.option("--max-tokens", type=int, help="The longest reply, in tokens. By default the task decides.")
+@click.option(
+    "--grade/--no-grade",
+    default=None,
+    help="Whether to score the episodes. By default they are scored if there is a reward.",
+)
+@click.option(
+    "--max-ungraded",
+    type=float,
+    metavar="SHARE",
+    help="Fail if more than this share of the episodes cannot be graded. Default 0.1.",
+)
+@click.option(
+    "--out", type=Path, metavar="FILE", help="The file to write. By default the episodes are printed."
+)
+@click.option("--resume", is_flag=True, help="Continue the interrupted rollout into --out.")
 @json_flag
 @click.pass_obj
 def command(registry: Registry, /, out: Path | None, as_json: bool, **values: Any) -> None:

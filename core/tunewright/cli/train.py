@@ -12,21 +12,41 @@ from tunewright.operations.runs import train_adapter
 
 @click.command()
 @settings_flags
-@click.option("--method", metavar="NAME", help="sft (the default), grpo, dpo or a plugin's method.")
+@click.option(
+    "--method", metavar="NAME", help="The training method: sft (the default), grpo, dpo or one from a plugin."
+)
 @click.option("--out", type=Path, required=True, metavar="DIR", help="The run folder.")
-@click.option("--from", "start", metavar="ADAPTER", help="Go on from this adapter.")
-@click.option("--steps", type=int)
-@click.option("--epochs", type=float, help="Default 1.")
+@click.option(
+    "--from", "start", metavar="ADAPTER", help="Start from this adapter, with its model, task and data."
+)
+@click.option("--steps", type=int, help="The number of training steps, in place of --epochs.")
+@click.option("--epochs", type=float, help="The number of passes over the examples. Default 1.")
 @click.option("--limit", type=int, help="Train on a seeded sample of this many rows.")
-@click.option("--batch-size", type=int, help="Examples a step. Default 8.")
+@click.option("--batch-size", type=int, help="The number of examples in a step. Default 8.")
 @click.option("--group-size", type=int, help="GRPO: times that each example is played. Default 8.")
 @click.option("--lr", type=float, help="The peak learning rate.")
 @click.option("--rank", type=int, help="The LoRA rank. Default 16.")
 @click.option("--max-tokens", type=int, help="GRPO: the longest reply. SFT and DPO: the longest row.")
 @click.option("--temperature", type=float, help="GRPO: the sampling temperature. Default 1.")
-@click.option("--checkpoint-every", type=int, metavar="STEPS", help="By default every two minutes.")
-@click.option("--validate-every", type=int, metavar="STEPS", help="Validate, and keep the best checkpoint.")
-@click.option("--tracker", "trackers", multiple=True, metavar="NAME", help="trackio, wandb or tensorboard.")
+@click.option(
+    "--checkpoint-every",
+    type=int,
+    metavar="STEPS",
+    help="Save a checkpoint at this interval. By default one is saved every two minutes.",
+)
+@click.option(
+    "--validate-every",
+    type=int,
+    metavar="STEPS",
+    help="Validate at this interval, and keep the best checkpoint.",
+)
+@click.option(
+    "--tracker",
+    "trackers",
+    multiple=True,
+    metavar="NAME",
+    help="Also log the metrics to this tracker: trackio, wandb or tensorboard.",
+)
 @resume_flag
 @processes_flag
 @json_flag

@@ -8,15 +8,22 @@ from tunewright.adapters.adapter import Adapter
 from tunewright.base.arrays import Floats
 from tunewright.base.episodes import Finish
 
-Array = Any  # an array of the backend's own library
+Array = Any
+"""An array of the backend's own library, such as a torch tensor or an MLX array."""
 Metrics = dict[str, float]
+"""Numbers by name, such as a step's loss and reward."""
 
-TRAINABLE = "<trainable>"  # the name of the adapter in training
+TRAINABLE = "<trainable>"
+"""The name by which requests refer to the adapter that is being trained."""
 
 
 @dataclass(frozen=True)
 class Request:
-    """Sample a reply. Token n is drawn by inverse CDF with the nth `default_rng(seed).random()`."""
+    """A request to sample one reply to a prompt of token ids.
+
+    So that every backend samples alike, token n is drawn by inverse CDF with the nth value of
+    `numpy.random.default_rng(seed).random()`.
+    """
 
     prompt: Sequence[int]
     max_tokens: int
@@ -30,7 +37,10 @@ class Request:
 
 @dataclass(frozen=True)
 class Event:
-    """One sampled token, a stop token too. `logprob` is at the request's temperature (1 when greedy)."""
+    """One token that was sampled for a request. The stop token gives an event too.
+
+    `logprob` is taken at the request's temperature, or at 1 if the request is greedy.
+    """
 
     request: int
     token: int
@@ -41,7 +51,10 @@ class Event:
 
 @dataclass(frozen=True, eq=False)
 class Row:
-    """One token sequence. The arrays that a loss reads have one entry for each of `targets`."""
+    """One token sequence to train on or to score, with the positions whose tokens are predicted.
+
+    The arrays of log-probabilities that a loss reads have one entry for each of `targets`.
+    """
 
     tokens: Sequence[int]
     targets: Sequence[int]  # ascending positions in `tokens`, all above 0, whose tokens are predicted
@@ -51,22 +64,38 @@ class Row:
     reference_logprobs: Floats | None = None
 
 
-Group = Sequence[Row]  # rows that may share a prefix
+Group = Sequence[Row]
+"""Rows that may share a prefix, such as the episodes of one example."""
 
 
 class ArrayOps(Protocol):
-    """The few functions, beyond arithmetic and `.sum()`, that losses are written against."""
+    """The array functions that a loss may use besides arithmetic and `.sum()`, on any backend."""
 
-    def asarray(self, values: Floats, /) -> Array: ...
-    def exp(self, x: Array, /) -> Array: ...
-    def minimum(self, x: Array, y: Array, /) -> Array: ...
-    def clip(self, x: Array, low: float, high: float, /) -> Array: ...
-    def log_sigmoid(self, x: Array, /) -> Array: ...
-    def stop_gradient(self, x: Array, /) -> Array: ...
+    def asarray(self, values: Floats, /) -> Array:
+        """Convert a NumPy array to the backend's array type."""
+
+    def exp(self, x: Array, /) -> Array:
+        """Return the exponential of each element."""
+
+    def minimum(self, x: Array, y: Array, /) -> Array:
+        """Return the element-wise minimum of two arrays."""
+
+    def clip(self, x: Array, low: float, high: float, /) -> Array:
+        """Limit each element to the range from `low` to `high`."""
+
+    def log_sigmoid(self, x: Array, /) -> Array:
+        """Return the logarithm of the sigmoid of each element."""
+
+    def stop_gradient(self, x: Array, /) -> Array:
+        """Return the same values, with no gradient flowing back through them."""
 
 
 class Loss(Protocol):
-    """A sum over groups. Normalisers are in the rows' weights, so micro-batching changes nothing."""
+    """A training loss, computed from the log-probabilities of one group of rows at a time.
+
+    The step's loss is the sum over its groups. Put any normaliser into the rows' weights, so that splitting
+    the step into micro-batches does not change the gradient.
+    """
 
     @property
     def temperature(self) -> float:
@@ -77,12 +106,12 @@ class Loss(Protocol):
         """Whether the rows of one group may go to different micro-batches."""
 
     def __call__(self, ops: ArrayOps, group: Group, logprobs: Sequence[Array]) -> dict[str, Array]:
-        """Scalars that add up over groups. "loss" is the one to differentiate."""
+        """Return scalars that are summed over the groups. The one named "loss" is differentiated."""
 
 
 @dataclass(frozen=True)
 class Adam:
-    """AdamW with bias correction, after clipping the global gradient norm."""
+    """The settings of one AdamW step. The global gradient norm is clipped first."""
 
     lr: float
     betas: tuple[float, float] = (0.9, 0.999)
@@ -93,7 +122,10 @@ class Adam:
 
 @dataclass(frozen=True)
 class State:
-    """The trainable adapter and its Adam moments, under the same PEFT keys. No moments means a new start."""
+    """The adapter in training and its optimiser state. Without moments, the optimiser starts anew.
+
+    The moments have the same keys as the adapter's weights.
+    """
 
     adapter: Adapter
     first_moments: Mapping[str, Floats] = field(default_factory=dict)
@@ -103,22 +135,24 @@ class State:
 
 @runtime_checkable
 class Policy(Protocol):
-    """One base model and its named adapters, one of them trainable."""
+    """A loaded base model with named adapters, which samples tokens and trains one of the adapters."""
 
     shares_prefix: bool  # whether a group's common prefix is computed once
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
-        """(inputs, outputs) of each layer that LoRA can adapt, by its transformers module path."""
+        """Return (inputs, outputs) for each layer that LoRA can adapt, by its module path in transformers."""
 
     def add_adapter(self, name: str, adapter: Adapter) -> None:
         """Add or replace a frozen adapter."""
 
-    def submit(self, request: Request) -> int: ...
+    def submit(self, request: Request) -> int:
+        """Queue a sampling request, and return the id that its events will carry."""
 
     def step(self) -> list[Event]:
         """Advance the batch. Requests join and leave between steps; a step may yield no event."""
 
-    def cancel(self, request: int) -> None: ...
+    def cancel(self, request: int) -> None:
+        """Stop sampling for a request, if it is still running."""
 
     def logprobs(
         self, groups: Sequence[Group], adapter: str | None, temperature: float = 1.0
@@ -128,12 +162,14 @@ class Policy(Protocol):
     def forward_backward(self, groups: Sequence[Group], loss: Loss) -> Metrics:
         """Add to the trainable adapter's gradient, in one pass. Raises OutOfMemory if that does not fit."""
 
-    def zero_grad(self) -> None: ...
+    def zero_grad(self) -> None:
+        """Discard the accumulated gradient."""
 
     def optim_step(self, params: Adam) -> Metrics:
         """Apply and clear the gradient, and report `grad_norm`. A non-finite gradient is not applied."""
 
-    def get_state(self) -> State: ...
+    def get_state(self) -> State:
+        """Return the adapter in training and its optimiser state."""
 
     def set_state(self, state: State) -> None:
         """Make `state.adapter` the adapter named TRAINABLE."""

@@ -43,7 +43,10 @@ class Generation:
 
 
 class RequestTable:
-    """A policy's unfinished requests, oldest first. `adapters` holds the names that they may ask for."""
+    """The unfinished sampling requests of a policy, oldest first.
+
+    `adapters` holds the adapter names that a request may ask for.
+    """
 
     def __init__(self, adapters: Collection[str | None]) -> None:
         self.adapters = adapters
@@ -51,7 +54,7 @@ class RequestTable:
         self._ids = itertools.count()
 
     def check_adapter(self, name: str | None) -> None:
-        """Refuse a name that is neither an adapter's nor None, the base model's."""
+        """Raise an error for an unknown adapter name. None, which means the base model, is allowed."""
         if name is not None and name not in self.adapters:
             raise InputError(f"No adapter is called '{name}'. {suggest(name, filter(None, self.adapters))}")
 

@@ -8,36 +8,43 @@ from tunewright.base.errors import RunError
 
 T = TypeVar("T")
 
-RENDEZVOUS = "TUNEWRIGHT_RENDEZVOUS"  # the variable in which `--processes` says where the processes meet
+RENDEZVOUS = "TUNEWRIGHT_RENDEZVOUS"
+"""The environment variable through which `--processes` tells its processes where to meet."""
 
 
 class WorkerLost(RunError):
-    """Another process is gone. The exit code tells a launcher that this one is not the cause."""
+    """Raised when another process of the run has died. Its exit code shows that this one is not at fault."""
 
     exit_code = 75
 
 
 class World:
-    """This one stands alone. A backend that can connect processes overrides `rank`, `size` and `gather`."""
+    """The group of processes that share a run. This base class is a single process.
+
+    A backend that can connect several processes overrides `rank`, `size` and `gather`.
+    """
 
     rank = 0
     size = 1
 
     def gather(self, value: T) -> list[T]:
-        """Every process's value, in rank order, on every process."""
+        """Collect a value from every process, and return the list, in rank order, in each of them."""
         return [value]
 
     def broadcast(self, value: T) -> T:
-        """The first process's value, on every process."""
+        """Return the first process's value in every process."""
         return self.gather(value)[0]
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
-        """This process's part, which may be empty. Neighbours stay together, as they may share a prefix."""
+        """Return this process's part of `items`, which may be empty.
+
+        Each part is contiguous, since neighbouring items may share a prefix.
+        """
         start, end = (-(-len(items) * rank // self.size) for rank in (self.rank, self.rank + 1))
         return items[start:end]
 
     def join(self, share: Sequence[T]) -> list[T]:
-        """All processes' parts, put together again."""
+        """Concatenate the parts of all processes. This undoes `share`."""
         return [item for part in self.gather(share) for item in part]
 
 

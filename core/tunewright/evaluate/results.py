@@ -15,7 +15,10 @@ FORMAT_VERSION = 1
 
 
 def summarize_evaluation(name: str, task: Task, played: Mapping[str, Sequence[Episode]]) -> dict[str, Any]:
-    """`played` holds each model's episodes on the same examples, the base model first."""
+    """Compute each model's metrics and the paired comparisons, as eval.json holds them.
+
+    `played` holds each model's episodes on the same examples, with the base model first.
+    """
     everything = [episode for episodes in played.values() for episode in episodes]
     reported = any(e.score and task.metric in e.score.metrics for e in everything)
     metric = task.metric if reported else "reward"  # the user's own rewards need not report the task's metric

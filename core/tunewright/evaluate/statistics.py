@@ -15,6 +15,8 @@ PERMUTATIONS = 9999
 
 @dataclass(frozen=True)
 class PairedTest:
+    """The result of a paired test: the mean difference, its 95% interval, the p-value and the method."""
+
     delta: float
     ci95: tuple[float, float] | None  # None where one cluster leaves the spread unknown
     p_value: float

@@ -33,6 +33,7 @@ T = TypeVar("T")
 
 
 def default_backend() -> str:
+    """Return the backend to use when the user names none: mlx on Apple Silicon, otherwise torch."""
     apple_silicon = (platform.system(), platform.machine()) == ("Darwin", "arm64")
     return "mlx" if apple_silicon and importlib.util.find_spec("mlx_lm") else "torch"
 
@@ -48,6 +49,7 @@ class Context:
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
     def options(self, kind: str, name: str, values: Mapping[str, Any]) -> Options:
+        """Validate `values` as the options of a plugin, or raise InputError."""
         model = self.registry.get(kind, name).options_model()
         return parse_options(model, values, f"Options of the {kind} '{name}'", self.settings.folder)
 
@@ -56,19 +58,20 @@ class Context:
         return self.owned(self.registry.get(kind, name).load()(self.options(kind, name, values), self))
 
     def owned(self, made: T) -> T:
-        """`made`, whose `close` method, if it has one, is called when this context closes."""
+        """Return `made`, and call its `close` method, if it has one, when this context closes."""
         if callable(close := getattr(made, "close", None)):
             self.on_close(close)
         return made
 
     def shared(self, key: tuple[str, ...], make: Callable[[], T]) -> T:
-        """The object kept under `key`, made on first use."""
+        """Return the object cached under `key`, calling `make` on first use."""
         if key not in self._shared:
             self._shared[key] = make()
         kept: T = self._shared[key]
         return kept
 
     def backend(self, name: str | None = None) -> Backend:
+        """Return the named backend, by default the one that the user chose."""
         chosen = self.settings.backend or default_backend()
         name = name or chosen
         values = self.settings.section("backend") if name == chosen else {}
@@ -76,6 +79,7 @@ class Context:
         return backend
 
     def model_name(self) -> str:
+        """Return the base model's Hub id or folder. If the user named none, the backend picks one."""
         model = self.settings.model
         return self.settings.locate(model) if model else self.backend().default_model()
 
@@ -104,6 +108,7 @@ class Context:
         return self.shared(("model", name, str(id(source))), load)
 
     def unload_model(self, model: str) -> None:
+        """Release a loaded model, so that its memory can be reused."""
         self._shared = {key: kept for key, kept in self._shared.items() if key[:2] != ("model", model)}
         gc.collect()
 
@@ -141,7 +146,7 @@ class Context:
         return sandbox
 
     def reward(self, spec: str) -> Weighted:
-        """The reward NAME[@WEIGHT] or FILE.py:FUNCTION[@WEIGHT]."""
+        """Build the reward that NAME[@WEIGHT] or FILE.py:FUNCTION[@WEIGHT] describes."""
         name, weight = split_weight(spec)
         file, colon, function = name.rpartition(":")
         if colon and file.endswith(".py"):
@@ -150,7 +155,7 @@ class Context:
         return Weighted(name, reward, weight)
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:
-        """Run async work to its end, always on the same event loop, to which HTTP clients are bound."""
+        """Run a coroutine and return its result. All calls share one event loop, as HTTP clients need."""
         return _outside_running_loop(lambda: self._runner.run(work))
 
     def on_close(self, close: Callable[[], Any]) -> None:
@@ -158,6 +163,7 @@ class Context:
         self._closers.append(close)
 
     def close(self) -> None:
+        """Close everything that this context has built, newest first."""
         while self._closers:
             try:
                 if inspect.iscoroutine(result := self._closers.pop()()):

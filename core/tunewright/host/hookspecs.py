@@ -9,6 +9,7 @@ from tunewright.host.plugin import Plugin
 
 hookspec = pluggy.HookspecMarker("tunewright")
 hookimpl = pluggy.HookimplMarker("tunewright")
+"""The decorator that marks a plugin's `register_...` functions."""
 
 
 class Hooks(Protocol):

@@ -39,6 +39,7 @@ class Job:
 
     @cached_property
     def rewards(self) -> RewardMix:
+        """The weighted mix of the user's rewards or, if there are none, of the task's own."""
         parts = [
             self.context.reward(reward)
             if isinstance(reward, str)
@@ -54,7 +55,7 @@ class Job:
         return RewardMix(parts)
 
     def prepare(self) -> None:
-        """Check what playing and grading need. Call it before any weights load."""
+        """Check that the rewards and whatever the task needs are ready. Call it before loading weights."""
         if not self._prepared:
             _ = self.rewards
             self.context.wait(self.task.prepare())
@@ -75,7 +76,10 @@ class Job:
     def play(
         self, player: Player, examples: Sequence[Example], seed: int, size: int = 1, **how: Any
     ) -> list[list[Episode]]:
-        """A graded group of `size` episodes for each example. Keywords are those of `play_groups`."""
+        """Play each example `size` times, and return the graded episodes as one group for each example.
+
+        Keywords such as `concurrency` and `keep_tokens` are passed on to `play_groups`.
+        """
         return self.context.wait(play_groups(player, self.rewards, examples, seed, size, **how))
 
     def resolved_settings(self) -> dict[str, Any]:

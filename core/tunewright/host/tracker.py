@@ -13,19 +13,21 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TrackedRun:
+    """What a tracker is told about a run: its id, its folder and its settings."""
+
     id: str  # the same when the run is resumed
     folder: Path
     config: Mapping[str, Any]
 
 
 class Tracker(Protocol):
-    """If it has a `close` method, that is called when the run ends."""
+    """Sends training metrics to an experiment tracker. A `close` method, if any, is called at the end."""
 
     def start(self, run: TrackedRun) -> None:
         """Called before the first stage. An error here stops the run."""
 
     def log(self, stage: str, step: int, metrics: Mapping[str, float]) -> None:
-        """Steps count from 1 in each stage. A resumed run may repeat the last few."""
+        """Record a step's metrics. Steps count from 1 in each stage; a resumed run may repeat a few."""
 
 
 class Trackers:

@@ -16,7 +16,10 @@ from tunewright.rollout.stage import Rollout, RolloutOptions, unfinished_journal
 def roll_out(
     out: str | Path, *, resume: bool = False, registry: Registry | None = None, **values: Any
 ) -> dict[str, Any]:
-    """Write episodes to `out` and return their counts. Keywords are fields of `Settings` and the stage."""
+    """Let a model play a task, write the episodes to `out` as JSONL, and return a summary.
+
+    Keywords are the fields of `Settings` and the options of the stage `rollout`.
+    """
     source = None if values.get("adapter") in (None, "base") else str(values["adapter"])
     settings, options = parse_keywords(values, RolloutOptions, "rollout", registry, source)
     check_new(out := Path(out))

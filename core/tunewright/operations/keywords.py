@@ -72,7 +72,7 @@ def judge_settings(values: Mapping[str, Any], own: type[OptionsT], where: str) -
 def inherit_settings(
     given: Mapping[str, Any], adapter_source: str | Path, *, keep_prompt: bool = True
 ) -> dict[str, Any]:
-    """`given`, completed with the base model, task and options that an adapter was trained with."""
+    """Complete the `given` settings with the base model, task and options of an adapter's training."""
     adapter = load_adapter(adapter_source)
     inherited: dict[str, Any] = {"model": adapter.base_model}
     recorded = adapter.record.get("settings", {})

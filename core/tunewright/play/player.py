@@ -13,6 +13,8 @@ from tunewright.play.task import Task
 
 @dataclass(frozen=True)
 class Player:
+    """Plays a task's examples with one model, adapter, system prompt and way of sampling."""
+
     task: Task
     model: ChatModel
     sampling: Sampling
@@ -20,7 +22,10 @@ class Player:
     system_prompt: str | None = None
 
     async def play(self, example: Example, seed: int, sample: int = 0) -> Episode:
-        """The episode depends on the seed, the example and `sample`, and not on what else is playing."""
+        """Play one example and return the episode, not yet graded.
+
+        The result depends on the seed, the example and `sample`, and not on what else is being played.
+        """
         episode = Episode(example, with_system_prompt(example.messages, self.system_prompt), sample)
         chat = Chat(episode, self.model, self.sampling, derive_seed(seed, example.id, sample), self.adapter)
         try:
@@ -30,4 +35,5 @@ class Player:
         return episode
 
     async def play_group(self, example: Example, seed: int, size: int) -> list[Episode]:
+        """Play one example `size` times, concurrently."""
         return await map_bounded(lambda sample: self.play(example, seed, sample), range(size), size)

@@ -16,6 +16,8 @@ from tunewright.base.errors import InputError, RunError, TunewrightError, Ungrad
 
 
 class Reward(Protocol):
+    """Scores episodes. It sees all episodes of one example at once, so it can also rank them."""
+
     async def __call__(self, group: Sequence[Episode]) -> Sequence[Score]:
         """One score for each episode of one example, in order."""
 
@@ -114,6 +116,8 @@ def split_weight(spec: str) -> tuple[str, float]:
 
 @dataclass(frozen=True)
 class Weighted:
+    """A reward with its name and its weight in a mix."""
+
     name: str
     reward: Reward
     weight: float = 1.0
@@ -121,7 +125,7 @@ class Weighted:
 
 @dataclass(frozen=True)
 class RewardMix:
-    """A weighted sum. An episode that any part leaves ungraded is ungraded."""
+    """A weighted sum of rewards. If any of them fails on an episode, the episode is ungraded."""
 
     parts: Sequence[Weighted]
 

@@ -9,6 +9,8 @@ Ending = Literal["exited", "timeout", "memory", "processes", "output"]
 
 @dataclass(frozen=True)
 class Program:
+    """Source code to run in a sandbox, with its language and its standard input."""
+
     language: str  # the built-in sandboxes know "python", "javascript" and "julia"
     source: str
     stdin: str = ""
@@ -16,7 +18,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Limits:
-    """For the program and all that it starts, together."""
+    """The resources that a sandboxed program may use, counted together with all that it starts."""
 
     seconds: float = 10.0  # of CPU time, so that a busy machine fails no program
     memory_mb: int = 1024
@@ -25,15 +27,16 @@ class Limits:
 
     @property
     def wall_seconds(self) -> float:
-        """When a program that waits, and so uses no CPU time, is stopped."""
+        """The wall-clock time after which a program is stopped even if it uses no CPU time."""
         return 3 * self.seconds + 1
 
 
 @dataclass(frozen=True)
 class ProgramResult:
-    """`status` is "exited", or the limit at which the sandbox stopped the program.
+    """The outcome of running a program in a sandbox.
 
-    A program that is refused memory or a process may also fail by itself, and has then "exited".
+    `status` is "exited", or names the limit at which the sandbox stopped the program. A program that is
+    refused memory or a process may also fail by itself, and its status is then "exited".
     """
 
     status: Ending
@@ -44,14 +47,17 @@ class ProgramResult:
 
     @property
     def ok(self) -> bool:
+        """Whether the program ended by itself with the exit code 0."""
         return self.status == "exited" and self.exit_code == 0
 
 
 class Sandbox(Protocol):
-    async def run(self, program: Program, limits: Limits) -> ProgramResult:
-        """Whatever the program does gives a result, and none of its processes outlives the call.
+    """Runs untrusted programs in isolation and within limits."""
 
-        Raises Ungraded when the sandbox itself fails or lacks the language.
+    async def run(self, program: Program, limits: Limits) -> ProgramResult:
+        """Run a program and return its result, whatever it does. None of its processes outlives the call.
+
+        Raises Ungraded when the sandbox itself fails or does not have the language.
         """
 
 

@@ -10,7 +10,10 @@ from tunewright.play.rewards import Reward
 
 
 class Task(ABC):
-    """Only `examples` is required. A task never sees tokens."""
+    """The base class of tasks. A task defines examples, how one is played, and how it is graded.
+
+    Only `examples` is required. A task works with messages and never sees tokens.
+    """
 
     metric: str = "reward"  # the headline: "reward", or a metric that the rewards report
     uses_judge: bool = False  # whether its own rewards ask the judge; if not, --judge takes their place
@@ -19,14 +22,17 @@ class Task(ABC):
 
     @abstractmethod
     def examples(self, split: Split) -> Sequence[Example]:
-        """The same examples, with unique ids, on every call. No two splits share a problem."""
+        """Return the examples of a split.
+
+        They must be the same on every call and have unique ids, and no two splits may share a problem.
+        """
 
     async def play(self, example: Example, chat: Chat) -> None:
         """Play one episode. `chat` already holds the example's messages."""
         await chat.reply()
 
     def ask(self, text: str) -> Example:
-        """Text that a person typed for `generate`, posed as the task poses its own examples."""
+        """Turn the text that a person typed for `generate` into an example in the task's usual form."""
         return Example("typed", [{"role": "user", "content": text}])
 
     def rewrite_request(self, messages: Sequence[Message]) -> Sequence[Message] | None:
@@ -41,14 +47,14 @@ class Task(ABC):
         return ()
 
     def demonstration(self, example: Example) -> Demonstration | None:
-        """What SFT should imitate. By default, a text target is the reply."""
+        """Return the conversation that SFT should imitate. By default, a text target is the reply."""
         if not isinstance(example.target, str):
             return None
         reply = {"role": "assistant", "content": example.target}
         return Demonstration([*example.messages, reply], example.tools)
 
     def preference(self, example: Example) -> Preference | None:
-        """What DPO should learn from."""
+        """Return the chosen and rejected replies that DPO should learn from, if the example has them."""
         return None
 
     def counterexamples(self, split: Split) -> Sequence[Example]:
@@ -66,7 +72,7 @@ class Task(ABC):
         return None
 
     def baselines(self, examples: Sequence[Example]) -> Mapping[str, Sequence[float]]:
-        """What trivial rules score on the headline metric, example by example."""
+        """Return, for each trivial rule, its score on the headline metric for every example."""
         return {}
 
     def summarize(self, episodes: Sequence[Episode]) -> Mapping[str, float]:

@@ -45,8 +45,12 @@ class StageSpec(BaseModel):
 
 
 class Recipe(Settings):
+    """Settings together with a list of stages to run in order, as a TOML recipe holds them."""
+
     format_version: Literal[1] = 1
+    """The version of the recipe format."""
     stages: list[StageSpec] = Field(min_length=1)
+    """The stages, each with its kind, its name and its options."""
 
     @model_validator(mode="after")
     def _distinct_names(self) -> Self:
@@ -60,7 +64,10 @@ class Recipe(Settings):
 def load_recipe(
     source: str | Path, overrides: Mapping[str, Any] | None = None, registry: Registry | None = None
 ) -> Recipe:
-    """Read a TOML file, a built-in recipe or a run folder's. An override is KEY, STAGE.KEY or options.KEY."""
+    """Read a recipe from a TOML file, from a run folder, or by the name of a built-in one.
+
+    A key of `overrides` is a setting, STAGE.KEY or options.KEY, as for `run --set`.
+    """
     path = Path(source).expanduser()
     if record := read_record(path):
         values, folder = record["config"], Path(record.get("relative_to", "."))

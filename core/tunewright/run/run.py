@@ -16,6 +16,8 @@ from tunewright.run.record import RunRecord
 
 @dataclass(frozen=True)
 class StageResult:
+    """What a stage returns: its status, and any adapter or system prompt that it made."""
+
     status: Literal["done", "no_signal"] = "done"
     adapter: Path | None = None  # inside the run folder
     system_prompt: str | None = None  # a prompt for the later stages; "" where the original stays
@@ -23,27 +25,31 @@ class StageResult:
 
 
 class Stage(Protocol):
-    """A stage that yields an adapter also sets `makes_adapter = True`.
+    """One step of a recipe, such as training or evaluation.
 
-    One that reads adapters lists them in `adapter_sources`, so that no run goes on with changed ones.
-    One that divides its work among `run.world` sets `shares_work = True`; others run in the first process.
+    A stage that makes an adapter sets `makes_adapter = True`. One that reads adapters lists them in
+    `adapter_sources`, so that a run is not resumed after they have changed. One that divides its work among
+    the processes of `run.world` sets `shares_work = True`; any other runs in the first process alone.
     """
 
     def check(self, run: "Run", name: str) -> None:
         """Refuse bad input. Every stage is checked before the first one runs or any weights load."""
 
     def run(self, run: "Run", name: str) -> StageResult:
-        """A resumed run calls this again for an unfinished stage, whose folder is as it was left."""
+        """Do the work. On resuming, an unfinished stage runs again and finds its folder as it left it."""
 
 
 @dataclass(frozen=True)
 class RunResult:
+    """A finished run: its folder, the contents of run.json and, if it evaluated, those of eval.json."""
+
     folder: Path
     record: RunRecord
     evaluation: dict[str, Any] | None  # eval.json
 
     @property
     def adapter(self) -> Path | None:
+        """The folder of the run's final adapter, or None if it trained none."""
         return self.folder / "adapter" if (self.folder / "adapter").is_dir() else None
 
 
@@ -59,6 +65,7 @@ class Run:
     world: World = field(default_factory=World)
 
     def stage_folder(self, name: str) -> Path:
+        """Return the folder for a stage's own files."""
         return self.folder / "stages" / name
 
     def planned_adapters(self, before: str | None = None) -> list[str]:
@@ -72,11 +79,14 @@ class Run:
         return {s["name"]: self.folder / s["adapter"] for s in self.record["stages"] if s.get("adapter")}
 
     def status(self, name: str) -> str:
-        """How far that stage has come, as run.json has it."""
+        """Return a stage's status, such as "pending" or "done"."""
         return str(next(entry["status"] for entry in self.record["stages"] if entry["name"] == name))
 
     def find_adapter(self, name: str | None) -> str | None:
-        """Where the adapter of a stage or a source is: by default the newest. None is the base model."""
+        """Return the location of an adapter, given the name of a stage, a folder or a Hub id.
+
+        Without a name, it is the run's newest adapter. The result None means the base model.
+        """
         adapters = self.adapters()
         name = name or next(reversed(adapters), "base")
         if name in self.planned_adapters() and name not in adapters:
@@ -100,4 +110,5 @@ class Run:
         return {s: load_adapter(s).digest() for s in sources} if self.job.context.backend().local else {}
 
     def save(self) -> None:
+        """Write the record to run.json."""
         write_json(self.folder / "run.json", self.record)

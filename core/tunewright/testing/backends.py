@@ -303,10 +303,11 @@ BACKEND_CHECKS: tuple[Callable[[Policy], None], ...] = (
     a_non_finite_gradient_is_not_applied,
     resuming_equals_an_unbroken_run,
 )
+"""The checks of `check_backend`, one by one. Each takes a policy and raises AssertionError on a fault."""
 
 
 def check_backend(backend: Backend, model: str) -> None:
-    """Run all of BACKEND_CHECKS on `model`."""
+    """Raise AssertionError unless the backend passes all of `BACKEND_CHECKS` with `model`."""
     policy = backend.load(model)
     assert isinstance(policy, Policy), "`load` must return a Policy."
     for check in BACKEND_CHECKS:

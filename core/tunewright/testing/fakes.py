@@ -20,16 +20,21 @@ class ScriptedModel:
         self.requests: list[ChatRequest] = []
 
     def add_adapter(self, name: str, source: str) -> None:
+        """Note the adapter in `adapters`, without loading it."""
         self.adapters[name] = source
 
     async def complete(self, request: ChatRequest) -> Completion:
+        """Note the request in `requests`, and answer it with the script."""
         self.requests.append(request)
         said = self.script(request)
         return Completion({"role": "assistant", "content": said} if isinstance(said, str) else said, "stop")
 
 
 class EchoTask(Task):
-    """Repeat the prompt's last letter. The reward also pays for any letters, so a random model can climb."""
+    """A toy task for tests, in which the model must repeat the prompt's last letter.
+
+    Its reward also pays a little for any letters, so that a random model gets a learning signal.
+    """
 
     metric = "accuracy"
     max_tokens = 4
@@ -49,7 +54,7 @@ class EchoTask(Task):
 
 
 def echo_registry() -> Registry:
-    """The installed plugins, and the task `echo`."""
+    """Return a registry with the installed plugins and `EchoTask`, under the name `echo`."""
     registry = Registry.discover()
     registry.add("task", Plugin("echo", lambda options, context: EchoTask()))
     return registry

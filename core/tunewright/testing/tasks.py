@@ -44,7 +44,7 @@ def check_task(name: str, *, registry: Registry | None = None, **settings: Any) 
 def play_task(
     name: str, script: Script, *, limit: int = 1, registry: Registry | None = None, **settings: Any
 ) -> list[Episode]:
-    """Graded episodes of `limit` test examples, in which the model says `script(request)`."""
+    """Play `limit` test examples with a model that says `script(request)`, and return the graded episodes."""
     with open_context({"task": name, **settings}, "The settings", registry) as context:
         job = Job(context)
         job.prepare()

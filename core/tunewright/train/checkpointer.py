@@ -18,6 +18,8 @@ CHECKPOINT_SECONDS = 120
 
 
 class Checkpointer:
+    """Saves a training stage's checkpoints when they are due, and restores the newest one on resuming."""
+
     def __init__(self, training: Training) -> None:
         self.training = training
         self.saved_step, self.saved_at = 0, time.monotonic()
@@ -39,7 +41,7 @@ class Checkpointer:
         return checkpoint.state
 
     def is_due(self) -> bool:
-        """Whether to save after the step just logged. All processes ask, and get one answer."""
+        """Whether a checkpoint is due after the latest step. Every process must call this, and all agree."""
         training, every = self.training, self.training.options.checkpoint_every
         if len(training.history) == training.steps:
             return True
@@ -48,6 +50,7 @@ class Checkpointer:
         return any(training.world.gather(time.monotonic() - self.saved_at > CHECKPOINT_SECONDS))
 
     def save(self, get_state: Callable[[], State]) -> None:
+        """Save a checkpoint of the latest step, unless there is one, and delete those no longer needed."""
         training, checkpoints = self.training, self.training.checkpoints
         step = len(training.history)
         if step == self.saved_step:

@@ -20,6 +20,7 @@ class PreferenceLoss:
     splits_groups: bool = False
 
     def __call__(self, ops: ArrayOps, group: Group, logprobs: Sequence[Array]) -> dict[str, Array]:
+        """Return the loss and the metrics of one pair."""
         margin: Array = 0.0
         for row, new in zip(group, logprobs, strict=True):
             assert row.reference_logprobs is not None

@@ -86,6 +86,7 @@ class PolicyGradient:
     splits_groups: bool = True
 
     def __call__(self, ops: ArrayOps, group: Group, logprobs: Sequence[Array]) -> dict[str, Array]:
+        """Return the loss of one group, and its KL term if `beta` is not zero."""
         loss: Array = 0.0
         kl: Array = 0.0
         for row, new in zip(group, logprobs, strict=True):

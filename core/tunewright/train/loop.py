@@ -108,7 +108,7 @@ class Loop:
 
 
 def check_finite(metrics: Metrics, step: int) -> Metrics:
-    """Stop the run unless all of the metrics of that step, counted from 0, are finite."""
+    """Return the metrics of a step (counted from 0), or stop the run if any of them is not finite."""
     for name, value in metrics.items():
         if not math.isfinite(value):
             raise Diverged(

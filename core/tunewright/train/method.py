@@ -19,7 +19,10 @@ REFERENCE = "<reference>"
 
 @dataclass(frozen=True)
 class Batch:
-    """What one step learns from. The rows' weights hold the normaliser of the whole step."""
+    """The rows and the loss of one training step.
+
+    The rows' weights must include the normaliser of the whole step, such as one over its number of tokens.
+    """
 
     groups: Sequence[Group]  # empty when there is nothing to learn from
     loss: Loss
@@ -28,9 +31,11 @@ class Batch:
 
 
 class Method(Generic[OptionsT]):
-    """A way to learn. The loop around it does micro-batches, the optimiser, checkpoints and logging.
+    """The base class of training methods. A method says which rows a step trains on, and with which loss.
 
-    It writes `prepare` if its rows are known beforehand, and `batch` and `validate` if it samples them.
+    Override `prepare` if the rows are known before training, as in SFT and DPO. Override `batch` and
+    `validate` if they are sampled, as in GRPO. The training loop takes care of micro-batches, the optimiser,
+    checkpoints and logging.
     """
 
     def __init__(self, training: Training, model: LocalModel) -> None:
@@ -39,7 +44,7 @@ class Method(Generic[OptionsT]):
         self.model = model
 
     def prepare(self, rows: Sequence[Sequence[Row]]) -> Batch:
-        """Weigh the rows of some examples, and choose their loss."""
+        """Build a batch from the rows of some examples: set the rows' weights and choose the loss."""
         raise NotImplementedError(f"{type(self).__name__} needs a `prepare` method")
 
     def batch(self, step: int) -> Batch:
@@ -47,7 +52,7 @@ class Method(Generic[OptionsT]):
         return self.prepare([self.training.rows[example.id] for example in self.training.batch(step)])
 
     def validate(self) -> Metrics:
-        """At least `reward` or `loss`, on the validation examples."""
+        """Return metrics on the validation examples. They must include `reward` or `loss`."""
         batch, world = self.prepare(list(self.training.validation_rows.values())), self.training.world
         return loss_metrics(self.model.policy, world, batch.groups, batch.loss, self.options.token_budget)
 
@@ -63,7 +68,7 @@ class Method(Generic[OptionsT]):
     def with_logprobs(
         self, groups: Sequence[Group], field: str, adapter: str | None, temperature: float = 1.0
     ) -> list[Group]:
-        """The groups, with those log-probabilities in that field of each row."""
+        """Return the groups with each row's log-probabilities under `adapter` stored in the named field."""
         values: Iterator[Any] = iter(self.logprobs(groups, adapter, temperature))
         return [[replace(row, **{field: next(values)}) for row in group] for group in groups]
 

@@ -21,7 +21,7 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
 def micro_batches(
     groups: Sequence[Group], budget: int, *, shares_prefix: bool, splits_groups: bool = True
 ) -> Iterator[list[Group]]:
-    """Groups or parts of them, in order, of at most `budget` computed tokens where that is possible."""
+    """Split groups, in order, into micro-batches of at most `budget` computed tokens where possible."""
     batch: list[list[Row]] = []
     used = 0
     for group in groups:

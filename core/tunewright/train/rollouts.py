@@ -21,7 +21,7 @@ REMEDY = "Fix that, or allow more with -o train.max_ungraded."
 
 
 class Rollouts:
-    """The episodes of each step, whoever trains on them."""
+    """Plays and grades the episodes of each RL step, for the local loop or for a `StageRunner`."""
 
     def __init__(self, training: Training, options: GrpoOptions) -> None:
         self.training = training
@@ -29,7 +29,7 @@ class Rollouts:
         self.sampling = Sampling(options.max_tokens or training.job.task.max_tokens, options.temperature)
 
     def play(self, step: int, model: ChatModel, adapter: str | None) -> list[list[Episode]]:
-        """This process's share of the step's groups, graded."""
+        """Play and grade this process's share of the step's groups."""
         training, task = self.training, self.training.job.task
         player = Player(task, model, self.sampling, adapter, training.system_prompt)
         examples = training.world.share(
@@ -39,7 +39,7 @@ class Rollouts:
         return training.job.play(player, examples, seed, self.options.group_size, keep_tokens=True)
 
     def review(self, step: int, played: Sequence[Sequence[Episode]]) -> Metrics:
-        """The metrics of all processes' groups. Stops the run if too many episodes are ungraded."""
+        """Return the metrics of all processes' groups, or stop the run if too many episodes are ungraded."""
         episodes, history = [episode for group in played for episode in group], self.training.history
         graded = [episode for episode in episodes if episode.value is not None]
         if graded and not any(map(sampled_tokens, graded)):

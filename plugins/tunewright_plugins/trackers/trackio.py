@@ -16,6 +16,7 @@ class TrackioOptions(Options):
     """Where Trackio keeps the metrics."""
 
     project: str = "tunewright"
+    """The Trackio project that the run is logged under."""
     space_id: str | None = None
     """A Hugging Face Space to log to. Without one, the metrics stay on this machine."""
     public: bool = False

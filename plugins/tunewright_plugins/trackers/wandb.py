@@ -9,6 +9,7 @@ from tunewright import Context, Options, TrackedRun
 
 class WandbOptions(Options):
     project: str = "tunewright"
+    """The Weights & Biases project that the run is logged under."""
     entity: str | None = None
     """The team or user. By default your own."""
     mode: Literal["online", "offline"] | None = None

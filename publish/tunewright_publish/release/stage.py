@@ -21,8 +21,9 @@ class PublishOptions(Options):
     repo: str = Field(min_length=1)
     """USER/NAME on the Hub, or a path for the `folder` publisher."""
     publisher: str = "hub"
+    """The publisher that sends the files: `hub`, `folder` or one from a plugin."""
     public: bool = False
-    """Let anyone see it."""
+    """Make the repository public."""
     dry_run: bool = False
     """Build and check the files, and send nothing."""
     allow_unproven: bool = False
@@ -32,7 +33,7 @@ class PublishOptions(Options):
     base_model: str | None = None
     """The Hub id of a base model that was used from a folder."""
     license: str | None = None
-    """By default the base model's."""
+    """The licence that the model card names. By default the base model's."""
 
 
 class PublishStage:

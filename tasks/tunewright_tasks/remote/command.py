@@ -10,11 +10,28 @@ from tunewright import Context, InputError, Job, Registry, Settings, judge_flags
 
 @click.command()
 @click.argument("task")
-@click.option("--host", default="127.0.0.1", show_default=True, help="The server has no login.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks one.")
-@click.option("--sessions", type=click.IntRange(1), default=64, show_default=True, help="Episodes at once.")
-@click.option("--data", metavar="FILE", help="Your own rows.")
-@click.option("--seed", type=int, default=0, help="Picks a generated task's examples.")
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    show_default=True,
+    help="The address to listen on. The server has no login.",
+)
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    show_default=True,
+    help="The port to listen on. 0 picks a free one.",
+)
+@click.option(
+    "--sessions",
+    type=click.IntRange(1),
+    default=64,
+    show_default=True,
+    help="The most episodes that are played at once.",
+)
+@click.option("--data", metavar="FILE", help="A data file, a folder of them or a Hub dataset.")
+@click.option("--seed", type=int, default=0, help="The seed from which a generated task makes its examples.")
 @judge_flags
 @options_flag
 @click.pass_obj

@@ -29,7 +29,9 @@ class OpenEnvOptions(ServerOptions):
     train_seeds: PositiveInt = 1000
     """Training examples. An example is a seed for `reset`, and no two splits share one."""
     validation_seeds: PositiveInt = 100
+    """The number of validation examples."""
     test_seeds: PositiveInt = 100
+    """The number of test examples."""
     reset: dict[str, Any] = {}
     """Further arguments of every `reset`."""
     slices: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
@@ -43,6 +45,7 @@ class OpenEnvOptions(ServerOptions):
     observation_fields: list[str] = []
     """Show the model only these fields. By default all but the metadata."""
     max_turns: PositiveInt = 20
+    """The most replies in one episode."""
     reward: Literal["sum", "last"] = "sum"
     """An episode earns the sum of its steps' rewards, or the last one."""
     invalid_action: float = -0.1
@@ -65,7 +68,7 @@ class HarborOptions(ServerOptions):
     harness: str = "opencode"
     """The agent that drives the model."""
     sandbox: str = "e2b"
-    """Where the server runs it."""
+    """The sandbox in which the server runs the agent."""
     reward_key: str = ""
     """Which reward counts, for tasks that have several."""
     solved_at: float = 1.0
@@ -75,7 +78,7 @@ class HarborOptions(ServerOptions):
     agent_timeout: NonNegativeFloat = 0
     """Seconds for the agent. 0 leaves each task its own limit."""
     top_k: PositiveInt | None = None
-    """Temperature and top-p are the evaluation's own."""
+    """Sample from this many of the likeliest tokens. Temperature and top-p come from the evaluation."""
     llm_url: str | None = None
     """The model's address as the Harbor server reaches it. By default backend.url."""
     sessions: PositiveInt = 4

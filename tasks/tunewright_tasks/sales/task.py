@@ -28,13 +28,17 @@ class SalesOptions(Options):
     levels: list[Annotated[int, Field(ge=1, le=4)]] = Field(default=[1, 2, 3, 4], min_length=1)
     """The levels to draw prospects from, in equal shares."""
     train_prospects: Count = 2000
+    """The number of prospects to generate for training."""
     validation_prospects: Count = 100
+    """The number of prospects to generate for validation."""
     test_prospects: Count = 100
+    """The number of prospects to generate for the test."""
     curriculum: bool = True
     """GRPO adds the next level whenever recent success reaches `promote_at`."""
     first_level: int = Field(default=1, ge=1, le=4)
     """The curriculum starts with the levels up to this one."""
     promote_at: float = Field(default=0.5, ge=0, le=1)
+    """The success rate at which the curriculum adds the next level."""
     window: PositiveInt = 1
     """The steps over which recent success is averaged."""
 

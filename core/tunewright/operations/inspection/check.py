@@ -61,7 +61,10 @@ def check_data(
     registry: Registry | None = None,
     **values: Any,
 ) -> dict[str, Any]:
-    """What `data check --json` prints. Keywords are fields of `Settings`; `model` adds token lengths."""
+    """Look for faults in a data file, and return the findings that `data check --json` prints.
+
+    Keywords are the fields of `Settings`. With `model`, token lengths are reported too.
+    """
     with opened(source, values, registry) as (job, file):
         other = open_file(job, against) if against else None
         found = examine(file, MOST_TOKENIZED if job.settings.model else 0)

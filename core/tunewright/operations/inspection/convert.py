@@ -14,7 +14,7 @@ from tunewright.operations.inspection.opening import opened
 def convert_data(
     source: str | Path, *, registry: Registry | None = None, **values: Any
 ) -> Iterator[dict[str, Any]]:
-    """Each row with OpenAI-style `messages`. Keywords are fields of `Settings`."""
+    """Convert a data file to rows with OpenAI-style `messages`. Keywords are the fields of `Settings`."""
     with opened(source, values, registry) as (job, file):
         for example in file.read(job.settings.skip_bad_rows):
             yield _chat_row(job, example, file.format == "preference")

@@ -24,7 +24,10 @@ MOST_TEST_ROWS = 500
 def draft_recipe(
     source: str | Path, *, folder: str | Path = ".", registry: Registry | None = None, **values: Any
 ) -> str:
-    """The text of a recipe that is to be saved in `folder`. Keywords are fields of `Settings`."""
+    """Return the text of a recipe that fits a data file and this machine.
+
+    Its paths are relative to `folder`, where it is to be saved. Keywords are the fields of `Settings`.
+    """
     with opened(source, values, registry) as (job, file):
         found = examine(file)
         if found.problems and not job.settings.skip_bad_rows:
