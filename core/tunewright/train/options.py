@@ -1,6 +1,7 @@
 """The settings of a training stage."""
 
-from typing import ClassVar, Literal, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -16,7 +17,7 @@ class TrainOptions(Options):
     """`base`, an earlier stage or an adapter. By default the last stage that trained, else the base."""
     steps: PositiveInt | None = None
     epochs: PositiveFloat | None = None
-    """Passes over the examples. One, unless `steps` is given."""
+    """Passes over the examples. Without `steps`, SFT fits them to the data, and other methods make one."""
     limit: PositiveInt | None = None
     """Train on a seeded sample of this many examples."""
     batch_size: PositiveInt = 8
@@ -55,6 +56,19 @@ class SftOptions(TrainOptions):
     """An earlier `rank` or `rollout` stage, whose best episodes take the place of the task's answers."""
     min_score: float = 0.7
     """With `episodes`: the least score of an episode that is imitated."""
+    from_data: list[Literal["epochs", "batch_size", "rank"]] | None = None
+    """The options that are chosen to fit the training rows. By default, those of the three not given."""
+
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {"from_data": []}
+
+    @model_validator(mode="after")
+    def _leave_the_rest_to_the_data(self) -> Self:
+        if self.from_data is None:
+            given = {name for name in self.model_fields_set if getattr(self, name) is not None}
+            keys = ("epochs", "batch_size", "rank")
+            # A number of steps was chosen with the plain batch size and rank in mind.
+            self.from_data = [] if self.steps else [key for key in keys if key not in given]
+        return self
 
     @model_validator(mode="after")
     def _score_needs_episodes(self) -> Self:

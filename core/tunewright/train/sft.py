@@ -1,17 +1,21 @@
 """Supervised fine-tuning on assistant turns and their end-of-turn tokens."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tunewright.base.episodes import Split
+from tunewright.base.episodes import Example, Split
 from tunewright.base.seeds import seeded_sample
 from tunewright.compute.policy import Array, ArrayOps, Group, Row
 from tunewright.run.episodes import EPISODES, best_episodes, episodes_file
 from tunewright.run.run import Run
+from tunewright.train.defaults import fitting_options
 from tunewright.train.encoding import Encoder, weighted_rows
 from tunewright.train.method import Batch, Method
 from tunewright.train.options import SftOptions
 from tunewright.train.stage import Gathered, TrainStage
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,15 @@ class SftStage(TrainStage[SftOptions]):
         if self.options.episodes is not None:
             episodes_file(run, name, self.options.episodes)
         super().check(run, name)
+
+    def fit_options(self, examples: Sequence[Example]) -> SftOptions:
+        options = self.options
+        fitting = fitting_options(examples, options.epochs)
+        chosen = {key: fitting[key] for key in options.from_data or ()}
+        if chosen:
+            said = ", ".join(f"{key} {value:g}" for key, value in chosen.items())
+            log.info(f"Chosen to fit the training rows: {said}.")
+        return options.model_copy(update=chosen)
 
     def gather(self, run: Run, split: Split = "train") -> Gathered:
         options = self.options

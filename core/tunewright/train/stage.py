@@ -63,6 +63,10 @@ class TrainStage(Generic[OptionsT]):
         """Whether what the length limit left of an example's rows still teaches something."""
         return bool(rows)
 
+    def fit_options(self, examples: Sequence[Example]) -> OptionsT:
+        """The options to train with, once the training examples are known."""
+        return self.options
+
     def encode(self, demonstration: Demonstration) -> list[Row]:
         """A demonstration as token rows, under the run's system prompt."""
         return weighted_rows(self.context.template(), demonstration, self.context.settings.system_prompt)
@@ -99,7 +103,7 @@ class TrainStage(Generic[OptionsT]):
     def run(self, run: Run, name: str) -> StageResult:
         examples, rows = self.gather(run)
         start, prompt = self._start(run.find_adapter(self.options.start)), run.system_prompt()
-        training = Training(name, self.name, self.options, run, examples, rows, start, prompt)
+        training = Training(name, self.name, self.fit_options(examples), run, examples, rows, start, prompt)
         if self.options.validate_every:
             training.validation_examples, training.validation_rows = self.gather(run, "validation")
         report_memory(training)
