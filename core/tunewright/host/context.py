@@ -145,13 +145,17 @@ class Context:
         sandbox: Sandbox = self.shared(("sandbox", chosen), lambda: self.build("sandbox", chosen, values))
         return sandbox
 
-    def reward(self, spec: str) -> Weighted:
-        """Build the reward that NAME[@WEIGHT] or FILE.py:FUNCTION[@WEIGHT] describes."""
+    def reward(self, spec: str, defaults: Callable[[str], Mapping[str, Any]] | None = None) -> Weighted:
+        """Build the reward that NAME[@WEIGHT] or FILE.py:FUNCTION[@WEIGHT] describes.
+
+        `defaults` gives the options of a named reward that hold unless the user sets them.
+        """
         name, weight = split_weight(spec)
         file, colon, function = name.rpartition(":")
         if colon and file.endswith(".py"):
             return Weighted(function, reward_from_file(Path(self.settings.locate(file)), function), weight)
-        reward: Reward = self.build("reward", name, self.settings.section(f"reward.{name}"))
+        values = {**(defaults(name) if defaults else {}), **self.settings.section(f"reward.{name}")}
+        reward: Reward = self.build("reward", name, values)
         return Weighted(name, reward, weight)
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:

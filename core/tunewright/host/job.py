@@ -41,7 +41,7 @@ class Job:
     def rewards(self) -> RewardMix:
         """The weighted mix of the user's rewards or, if there are none, of the task's own."""
         parts = [
-            self.context.reward(reward)
+            self.context.reward(reward, self.task.reward_options)
             if isinstance(reward, str)
             else Weighted(getattr(reward, "name", type(reward).__name__), reward)
             for reward in self.settings.rewards or self.task.rewards()

@@ -30,6 +30,17 @@ class PairwiseReward(Protocol):
         """1 if the candidate is better, 0 if it is worse, 0.5 for a tie."""
 
 
+@runtime_checkable
+class TargetReward(Protocol):
+    """A reward that only compares two texts, so that it can be tried on the targets before any model runs."""
+
+    def target_text(self, target: Any) -> str:
+        """An example's target, as a perfect reply would write it."""
+
+    def grade_text(self, reply: str, target: str) -> Score:
+        """The score of a reply against a target's text. It may raise `Ungraded`."""
+
+
 KEYWORDS: dict[str, Callable[[Episode], Any]] = {
     "prompt": lambda episode: next(
         (m.get("content") or "" for m in reversed(episode.example.messages) if m["role"] == "user"), ""

@@ -46,6 +46,10 @@ class Task(ABC):
         """The rewards to use unless the user names others: objects, or specs such as "exact@0.5"."""
         return ()
 
+    def reward_options(self, name: str) -> Mapping[str, Any]:
+        """The options of that reward that fit the task's examples. The user's own take their place."""
+        return {}
+
     def demonstration(self, example: Example) -> Demonstration | None:
         """Return the conversation that SFT should imitate. By default, a text target is the reply."""
         if not isinstance(example.target, str):

@@ -7,13 +7,19 @@ from tunewright import Plugin, hookimpl
 def register_rewards() -> list[Plugin]:
     matching, shape, numbers = (f"{__name__}.{module}" for module in ("matching", "shape", "numbers"))
     return [
-        Plugin("exact", f"{matching}:exact", f"{matching}:ExactOptions", "1 if the reply is the target."),
-        Plugin("f1", f"{matching}:f1", summary="The overlap of the reply's words with the target's."),
+        Plugin("exact", f"{matching}:Exact", f"{matching}:ExactOptions", "1 if the reply is the target."),
+        Plugin("f1", f"{matching}:F1", summary="The overlap of the reply's words with the target's."),
         Plugin(
             "final-number",
-            f"{numbers}:final_number",
+            f"{numbers}:FinalNumber",
             f"{numbers}:NumberOptions",
             "1 if the reply ends on the target's number.",
+        ),
+        Plugin(
+            "math",
+            f"{numbers}:Math",
+            f"{numbers}:NumberOptions",
+            "1 if the reply's final answer has the value of the target's, which may be a formula.",
         ),
         Plugin("regex", f"{shape}:regex", f"{shape}:RegexOptions", "1 if the reply matches a pattern."),
         Plugin(

@@ -1,46 +1,62 @@
 """Rewards that compare a reply's words with the target's."""
 
 import json
-import re
 from collections import Counter
+from collections.abc import Container
 
-from tunewright import Context, Episode, Options, Reward, Score, fold_answer, fold_text, per_episode
-from tunewright_plugins.rewards.replies import expected, read_json, said
-
-# Chinese and Japanese are written without spaces, so there each character counts as a word.
-UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
-WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
+from tunewright import Context, Options, Score, fold_answer
+from tunewright.play import fold_items, fold_label, split_words
+from tunewright_plugins.rewards.replies import ComparingReward, read_json, unfenced
 
 
 class ExactOptions(Options):
     strict: bool = False
     """Letter case, spacing, quotes and a final full stop count too."""
+    unordered: bool = False
+    """Compare lists of labels as sets. The task `dataset` sets it for a file with several labels a row."""
+    literal: list[str] = []
+    """Labels whose quotes or asterisks are part of them. The task `dataset` finds those of its file."""
 
 
-def exact(options: ExactOptions, context: Context) -> Reward:
-    def grade(episode: Episode) -> Score:
-        reply, target = said(episode), expected(episode, "exact")
-        right = reply == target.strip() if options.strict else _comparable(reply) == _comparable(target)
+class Exact(ComparingReward):
+    """1 if the reply is the target."""
+
+    name = "exact"
+
+    def __init__(self, options: ExactOptions, context: Context) -> None:
+        self.options = options
+        self.literal = {fold_label(label) for label in options.literal}
+
+    def grade_text(self, reply: str, target: str) -> Score:
+        if self.options.strict:
+            right = reply == target
+        elif self.options.unordered:
+            right = set(fold_items(unfenced(reply))) == set(fold_items(unfenced(target)))
+        else:
+            right = _comparable(reply, self.literal) == _comparable(target, self.literal)
         return Score(right, {"accuracy": right}, "" if right else f"The right answer is: {target}")
 
-    return per_episode(grade)
+
+class F1(ComparingReward):
+    """The overlap of the reply's words with the target's."""
+
+    name = "f1"
+
+    def __init__(self, options: Options, context: Context) -> None:
+        pass
+
+    def grade_text(self, reply: str, target: str) -> Score:
+        if reply == target or _comparable(reply) == _comparable(target):
+            return Score(1, {"f1": 1, "exact_match": 1})
+        ours, theirs = Counter(split_words(reply)), Counter(split_words(target))
+        value = 2 * (ours & theirs).total() / max(ours.total() + theirs.total(), 1)
+        return Score(value, {"f1": value, "exact_match": 0}, f"A good answer: {target}")
 
 
-def f1(options: Options, context: Context) -> Reward:
-    def grade(episode: Episode) -> Score:
-        reply, target = said(episode), expected(episode, "f1")
-        same = _comparable(reply) == _comparable(target)
-        ours, theirs = (Counter(WORD.findall(fold_text(text))) for text in (reply, target))
-        value = 1.0 if same else 2 * (ours & theirs).total() / max(ours.total() + theirs.total(), 1)
-        return Score(value, {"f1": value, "exact_match": same}, "" if same else f"A good answer: {target}")
-
-    return per_episode(grade)
-
-
-def _comparable(text: str) -> str:
+def _comparable(text: str, literal: Container[str] = ()) -> str:
     """JSON is compared by value, whatever its spacing and the order of its keys."""
     try:
-        value = read_json(text)
+        value = read_json(text) if text.startswith(("{", "[", "```")) else None
     except ValueError:
         value = None
-    return json.dumps(value, sort_keys=True) if isinstance(value, dict | list) else fold_answer(text)
+    return json.dumps(value, sort_keys=True) if isinstance(value, dict | list) else fold_answer(text, literal)

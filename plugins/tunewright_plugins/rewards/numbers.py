@@ -1,50 +1,103 @@
-"""The final-number reward, for worked answers such as GSM8K's."""
+"""The rewards `final-number` and `math`, for worked answers such as those of GSM8K and MATH."""
 
 import re
 from decimal import Decimal
 
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 
-from tunewright import Context, Episode, Options, Reward, Score, Ungraded, per_episode
-from tunewright_plugins.rewards.replies import expected, said
+from tunewright import Context, Options, Score, Ungraded, fold_answer
+from tunewright.play import DecimalMark, final_answer, find_decimal_mark, marked_answer, read_number
+from tunewright_plugins.rewards.formulas import FormulaChecker
+from tunewright_plugins.rewards.replies import ComparingReward
 
-# A minus sign that follows a digit, a letter or a bracket subtracts or joins, and is no part of the number.
-NUMBER = re.compile(
-    r"(?P<minus>(?<![\w)])[-−][$€£]?)?"
-    r"(?P<value>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-    r"(?:/(?P<divisor>0*[1-9]\d*))?",
-    re.ASCII,
-)
-FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+TOLERANCE = 1e-6
+LONGEST_BARE_ANSWER = 6  # words
+WORD = re.compile(r"[^\W\d]{4,}(?: [^\W\d]+)*")  # math-verify would take it for a product of variables
+SUM = re.compile(r"\d\s*(?:[-+*×÷]|\\times|\\cdot|\\div)\s*(?!10\^)\d")
 
 
 class NumberOptions(Options):
-    tolerance: NonNegativeFloat = 1e-6
-    """How far the two numbers may be apart."""
+    tolerance: NonNegativeFloat | None = None
+    """How far the two numbers may be apart. By default 1e-6, or 1% of the target if that is less."""
+    decimal_mark: DecimalMark | None = None
+    """With `,`, `1,500` is one and a half. By default, the mark that the targets use."""
+    timeout: PositiveFloat = 5
+    """The CPU seconds that comparing two formulas may take. A reply that needs more is wrong."""
 
 
-def read_final_number(text: str) -> Decimal | None:
-    """The number after the last `####` or in the last `\\boxed{}`; without either, the last number."""
-    text = FRACTION.sub(r"\1/\2", text.replace("{,}", ","))
-    marker = max(text.rfind("####"), text.rfind("\\boxed"))
-    # `####` also starts a Markdown heading, such as "#### Step 2".
-    marked = re.match(r"(?:####|\\boxed)[\s{$€£\\*]*", text[marker:]) if marker >= 0 else None
-    found = NUMBER.match(text, marker + marked.end()) if marked else None
-    found = found or next(reversed(list(NUMBER.finditer(text))), None)
-    if found is None:
-        return None
-    value = Decimal(found["value"].replace(",", ""))
-    value = value / Decimal(found["divisor"]) if found["divisor"] else value
-    return value.copy_negate() if found["minus"] else value
+class FinalNumber(ComparingReward):
+    """1 if the reply's final answer has the value of the target's."""
 
+    name = "final-number"
+    waits = True
 
-def final_number(options: NumberOptions, context: Context) -> Reward:
-    def grade(episode: Episode) -> Score:
-        due, given = read_final_number(expected(episode, "final-number")), read_final_number(said(episode))
-        if due is None:
+    def __init__(self, options: NumberOptions, context: Context) -> None:
+        self.options = options
+        self.formulas = context.shared(("formulas",), lambda: context.owned(FormulaChecker()))
+
+    def grade_text(self, reply: str, target: str) -> Score:
+        due = self._due(target)
+        wrong = f"The right answer is {due}."
+        if reply == target or fold_answer(reply) == fold_answer(due):
+            return Score(1, {"accuracy": 1, "format": 1})
+        mark = self.options.decimal_mark or find_decimal_mark([due])
+        number = read_number(due, mark)
+        if (given := final_answer(reply, whole=number is None)) is None:
+            return Score(0, {"accuracy": 0, "format": 0}, wrong)
+        if "=" not in due:
+            given = given.rpartition("=")[2].strip()
+        try:
+            if number is None:
+                right = self._is_formula(given, due, mark)
+            else:
+                right = self._is_number(given, number, mark, bool(marked_answer(reply)))
+        except TimeoutError:
+            return Score(
+                0, {"accuracy": 0, "format": 0}, f"The answer could not be evaluated in time. {wrong}"
+            )
+        return Score(right, {"accuracy": right, "format": 1}, "" if right else wrong)
+
+    def _due(self, target: str) -> str:
+        if (due := final_answer(target)) is None:
             raise Ungraded("the target holds no number")
-        right = given is not None and abs(given - due) <= Decimal(options.tolerance)
-        feedback = "" if right else f"The right number is {due}."
-        return Score(right, {"accuracy": right, "format": given is not None}, feedback)
+        return due
 
-    return per_episode(grade)
+    def _is_number(self, given: str, due: Decimal, mark: DecimalMark, marked: bool) -> bool:
+        given = final_answer(given, whole=True) or given  # a box may hold a sentence
+        if (number := read_number(given, mark)) is not None:
+            tolerance, usual = self.options.tolerance, min(Decimal(TOLERANCE), abs(due) / 100 or 1)
+            return abs(number - due) <= (usual if tolerance is None else Decimal(tolerance))
+        # A reply that only repeats the question's sum has not answered it.
+        return (marked or not SUM.search(given)) and self._is_formula(
+            given, f"{due:f}".replace(".", mark), mark
+        )
+
+    def _is_formula(self, given: str, due: str, mark: DecimalMark) -> bool:
+        if (same := fold_answer(given) == fold_answer(due)) or WORD.fullmatch(due):
+            return same
+        options = self.options
+        return self.formulas.equal(_latex(given, mark), _latex(due, mark), options.tolerance, options.timeout)
+
+
+class Math(FinalNumber):
+    """As `FinalNumber`, and a short target is the answer whole, be it a formula or a word."""
+
+    name = "math"
+
+    def _due(self, target: str) -> str:
+        due = final_answer(target, whole=True)
+        if due is None and not 0 < len(target.split()) <= LONGEST_BARE_ANSWER:
+            raise Ungraded("the target holds no final answer")
+        return due or target
+
+
+def _latex(answer: str, mark: DecimalMark) -> str:
+    """With its numbers as math-verify reads them."""
+
+    def plain(found: re.Match[str]) -> str:
+        number = read_number(found[0], mark)
+        return found[0] if number is None else f"{number:f}"
+
+    digits = r"\d+(?:[.,\u2009]\d+)*" if mark == "," else r"\d+(?:[.\u2009]\d+)*"
+    answer = re.sub(rf"{digits}(?:e-?\d+)?", plain, answer)
+    return re.sub(r"√(\d+|\w)", r"\\sqrt{\1}", answer).replace("π", r"\pi ").replace("%", r"\%")

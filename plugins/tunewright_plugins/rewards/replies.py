@@ -1,12 +1,40 @@
 """What a reply says, and what it should have said."""
 
+import asyncio
 import json
 import re
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
-from tunewright import Episode, InputError
+from tunewright import Episode, InputError, Score, per_episode
 
 FENCED = re.compile(r"```\w*\s*\n(.*)\n\s*```", re.DOTALL)
+
+
+class ComparingReward(ABC):
+    """The base of rewards that compare what a reply says with its target. Each is a `TargetReward`."""
+
+    name: ClassVar[str]
+    waits: ClassVar[bool] = False  # whether `grade_text` may wait for another process
+
+    @abstractmethod
+    def grade_text(self, reply: str, target: str) -> Score:
+        """The score of a reply against a target's text."""
+
+    @staticmethod
+    def target_text(target: Any) -> str:
+        """A target after any reasoning, or as JSON."""
+        if isinstance(target, str):
+            return target.rpartition("</think>")[2].strip()
+        return json.dumps(target, ensure_ascii=False)
+
+    async def __call__(self, group: Sequence[Episode]) -> Sequence[Score]:
+        return await per_episode(self._grade)(group)
+
+    async def _grade(self, episode: Episode) -> Score:
+        texts = said(episode), expected(episode, self.name)
+        return await asyncio.to_thread(self.grade_text, *texts) if self.waits else self.grade_text(*texts)
 
 
 def said(episode: Episode) -> str:
@@ -24,18 +52,19 @@ def expected(episode: Episode, reward: str) -> str:
             f"The reward '{reward}' compares with a target, and the example {episode.example.id} has none. "
             "Name the column with -o target=COLUMN, or pick another --reward."
         )
-    return (
-        target.rpartition("</think>")[2]
-        if isinstance(target, str)
-        else json.dumps(target, ensure_ascii=False)
-    )
+    return ComparingReward.target_text(target)
+
+
+def unfenced(text: str) -> str:
+    """The text inside a code fence, if one is around it."""
+    fenced = FENCED.fullmatch(text.strip())
+    return fenced[1] if fenced else text
 
 
 def read_json(text: str) -> Any:
     """Raises ValueError. A code fence around the value is allowed."""
-    fenced = FENCED.fullmatch(text.strip())
     try:
-        return json.loads(fenced[1] if fenced else text, parse_constant=_refuse)
+        return json.loads(unfenced(text), parse_constant=_refuse)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
 

@@ -17,6 +17,7 @@ from tunewright import (
     per_episode,
     read_text,
 )
+from tunewright.play import count_words
 from tunewright_plugins.rewards.replies import expected, read_json, said
 
 
@@ -95,7 +96,7 @@ def json_schema(options: SchemaOptions, context: Context) -> Reward:
 def length(options: LengthOptions, context: Context) -> Reward:
     def grade(episode: Episode) -> Score:
         text = episode.completion.strip()
-        size = len(text.split() if options.unit == "words" else text)
+        size = count_words(text) if options.unit == "words" else len(text)
         # Outside the range it falls off gradually, so that a group of long replies still has a best one.
         value = size / options.min if size < options.min else options.max / max(size, options.max)
         feedback = "" if value == 1 else f"Write {options.min} to {options.max} {options.unit}, not {size}."

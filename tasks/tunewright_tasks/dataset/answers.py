@@ -3,19 +3,33 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from tunewright import fold_text
+from tunewright import fold_text, seeded_sample
+from tunewright.play import (
+    DecimalMark,
+    count_words,
+    final_answer,
+    find_decimal_mark,
+    fold_items,
+    is_formula,
+    marked_answer,
+    read_number,
+)
 
-NUMBER = r"[-+]?\$?\d[\d,]*(\.\d+)?"
-FINAL_NUMBER = re.compile(rf"(####\s*{NUMBER}\s*\Z)|(\\boxed\{{{NUMBER}\}})")
+SEPARATOR = re.compile("[,;|、，]")
+LONGEST_LABEL = 6  # words
+LONGEST_LIST = 400  # characters
+MOST_GRADES = 20  # more distinct numbers than these are quantities, unless they count up as class ids do
+ROWS_THAT_SHOW_THE_KIND = 2000
 MOST_LABELS = 2000
 LONGEST_REPLY = 512
 
 
 def is_short(target: Any) -> bool:
-    return isinstance(target, str) and len(target) <= 80 and len(target.split()) <= 6
+    """Whether a target may be a label. This decides how a file is split, so it counts by spaces alone."""
+    return isinstance(target, str) and len(target) <= 80 and len(target.split()) <= LONGEST_LABEL
 
 
 def mostly(flags: Sequence[object]) -> bool:
@@ -35,15 +49,68 @@ def label_spellings(targets: Iterable[Any]) -> dict[str, str]:
     return spellings if len(spellings) <= min(MOST_LABELS, counts.total() * 2 / 3) else {}
 
 
+def are_labels(spellings: Collection[str]) -> bool:
+    """Whether short answers that repeat are names of classes, and not sentences, quantities or formulas."""
+    if sum(is_short(text) and count_words(text) > LONGEST_LABEL for text in spellings) > len(spellings) / 2:
+        return False
+    mark = find_decimal_mark(spellings)
+    numbers = [number for text in spellings if (number := read_number(text, mark)) is not None]
+    if len(numbers) == len(spellings):
+        numbered = all(n == n.to_integral() for n in numbers) and max(numbers) - min(numbers) < 2 * len(
+            numbers
+        )
+        return numbered or len(numbers) <= MOST_GRADES
+    return not _is_math(spellings)
+
+
+def are_label_sets(targets: Iterable[Any]) -> bool:
+    """Whether the targets each list some of a few labels, so that their order says nothing.
+
+    Rankings and sorted lists differ in that none has a single item, and sequences in that items repeat.
+    """
+    texts = {target if isinstance(target, str) else json.dumps(target) for target in targets}
+    if not any(SEPARATOR.search(text) for text in texts) or any("{" in text for text in texts):
+        return False
+    if find_decimal_mark(texts) == "," or not mostly([len(text) <= LONGEST_LIST for text in texts]):
+        return False
+    lists = [fold_items(text) for text in texts]
+    alone = {items[0] for items in lists if len(items) == 1}
+    listed = [item for items in lists if len(items) > 1 for item in items]
+    if not (alone and listed and mostly([len(set(items)) == len(items) for items in lists])):
+        return False
+    if all(text.startswith("[") for text in texts):
+        return len(alone.union(listed)) <= (len(alone) + len(listed)) * 2 / 3
+    return sum(item in alone for item in listed) >= len(listed) / 2
+
+
 def fitting_reward(targets: Sequence[Any], labelled: bool) -> str | None:
+    """The name of the reward that fits these targets. Prompts alone have none."""
     if all(target is None for target in targets):
         return None
-    texts = [target if isinstance(target, str) else "" for target in targets]
     if labelled or mostly([isinstance(target, list) for target in targets]):
         return "exact"
-    if mostly([FINAL_NUMBER.search(text) or re.fullmatch(NUMBER, text.strip()) for text in texts]):
+    sample = seeded_sample(targets, ROWS_THAT_SHOW_THE_KIND, 0)
+    texts = [target if isinstance(target, str) else "" for target in sample]
+    if _is_math(texts):
+        return "math"
+    if mostly([read_number(marked_answer(text) or text) is not None for text in texts]):
         return "final-number"
-    return "exact" if mostly([is_short(target) for target in targets]) else "f1"
+    short = [is_short(text) and count_words(text) <= LONGEST_LABEL for text in sample]
+    return "exact" if mostly(short) or are_label_sets(sample) else "f1"
+
+
+def decimal_mark(targets: Iterable[Any]) -> DecimalMark:
+    """The decimal mark that the targets' final numbers use."""
+    texts = seeded_sample([t for t in targets if isinstance(t, str)], ROWS_THAT_SHOW_THE_KIND, 0)
+    return find_decimal_mark(final_answer(text) or "" for text in texts)
+
+
+def _is_math(texts: Collection[str]) -> bool:
+    """Whether nearly all are boxed answers, numbers or formulas, and more than a few are in LaTeX."""
+    answers = [marked_answer(text) or (text if is_formula(text) else "") for text in texts]
+    latex = sum(bool(re.search(r"\\[a-z]{2}|\^|√", a)) and read_number(a) is None for a in answers)
+    boxed = sum("\\boxed" in text and read_number(a) is None for text, a in zip(texts, answers, strict=True))
+    return sum(map(bool, answers)) >= 0.8 * len(texts) and max(latex, boxed) > 0.02 * len(texts)
 
 
 def reply_limit(targets: Sequence[Any]) -> int:

@@ -1,9 +1,11 @@
 """The task: a file's rows as examples, graded in the way that fits their answers."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from tunewright import (
     TRAINABLE,
@@ -14,6 +16,7 @@ from tunewright import (
     Example,
     ExampleFile,
     InputError,
+    LeftOut,
     LocalModel,
     Preference,
     Reward,
@@ -21,15 +24,20 @@ from tunewright import (
     Split,
     Task,
     file_splits,
-    fold_answer,
     mean_logprob,
     per_episode,
+    seeded_sample,
     split_sources,
     with_system_prompt,
 )
+from tunewright.play import TargetReward
 from tunewright_tasks.dataset import answers
+from tunewright_tasks.dataset.checks import grading_warnings
 from tunewright_tasks.dataset.files import Files
+from tunewright_tasks.dataset.labels import Labels
 from tunewright_tasks.dataset.options import DatasetOptions
+
+log = logging.getLogger(__name__)
 
 OTHER = "(no label)"
 ROOM_TO_REASON = 256
@@ -39,10 +47,19 @@ class Dataset(Task):
     def __init__(self, options: DatasetOptions, context: Context) -> None:
         self.options = options
         self.settings = context.settings
+        self.context = context
+        self.labels = Labels()
         self._files = Files(options)
+        self._checked = False
 
     def open_file(self, source: str) -> ExampleFile:
-        return self._files.open(source)
+        file = self._open(source)
+
+        def parse(row: dict[str, Any], number: int) -> Example | LeftOut:
+            parsed = file.parse(row, number)
+            return self.labels.respelled(parsed) if isinstance(parsed, Example) else parsed
+
+        return replace(file, parse=parse, labelled=file.labelled and bool(self.labels))
 
     def examples(self, split: Split) -> Sequence[Example]:
         if not self._splits.get(split):
@@ -52,6 +69,7 @@ class Dataset(Task):
                 "test": "Evaluate on a file of its own, with --data or a recipe's `test_data`.",
             }
             raise InputError(f"There are no {split} rows. {remedy[split]}")
+        self._check_grading()
         return self._splits[split]
 
     @cached_property
@@ -79,9 +97,7 @@ class Dataset(Task):
         prompt = [m | {"weight": 0} if m["role"] == "assistant" else m for m in chat.messages]
         # A reply that has outgrown every target is wrong already. A higher limit leaves room to reason.
         terse = (
-            self._files.labels
-            and self._reward_names == ["exact"]
-            and chat.sampling.max_tokens == self.max_tokens
+            self.labels and self._reward_names == ["exact"] and chat.sampling.max_tokens == self.max_tokens
         )
         await chat.reply(until=(lambda text: len(text) > self.max_tokens) if terse else None)
         evaluated = isinstance(chat.model, LocalModel) and chat.adapter != TRAINABLE
@@ -96,6 +112,11 @@ class Dataset(Task):
         if self._format == "text":
             return [per_episode(logprob)]
         return [*self._reward_names, *([per_episode(preferred)] if self.metric == "preferred" else [])]
+
+    def reward_options(self, name: str) -> Mapping[str, Any]:
+        if name in ("final-number", "math"):
+            return {"decimal_mark": answers.decimal_mark(self._targets)}
+        return {"unordered": self._unordered, "literal": self.labels.literal} if name == "exact" else {}
 
     def demonstration(self, example: Example) -> Demonstration | None:
         record = self._files.record(example)
@@ -122,32 +143,59 @@ class Dataset(Task):
         return [e for e in self._files.marked_bad.values() if sides.get(e.prompt_key(), "train") == split]
 
     def classify(self, episode: Episode) -> tuple[str, str] | None:
-        if not self._files.labels or "exact" not in self._reward_names:
+        if not self.labels or "exact" not in self._reward_names:
             return None
-        return str(episode.example.target), self._answers.get(fold_answer(episode.completion), OTHER)
+        target, said = str(episode.example.target), episode.completion.rpartition("</think>")[2]
+        return self.labels.named_by(target) or target, self.labels.named_by(said) or OTHER
 
     def baselines(self, examples: Sequence[Example]) -> Mapping[str, Sequence[float]]:
-        if not self._files.labels or self.metric != "accuracy":
+        if not self.labels or self.metric != "accuracy":
             return {}
-        [(commonest, _)] = Counter(str(example.target) for example in examples).most_common(1)
-        return {"majority class": [float(example.target == commonest) for example in examples]}
+        labels = [self.labels.named_by(str(example.target)) or str(example.target) for example in examples]
+        [(commonest, _)] = Counter(labels).most_common(1)
+        return {"majority class": [float(label == commonest) for label in labels]}
+
+    def _open(self, source: str) -> ExampleFile:
+        file = self._files.open(source)
+        spellings = [*self.labels.names, *self._files.labels.values()]
+        self.labels = Labels(spellings if spellings and answers.are_labels(set(spellings)) else ())
+        return file
+
+    def _check_grading(self) -> None:
+        if self._checked:
+            return
+        self._checked = True
+        examples = [example for side in self._splits.values() for example in side]
+        plugins = {e.plugin.name: e.plugin for e in self.context.registry.entries if e.kind == "reward"}
+        for name in self._reward_names if self._format != "text" else ():
+            # Other rewards are not even built, as a judge would ask for its key.
+            if (
+                name in plugins
+                and not plugins[name].missing()
+                and isinstance(plugins[name].load(), TargetReward)
+            ):
+                reward = cast(TargetReward, self.context.reward(name, self.reward_options).reward)
+                for warning in grading_warnings(name, reward, examples):
+                    log.warning(warning)
 
     @cached_property
     def _splits(self) -> Mapping[Split, Sequence[Example]]:
         if not (self.settings.data or self.settings.test_data):
             raise InputError("The task 'dataset' needs a file. Name one with --data.")
         first = self._first_file
-        return file_splits(
+        splits = file_splits(
             self.settings,
-            lambda source: list(self.open_file(source).read(self.settings.skip_bad_rows)),
+            lambda source: list(self._open(source).read(self.settings.skip_bad_rows)),
             first.label if first.labelled else None,
             test_share=self.options.test_share,
             validation_share=self.options.validation_share,
         )
+        # Labels are respelled after the split, so that a file keeps the split that it always had.
+        return {side: list(map(self.labels.respelled, examples)) for side, examples in splits.items()}
 
     @property
     def _first_file(self) -> ExampleFile:
-        return self.open_file(next(iter(split_sources(self.settings).values())))
+        return self._open(next(iter(split_sources(self.settings).values())))
 
     @cached_property
     def _format(self) -> str:
@@ -161,12 +209,19 @@ class Dataset(Task):
     def _reward_names(self) -> list[str]:
         if self.settings.rewards:
             return [spec.partition("@")[0] for spec in self.settings.rewards]
-        fitting = answers.fitting_reward(self._targets, bool(self._files.labels))
+        fitting = answers.fitting_reward(self._targets, bool(self.labels))
         return [fitting] if fitting else []
 
     @cached_property
-    def _answers(self) -> dict[str, str]:
-        return {fold_answer(label): label for label in self._files.labels.values()}
+    def _unordered(self) -> bool:
+        sample = seeded_sample(self._targets, answers.ROWS_THAT_SHOW_THE_KIND, 0)
+        unordered = self.labels.unordered if self.labels else answers.are_label_sets(sample)
+        if unordered and "unordered" not in self.settings.section("reward.exact"):
+            log.info(
+                "The answers are lists of labels, and are graded as sets. "
+                "If their order matters, add -o reward.exact.unordered=false."
+            )
+        return unordered
 
 
 def logprob(episode: Episode) -> Score:
