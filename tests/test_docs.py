@@ -1,64 +1,130 @@
-"""The README's commands and the docs' examples run as written, on a tiny model."""
+"""The docs work as written.
 
+Each page is followed from top to bottom in a folder of its own: every `tunewright` line of a shell block is
+run, and so is every Python block. The folder holds tests/doc_files/ and examples/, and a page that uses
+runs/quickstart or runs/tickets without making it is given one. A comment above a block changes this:
+
+    <!-- file: mine.py -->            the block is saved under that name
+    <!-- not run: needs a GPU -->     its commands are only parsed, and its Python is only compiled
+"""
+
+import ast
+import copy
 import re
-import shlex
+import tomllib
+from contextlib import closing
 from pathlib import Path
 
+import click
 import pytest
+from click.testing import CliRunner
 
-from tunewright import SMALL_MODEL, load_recipe
+from tests.doc_pages import BLOCK, PAGES, ROOT, anchors, blocks
+from tests.doc_reader import Reader
+from tests.programs import SANDBOX, need
+from tools.reference import reference_pages
+from tools.reference.__main__ import main as write_reference
+from tunewright import Registry, load_recipe
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```(?:{language})\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
-
-
-def commands(page):
-    lines = "".join(blocks(page, "bash|sh")).replace("\\\n", " ").splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("tunewright ")]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
-def test_the_readmes_commands(cli, tiny_model, tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def installed():
+    return Registry.discover()
+
+
+@pytest.fixture(scope="module")
+def reader_for(tiny_model, tmp_path_factory):
+    prepared = tmp_path_factory.mktemp("prepared")
+    return lambda monkeypatch, capsys: closing(Reader(tiny_model, prepared, monkeypatch, capsys))
+
+
+@pytest.fixture
+def reader(reader_for, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("tunewright_backends.torch.backend.TorchBackend.default_model", lambda _: tiny_model)
-    monkeypatch.setattr("tunewright.host.context.default_backend", lambda: "torch")
-    assert "tunewright run quickstart" in (ROOT / "Makefile").read_text()
-    small = [f"model={tiny_model}", "options.train_rows=16", "options.test_rows=6", "sft+grpo.steps=1"]
-    quickstart = cli("run", "quickstart", *(f"--set={setting}" for setting in small))
-    assert quickstart.code == 0, quickstart.err
-    assert "Report: runs/quickstart/report.html" in quickstart.out
-    rows = "".join(f"{number} {'ab'[number % 2]},{'ab'[number % 2]}\n" for number in range(40))
-    Path("my-rows.csv").write_text(f"text,label\n{rows}")
-    for command in commands(ROOT / "README.md"):
-        outcome = cli(*command)
-        assert outcome.code == 0, outcome.err
-    assert "adapter_model.safetensors" in outcome.out
+    with reader_for(monkeypatch, capsys) as reader:
+        yield reader
 
 
-@pytest.mark.parametrize("page", ["python-api.md", "should-respond.md"])
-def test_python_examples(page, tiny_model, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    examples = blocks(ROOT / "docs" / page, "python")
-    assert examples
-    for example in examples:
-        exec(example.replace(SMALL_MODEL, tiny_model).replace("steps=40", "steps=2"), {})
+def parse(command, registry):
+    """Have click check a command's flags and values, without the callbacks that read files or launch."""
+    if command[0].startswith("-"):
+        assert command in (["--help"], ["--version"])
+        return
+    words = 2 if " ".join(command[:2]) in registry.names("command") else 1
+    found = copy.copy(registry.get("command", " ".join(command[:words])).load())
+    found.params = [copy.copy(parameter) for parameter in found.params]
+    for parameter in found.params:
+        parameter.callback = None
+    if "--help" not in command:
+        found.make_context(command[0], [word for word in command[words:] if word != "--debug"])
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_flags_and_recipes_exist(page, cli, registry, tmp_path):
-    text = page.read_text(encoding="utf-8")
-    for target in re.findall(r'(?:\]\(|src=")(?!http|#)([\w./-]+)', text):
-        assert (page.parent / target).exists(), target
-    for command in commands(page):
-        shown = cli(*command[: 2 if command[0] == "data" else 1], "--help")
-        for flag in (word.partition("=")[0] for word in command if word.startswith("--")):
-            assert flag in shown.out, command
-    for recipe in blocks(page, "toml"):
-        if "[[stages]]" in recipe:
-            (tmp_path / "recipe.toml").write_text(recipe)
+@each_page
+def test_a_reader_can_follow_the_page(page, reader):
+    for block in blocks(page.read_text(encoding="utf-8")):
+        if block.runs and any("euler" in " ".join(command) for command in block.commands()):
+            need(SANDBOX)
+        reader.follow(block)
+
+
+@each_page
+def test_commands_and_examples_parse(page, installed, tmp_path):
+    for block in blocks(page.read_text(encoding="utf-8")):
+        for command in block.commands():
+            parse(command, installed)
+        if block.language == "python":
+            compile(block.text, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+        if block.language == "toml" and "stages" in tomllib.loads(block.text):
+            (tmp_path / "recipe.toml").write_text(block.text, encoding="utf-8")
             for stage in load_recipe(tmp_path / "recipe.toml").stages:
-                fields = registry.get("stage", stage.kind).options_model().model_fields
+                fields = installed.get("stage", stage.kind).options_model().model_fields
                 assert set(stage.options) <= {field.alias or name for name, field in fields.items()}
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    text = BLOCK.sub("", page.read_text(encoding="utf-8"))
+    dead = []
+    for path, anchor in re.findall(r'(?:\]\(|src=")(?!http)([\w./-]*)#?([\w-]*)', text):
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target.read_text(encoding="utf-8"))):
+            dead.append(f"{path}#{anchor}")
+    assert not dead
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name}" not in readme] == []
+
+
+def test_a_wrong_command_is_noticed(reader, installed):
+    [run] = blocks("```sh\ntunewright data check absent.csv\n```")
+    [parsed] = blocks("<!-- not run: why -->\n```sh\ntunewright eval --limit many\n```")
+    with pytest.raises(AssertionError, match="absent.csv"):
+        reader.follow(run)
+    reader.follow(parsed)
+    with pytest.raises(click.UsageError, match="many"):
+        parse(*parsed.commands(), installed)
+
+
+def test_every_public_name_option_and_flag_is_described():
+    assert sorted({thing for page in reference_pages() for thing in page.undocumented}) == []
+
+
+def test_the_reference_names_nothing_of_this_machine():
+    for page in reference_pages():
+        assert not any(f"{place}/" in page.text() for place in (ROOT, Path.home())), page.name
+        assert " at 0x" not in page.text(), page.name
+
+
+def test_a_stale_reference_is_noticed_and_mended(tmp_path):
+    def exit_code(*flags):
+        return CliRunner().invoke(write_reference, ["--folder", str(tmp_path), *flags]).exit_code
+
+    (tmp_path / "commands.md").write_text("old")
+    (tmp_path / "gone.md").write_text("old")
+    assert [exit_code("--check"), exit_code(), exit_code("--check")] == [1, 0, 0]
+    assert "`--batch-size" in (tmp_path / "commands.md").read_text(encoding="utf-8")
+    assert not (tmp_path / "gone.md").exists()
