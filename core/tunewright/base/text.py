@@ -15,7 +15,7 @@ NOT_RAISED_OR_LOWERED = re.compile("[^²³¹\u2070-\u209f]+")  # NFKC would make
 
 
 def fold_text(text: str) -> str:
-    """A label or a prompt without its letter case and spacing."""
+    """Normalise the letter case and spacing of a label or a prompt, for comparison."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 

@@ -20,12 +20,19 @@ from tunewright.operations.runs import train_adapter
     "--from", "start", metavar="ADAPTER", help="Start from this adapter, with its model, task and data."
 )
 @click.option("--steps", type=int, help="The number of training steps, in place of --epochs.")
-@click.option("--epochs", type=float, help="The number of passes over the examples. Default 1.")
+@click.option(
+    "--epochs",
+    type=float,
+    help="The number of passes over the examples. By default SFT fits it to the data, and other "
+    "methods make one.",
+)
 @click.option("--limit", type=int, help="Train on a seeded sample of this many rows.")
-@click.option("--batch-size", type=int, help="The number of examples in a step. Default 8.")
+@click.option(
+    "--batch-size", type=int, help="The number of examples in a step. Default 8, or 16 for a long SFT run."
+)
 @click.option("--group-size", type=int, help="GRPO: times that each example is played. Default 8.")
 @click.option("--lr", type=float, help="The peak learning rate.")
-@click.option("--rank", type=int, help="The LoRA rank. Default 16.")
+@click.option("--rank", type=int, help="The LoRA rank. Default 16, or 32 for a long SFT run.")
 @click.option("--max-tokens", type=int, help="GRPO: the longest reply. SFT and DPO: the longest row.")
 @click.option("--temperature", type=float, help="GRPO: the sampling temperature. Default 1.")
 @click.option(

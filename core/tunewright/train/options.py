@@ -14,31 +14,37 @@ class TrainOptions(Options):
     trains: ClassVar[bool] = True
 
     start: str | None = Field(default=None, alias="from")
-    """`base`, an earlier stage or an adapter. By default the last stage that trained, else the base."""
+    """The adapter to start from: `base`, an earlier stage, a folder or a Hub id. By default it is the last
+    stage that trained, or else the base model.
+    """
     steps: PositiveInt | None = None
+    """The number of training steps. Give this or `epochs`."""
     epochs: PositiveFloat | None = None
     """Passes over the examples. Without `steps`, SFT fits them to the data, and other methods make one."""
     limit: PositiveInt | None = None
     """Train on a seeded sample of this many examples."""
     batch_size: PositiveInt = 8
-    """Examples a step."""
+    """The number of examples in a step."""
     lr: PositiveFloat = 1e-3
-    """The peak rate, reached after the warm-up and then lowered linearly."""
+    """The peak learning rate, which is reached after the warm-up and then decays linearly."""
     warmup: float = Field(default=0.05, ge=0, le=1)
-    """The share of steps over which the rate rises."""
+    """The share of the steps over which the learning rate rises to its peak."""
     rank: PositiveInt = 16
+    """The LoRA rank."""
     alpha: PositiveFloat | None = None
-    """By default twice the rank."""
+    """LoRA's alpha. The update is scaled by alpha divided by the rank. By default twice the rank."""
     weight_decay: NonNegativeFloat = 0.0
+    """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
+    """The gradient is clipped to this global norm."""
     max_tokens: PositiveInt | None = None
     """SFT and DPO: the longest row, by default the model's context. GRPO: the longest reply."""
     token_budget: PositiveInt = 2048
-    """Tokens in one forward pass. It changes memory use, never the gradient."""
+    """The most tokens in one forward pass. It changes memory use, but never the gradient."""
     checkpoint_every: PositiveInt | None = None
     """Steps between checkpoints. By default one is saved every two minutes."""
     keep_checkpoints: PositiveInt = 2
-    """How many of the newest stay on disk. The best validated one stays too."""
+    """How many of the newest checkpoints are kept. The one that validated best is kept too."""
     validate_every: PositiveInt | None = None
     """Steps between validations. The stage then yields its best checkpoint, not its last."""
     validation_limit: PositiveInt = 200
@@ -52,10 +58,12 @@ class TrainOptions(Options):
 
 
 class SftOptions(TrainOptions):
+    """The options of supervised fine-tuning."""
+
     episodes: str | None = None
     """An earlier `rank` or `rollout` stage, whose best episodes take the place of the task's answers."""
     min_score: float = 0.7
-    """With `episodes`: the least score of an episode that is imitated."""
+    """With `episodes`, only episodes with at least this score are imitated."""
     from_data: list[Literal["epochs", "batch_size", "rank"]] | None = None
     """The options that are chosen to fit the training rows. By default, those of the three not given."""
 
@@ -78,26 +86,33 @@ class SftOptions(TrainOptions):
 
 
 class DpoOptions(TrainOptions):
+    """The options of direct preference optimisation."""
+
     lr: PositiveFloat = 5e-5
-    """The peak rate, reached after the warm-up and then lowered linearly."""
+    """The peak learning rate, which is reached after the warm-up and then decays linearly."""
     beta: PositiveFloat = 0.1
     """How closely the adapter is held to the one that it starts from."""
 
 
 class GrpoOptions(TrainOptions):
+    """The options of group relative policy optimisation."""
+
     lr: PositiveFloat = 1e-4
-    """The peak rate, reached after the warm-up and then lowered linearly."""
+    """The peak learning rate, which is reached after the warm-up and then decays linearly."""
     group_size: int = Field(default=8, ge=2)
-    """Times that each example is played."""
+    """How many times each example is played in a step."""
     temperature: PositiveFloat = 1.0
+    """The sampling temperature."""
     loss: Literal["dapo", "dr_grpo", "grpo"] = "dapo"
-    """Divide by the step's tokens, by a constant, or by each episode's tokens."""
+    """What the loss is divided by: the step's tokens (dapo), a constant (dr_grpo) or each episode's tokens
+    (grpo).
+    """
     beta: NonNegativeFloat = 0.0
     """The weight of the KL penalty against the starting adapter."""
     epsilon: PositiveFloat = 0.2
     """How far the probability ratio may move before it is clipped."""
     iterations: PositiveInt = 1
-    """Updates made from each batch of episodes."""
+    """The number of optimiser updates on each batch of episodes."""
     scale_rewards: bool = True
     """Divide advantages by their group's standard deviation."""
     max_ungraded: float = Field(default=0.1, ge=0, le=1)

@@ -44,8 +44,11 @@ class SchemaOptions(Options):
 
 class LengthOptions(Options):
     min: NonNegativeInt = 1
+    """The shortest length that gets the full reward."""
     max: PositiveInt = 50
+    """The longest length that gets the full reward."""
     unit: Literal["words", "characters"] = "words"
+    """What the length is counted in."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
