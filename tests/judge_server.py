@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -39,6 +40,37 @@ def anthropic_message(answer):
         "stop_reason": reason,
         **usage,
     }
+
+
+def error(status, message, **fields):
+    """An error in the form that all the providers use."""
+    return Answer(status=status, body={"type": "error", "error": {"message": message, **fields}})
+
+
+class TokenLimit:
+    """A script with a tokens-per-minute limit, sped up: a bucket that refills at a steady rate.
+
+    It holds the tokens of `burst` calls, and gains those of one call every `seconds`.
+    """
+
+    def __init__(self, script, burst, seconds, names_a_time=True):
+        self.script, self.burst, self.seconds, self.names_a_time = script, burst, seconds, names_a_time
+        self.calls_left, self.refilled, self.refusals = burst, time.monotonic(), 0
+        self.lock = threading.Lock()
+
+    def __call__(self, body):
+        with self.lock:
+            now = time.monotonic()
+            self.calls_left = min(self.burst, self.calls_left + (now - self.refilled) / self.seconds)
+            self.refilled = now
+            if self.calls_left >= 1:
+                self.calls_left -= 1
+                return self.script(body)
+            self.refusals += 1
+            refusal = error(429, "Rate limit reached on tokens per minute (TPM).", code="rate_limit_exceeded")
+            if self.names_a_time:
+                refusal.headers = {"Retry-After": f"{(1 - self.calls_left) * self.seconds + 0.001:.3f}"}
+            return refusal
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -83,6 +115,27 @@ class JudgeServer(ThreadingHTTPServer):
     def hang(self, body):
         self.released.wait()
         return ""
+
+
+PROVIDERS = {
+    "openai": ("OPENAI_API_KEY", "/v1/chat/completions"),
+    "anthropic": ("ANTHROPIC_API_KEY", "/v1/messages"),
+    "groq": ("GROQ_API_KEY", "/openai/v1/chat/completions"),
+    "openai-compatible": ("JUDGE_API_KEY", "/v1/chat/completions"),
+}
+KEY = "sk-test-0123456789"
+
+
+@contextmanager
+def every_provider_on(monkeypatch):
+    """A server to which each provider's SDK is pointed, with a key."""
+    with judge_server() as server:
+        for variable, _ in PROVIDERS.values():
+            monkeypatch.setenv(variable, KEY)
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url)
+        monkeypatch.setenv("GROQ_BASE_URL", server.url)
+        yield server
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 
-from tests.judge_server import Answer, judge_server
+from tests.judge_server import KEY, PROVIDERS, Answer, every_provider_on, judge_server
 from tunewright import (
     Context,
     Grader,
@@ -18,14 +18,7 @@ from tunewright import (
     train_adapter,
 )
 
-KEY = "sk-test-0123456789"
 GOOD = '{"reasoning": "Right.", "score": 0.8}'
-PROVIDERS = {
-    "openai": ("OPENAI_API_KEY", "/v1/chat/completions"),
-    "anthropic": ("ANTHROPIC_API_KEY", "/v1/messages"),
-    "groq": ("GROQ_API_KEY", "/openai/v1/chat/completions"),
-    "openai-compatible": ("JUDGE_API_KEY", "/v1/chat/completions"),
-}
 every_provider = pytest.mark.parametrize("provider", PROVIDERS)
 
 
@@ -36,12 +29,7 @@ def transcript(reply="4"):
 @pytest.fixture
 def server(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    with judge_server() as server:
-        for variable, _ in PROVIDERS.values():
-            monkeypatch.setenv(variable, KEY)
-        monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
-        monkeypatch.setenv("ANTHROPIC_BASE_URL", server.url)
-        monkeypatch.setenv("GROQ_BASE_URL", server.url)
+    with every_provider_on(monkeypatch) as server:
         yield server
 
 
@@ -93,8 +81,6 @@ def test_a_rate_limit_is_waited_out(provider, server, score, monkeypatch):
     ("answer", "cause", "calls"),
     [
         (Answer("Overloaded", status=500), "HTTP 500: Overloaded", 3),
-        (Answer(status=429, headers={"Retry-After": "0"}), "HTTP 429", 3),
-        (Answer(status=429, headers={"Retry-After": "86400"}), "judge.max_wait", 1),
         (Answer(GOOD, "length"), "cut off", 3),
         (Answer(GOOD, "refusal"), "refused", 1),
         (Answer("Looks fine to me."), "no JSON object", 3),

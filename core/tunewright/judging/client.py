@@ -1,64 +1,70 @@
-"""What every judge gets, written once: a bound on calls, timeouts, retries, a cache and token counts.
+"""The client through which every judge is asked. It adds a cache, retries and the parsing of replies.
 
-A question ends in a parsed answer or in Ungraded. No failure becomes a value, and none is cached.
+A question ends in a parsed answer or in an error. No failure becomes a value, and none is cached.
 """
 
 import asyncio
 import logging
 import math
-import random
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from tunewright.base.episodes import Message
 from tunewright.base.errors import RunError, Ungraded
 from tunewright.judging.cache import AnswerCache, default_folder, digest
-from tunewright.judging.judge import Choice, ChoosingJudge, Judge, JudgeOptions, JudgeUnavailable, Reply
+from tunewright.judging.calls import Calls, Question
+from tunewright.judging.judge import (
+    ChoosingJudge,
+    Judge,
+    JudgeOptions,
+    JudgeUnavailable,
+    ReasoningJudge,
+    Reply,
+)
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-Answer = TypeVar("Answer", Reply, Choice)
+Attempt = Callable[[Question, str | None], Awaitable[Any]]  # is told what was wrong with the last reply
 
 # These options decide when and whether a call is made, and not what it answers.
 PACING = {"concurrency", "timeout", "retries", "backoff", "max_wait", "max_calls", "cache", "cache_dir"}
+# A judge that answers, but leaves this many questions in a row ungraded, is unfit for the job.
+FAILURES_IN_A_ROW = 50
+# The token limits that are tried after a reply is cut off. Anthropic's SDK takes no more without streaming.
+LARGER_LIMITS = (8192, 20_000)
 
 
 class BadReply(Exception):
     """Raised by a parser. The message completes "the reply ...", and the judge is told it."""
 
 
-@dataclass
-class Usage:
-    calls: int = 0
-    retries: int = 0
-    cached: int = 0
-    input_tokens: int = 0
-    output_tokens: int = 0
-    uncounted: int = 0  # replies that came without token counts
-
-    def __str__(self) -> str:
-        text = f"{self.calls} calls ({self.retries} retries), {self.cached} answers from the cache, "
-        text += f"{self.input_tokens:,} tokens in and {self.output_tokens:,} out"
-        return text + (f", and {self.uncounted} replies without a count" if self.uncounted else "")
-
-
 class JudgeClient:
+    """A judge with its cache, retries, shared back-off and token counts. `context.judge()` returns one.
+
+    Its methods raise Ungraded when one question fails, and RunError or InputError when every question will.
+    """
+
     def __init__(self, name: str, judge: Judge, options: JudgeOptions) -> None:
         self.name = name
         self.judge = judge
         self.options = options
         self.chooses = isinstance(judge, ChoosingJudge)
-        self.usage = Usage()
+        self._calls = Calls(judge, options)
+        self.usage = self._calls.usage
         self._identity = [name, getattr(judge, "identity", None), options.model_dump(exclude=PACING)]
         self._cache = AnswerCache((options.cache_dir or default_folder()) if options.cache else None)
         self._slots = asyncio.Semaphore(options.concurrency)
         self._asking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._failures = 0
+        may_grow = isinstance(judge, ReasoningJudge) and "max_tokens" not in options.model_fields_set
+        self._larger_limits = [limit for limit in LARGER_LIMITS if may_grow and limit > options.max_tokens]
+        self._limit: int | None = None  # the larger limit that this judge has been found to need
 
     async def complete(self, messages: Sequence[Message]) -> Reply:
-        """A whole reply, whatever it says."""
+        """The judge's whole reply, whatever it says."""
         return Reply(await self.ask(messages, str))
 
     async def ask(
@@ -69,27 +75,31 @@ class JudgeClient:
     ) -> T:
         """`parse` of the judge's reply. After a BadReply the judge is asked again, and told why.
 
-        A cut-off reply is a bad one, unless `salvage` finds a usable part in it.
+        A reply that was cut off is asked for again, with a larger token limit where that is allowed,
+        unless `salvage` finds a usable part in it.
         """
+        limit: int | None = None
 
-        async def attempt(complaint: str | None) -> str:
-            reply = await self._call(lambda: self.judge.complete(_with_complaint(messages, complaint)))
+        async def attempt(question: Question, complaint: str | None) -> str:
+            nonlocal limit
+            reply = await self._complete(question, _with_complaint(messages, complaint), limit or self._limit)
             if reply.finish == "refusal":
                 raise Ungraded("the judge refused to answer")
             if reply.finish == "length":
                 if salvage is not None and (usable := salvage(reply.text)):
                     return usable
+                limit = next((n for n in self._larger_limits if n > (limit or self._limit or 0)), limit)
                 raise BadReply("was cut off at the token limit (judge.max_tokens)")
             return reply.text
 
         return await self._answer(list(messages), attempt, parse)
 
     async def choose(self, messages: Sequence[Message], options: Sequence[str]) -> list[float]:
-        """The probability of each option. Only for a judge that `chooses`."""
+        """The probability of each option. Only a judge whose `chooses` is true can be asked this."""
         judge = cast(ChoosingJudge, self.judge)
 
-        async def attempt(_complaint: str | None) -> list[float]:
-            choice = await self._call(lambda: judge.choose(messages, options))
+        async def attempt(question: Question, _complaint: str | None) -> list[float]:
+            choice = await self._calls.make(question, partial(judge.choose, messages, options))
             return [float(probability) for probability in choice.probabilities]
 
         def check(values: list[float]) -> list[float]:
@@ -104,13 +114,28 @@ class JudgeClient:
         return await self._answer([list(messages), list(options)], attempt, check)
 
     def report(self) -> None:
+        """Log the calls and tokens used so far."""
         if self.usage.calls or self.usage.cached:
             log.info(f"Judge {self.name}: {self.usage}.")
 
-    async def _answer(
-        self, question: Any, attempt: Callable[[str | None], Awaitable[Any]], parse: Callable[[Any], T]
-    ) -> T:
-        key = digest([self._identity, question])
+    async def _complete(self, question: Question, messages: Sequence[Message], limit: int | None) -> Reply:
+        if limit is not None:
+            judge = cast(ReasoningJudge, self.judge)
+            try:
+                reply = await self._calls.make(question, partial(judge.complete_within, messages, limit))
+            except JudgeUnavailable:
+                raise
+            except Ungraded:  # the model's context, or the account's plan, may not allow that many tokens
+                pass
+            else:
+                if reply.finish == "stop" and limit > (self._limit or 0):
+                    log.info(f"The judge needs room to reason, so its replies may now take {limit:,} tokens.")
+                    self._limit = limit
+                return reply
+        return await self._calls.make(question, partial(self.judge.complete, messages))
+
+    async def _answer(self, asked: Any, attempt: Attempt, parse: Callable[[Any], T]) -> T:
+        key, question = digest([self._identity, asked]), self._calls.new_question()
         # Equal questions take turns, so that all but the first find their answer in the cache.
         turn = self._asking.setdefault(key, asyncio.Lock()) if self.options.cache else asyncio.Lock()
         async with turn:
@@ -119,59 +144,43 @@ class JudgeClient:
                     parsed = parse(kept)
                     self.usage.cached += 1
                     return parsed
-            # The slot is held through the waits, so a rate limit slows everything down.
+            # The slot is held through the retries, so that open questions finish before new ones start.
             async with self._slots:
-                answer, parsed = await self._retry(attempt, parse)
-                self._cache.put(key, answer)
+                try:
+                    answer, parsed = await self._retry(question, attempt, parse)
+                except Ungraded as error:
+                    self._count_failure(error)
+                    raise
+            self._failures = 0
+            self._cache.put(key, answer)
             return parsed
 
-    async def _retry(
-        self, attempt: Callable[[str | None], Awaitable[Any]], parse: Callable[[Any], T]
-    ) -> tuple[Any, T]:
+    async def _retry(self, question: Question, attempt: Attempt, parse: Callable[[Any], T]) -> tuple[Any, T]:
         complaint, retry = None, 0
         while True:
             try:
-                answer = await attempt(complaint)
+                answer = await attempt(question, complaint)
                 return answer, parse(answer)
             except BadReply as error:
                 complaint = str(error)
                 if retry == self.options.retries:
                     raise Ungraded(f"the judge's reply {error}") from None
-            except JudgeUnavailable as error:
+            except JudgeUnavailable:
                 if retry == self.options.retries:
                     raise
-                await asyncio.sleep(self._wait(error, retry))
             retry += 1
             self.usage.retries += 1
 
-    def _wait(self, error: JudgeUnavailable, retry: int) -> float:
-        options = self.options
-        if error.retry_after is None:
-            return min(options.backoff * 2.0**retry * random.uniform(0.75, 1.25), options.max_wait)
-        if error.retry_after > options.max_wait:
-            raise JudgeUnavailable(f"{error}; it asks for a wait beyond judge.max_wait") from None
-        return error.retry_after
-
-    async def _call(self, call: Callable[[], Awaitable[Answer]]) -> Answer:
-        usage, options = self.usage, self.options
-        if options.max_calls is not None and usage.calls >= options.max_calls:
+    def _count_failure(self, error: Ungraded) -> None:
+        self._failures += 1
+        if self._failures >= FAILURES_IN_A_ROW:
             raise RunError(
-                f"The judge reached its cap of {options.max_calls} calls. Raise it with -o judge.max_calls=N."
-            )
-        usage.calls += 1
-        try:
-            async with asyncio.timeout(options.timeout):
-                answer = await call()
-        except TimeoutError:
-            raise JudgeUnavailable("the judge timed out (judge.timeout)") from None
-        usage.input_tokens += answer.input_tokens or 0
-        usage.output_tokens += getattr(answer, "output_tokens", None) or 0
-        usage.uncounted += answer.input_tokens is None
-        return answer
+                f"{FAILURES_IN_A_ROW} questions in a row failed: {error}. Fix that, or pick another judge."
+            ) from None
 
 
 def _with_complaint(messages: Sequence[Message], complaint: str | None) -> Sequence[Message]:
-    """At temperature 0 the same question would get the same unusable reply."""
+    """Add what was wrong with the last reply. At temperature 0 the same question would get it again."""
     if complaint is None:
         return messages
     note = f"\n\nYour last reply {complaint}. Answer again, briefly and in exactly the form asked for."

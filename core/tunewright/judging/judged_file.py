@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tunewright.base.concurrency import map_bounded
-from tunewright.base.errors import InputError, RunError, TunewrightError
+from tunewright.base.errors import InputError, TunewrightError
 from tunewright.base.files import locked
 from tunewright.base.journal import Journal
 from tunewright.base.progress import progress_bar
@@ -25,14 +25,14 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 STAMP = "judged_by"
-# This many failed questions in a row mean that the judge is down or unfit.
-FAILURES_IN_A_ROW = 50
 
 Record = dict[str, Any]
 Outcome = Record | str  # the fields to add to a row, or why there are none
 
 
 class JudgedFile:
+    """The output of `rank` or `data label` while it is being written."""
+
     def __init__(self, out: Path, rows: Sequence[Record], stamp: Mapping[str, Any], method: Any) -> None:
         """`stamp` is written into each row. `method` is whatever else would change the answers."""
         self.out = out
@@ -50,7 +50,7 @@ class JudgedFile:
 
     @contextmanager
     def open(self, is_done: Callable[[Record], bool]) -> Iterator[None]:
-        """Own the output, and take over what earlier passes finished."""
+        """Lock the output, and read the rows that earlier passes finished."""
         if self.out.is_dir() or self.out.suffix.lower() in (".csv", ".tsv", ".parquet"):
             raise InputError(f"The output is a JSONL file, so it cannot be {self.out}. Pick another --out.")
         with locked(self.out):
@@ -79,10 +79,8 @@ class JudgedFile:
     ) -> None:
         """Judge each unit of rows. After a fatal error the calls in flight finish, as they are paid for."""
         stopped: list[TunewrightError] = []
-        failures = 0
 
         async def work(unit: Sequence[int]) -> None:
-            nonlocal failures
             if stopped:
                 return
             try:
@@ -90,9 +88,7 @@ class JudgedFile:
             except TunewrightError as error:
                 stopped.append(error)
                 return
-            failures = 0 if self._keep(dict(zip(unit, outcomes, strict=True))) else failures + 1
-            if failures == FAILURES_IN_A_ROW:
-                stopped.append(RunError(f"{failures} questions in a row failed: {outcomes[0]}."))
+            self._keep(dict(zip(unit, outcomes, strict=True)))
             advance()
 
         with progress_bar(label, len(units)) as advance:
@@ -104,6 +100,7 @@ class JudgedFile:
             raise type(stopped[0])(f"{stopped[0]}{kept}")
 
     def finish(self, rows: Sequence[Record]) -> None:
+        """Write the output whole, and remove the partial file."""
         replace(self.partial, path=self.out).replace(rows)
         self.partial.path.unlink(missing_ok=True)
 
@@ -116,13 +113,12 @@ class JudgedFile:
         counts = {"rows": rows, "ungraded": causes.total(), "errors": dict(causes.most_common(5))}
         return {"out": str(self.out), **counts}
 
-    def _keep(self, outcomes: Mapping[int, Outcome]) -> bool:
+    def _keep(self, outcomes: Mapping[int, Outcome]) -> None:
         self.errors |= {index: why for index, why in outcomes.items() if isinstance(why, str)}
         judged = {i: self.annotated(i, fields) for i, fields in outcomes.items() if isinstance(fields, dict)}
         if judged:
             self.partial.append(*judged.values())
         self.done |= judged
-        return bool(judged)
 
     def _read(self, path: Path) -> list[tuple[int, Record]]:
         indexes, inputs = {key: index for index, key in enumerate(self._ids)}, set(self._hashes)
@@ -137,6 +133,7 @@ class JudgedFile:
 
 
 def check_apart(source: str | Path, out: Path) -> None:
+    """Refuse an output that is the input file."""
     path = Path(source).expanduser()
     if path.exists() and out.exists() and path.samefile(out):
         raise InputError(f"--out is the input file {source}, which is never overwritten. Pick another --out.")

@@ -12,13 +12,18 @@ OBJECT_START = re.compile(r'\{\s*"')
 
 
 def without_thinking(text: str) -> str:
-    thinks = text.lstrip().startswith("<think>")
-    return text.partition("</think>")[2] if thinks else text
+    """The reply after a model's reasoning. Some chat templates write the opening <think> themselves."""
+    before, closed, after = text.partition("</think>")
+    if text.lstrip().startswith("<think>"):
+        return after
+    # A judge that grades a reasoning model may mention the tags in its answer.
+    mentioned = "<think>" in before or any(len(before) in span for _, span in _objects(text))
+    return after if closed and not mentioned else text
 
 
 def read_object(text: str, key: str) -> dict[str, Any]:
     """The JSON object that has `key`, be it bare, in a code fence or amid prose."""
-    found = [value for value in _objects(without_thinking(text)) if key in value]
+    found = [value for value, _ in _objects(without_thinking(text)) if key in value]
     if not found:
         raise BadReply(f'held no JSON object with "{key}"')
     # One of the two may be a quotation from the judged text.
@@ -27,7 +32,8 @@ def read_object(text: str, key: str) -> dict[str, Any]:
     return found[-1]
 
 
-def _objects(text: str) -> Iterator[dict[str, Any]]:
+def _objects(text: str) -> Iterator[tuple[dict[str, Any], range]]:
+    """Each JSON object in `text`, and the positions that it covers."""
     decoder, position = json.JSONDecoder(strict=False), 0
     while start := OBJECT_START.search(text, position):
         try:
@@ -35,10 +41,11 @@ def _objects(text: str) -> Iterator[dict[str, Any]]:
         except (ValueError, RecursionError):
             position = start.end()
         else:
-            yield value
+            yield value, range(start.start(), position)
 
 
 def read_score(text: str) -> Score:
+    """The score from 0 to 1 that the reply gives, with its reasoning as the feedback."""
     return _score(read_object(text, "score"))
 
 

@@ -2,16 +2,17 @@
 
 from pathlib import Path
 
-from tunewright import JudgeOptions, Plugin, RubricOptions, hookimpl
+from tunewright import Plugin, RubricOptions, hookimpl
 
 
 @hookimpl
 def register_judges() -> list[Plugin]:
+    """Register the five built-in providers."""
     hosted = [
         Plugin(
             name.lower(),
             f"{__name__}.hosted:{name}Judge",
-            JudgeOptions,
+            f"{__name__}.options:HttpOptions",
             f"{name}'s API, with the key in {name.upper()}_API_KEY.",
             requires=(name.lower(),),
             extra=name.lower(),
@@ -23,7 +24,7 @@ def register_judges() -> list[Plugin]:
         Plugin(
             "openai-compatible",
             f"{__name__}.compatible:CompatibleJudge",
-            JudgeOptions,
+            f"{__name__}.options:CompatibleOptions",
             "A server such as Ollama, vLLM or llama.cpp, at --judge-url.",
         ),
         Plugin(
@@ -37,6 +38,7 @@ def register_judges() -> list[Plugin]:
 
 @hookimpl
 def register_rewards() -> list[Plugin]:
+    """Register the rewards that ask a judge."""
     return [
         Plugin(
             "judge",
@@ -55,5 +57,6 @@ def register_rewards() -> list[Plugin]:
 
 @hookimpl
 def register_recipes() -> list[Plugin]:
+    """Register the recipe that learns from a judge."""
     summary = "Learn from a judge: roll out, rank, train on the best, evaluate; twice."
     return [Plugin("rlaif", Path(__file__).with_name("rlaif.toml"), summary=summary)]

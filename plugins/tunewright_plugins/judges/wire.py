@@ -1,4 +1,4 @@
-"""HTTP responses to replies and errors, the same for every provider."""
+"""Turning a provider's HTTP response into a reply or an error."""
 
 import math
 import re
@@ -11,10 +11,16 @@ from typing import Any
 from tunewright import InputError, JudgeUnavailable, Reply, RunError, TunewrightError, Ungraded
 
 LONGEST_DETAIL = 300
+# Providers send these with a status that says little: 400 at Anthropic and Groq, 429 at OpenAI.
+NO_CREDIT = re.compile(
+    r"insufficient_quota|billing_hard_limit|credit balance is too low|specified \w* ?API usage limits"
+    r"|blocked_api_access"
+)
+NO_MODEL = re.compile(r"model_(decommissioned|not_found|terms_required)|has been decommissioned")
 
 
 def chat_reply(body: Mapping[str, Any]) -> Reply:
-    """OpenAI's chat completion, which Groq and compatible servers also speak."""
+    """Read OpenAI's chat completion, which Groq and compatible servers also speak."""
     choice, usage = body["choices"][0], body.get("usage") or {}
     message, reason = choice["message"], choice.get("finish_reason")
     refused = message.get("refusal") or reason == "content_filter"
@@ -25,7 +31,7 @@ def chat_reply(body: Mapping[str, Any]) -> Reply:
 
 
 def messages_reply(body: Mapping[str, Any]) -> Reply:
-    """Anthropic's message."""
+    """Read Anthropic's message."""
     endings = {"refusal": "refusal", "max_tokens": "length", "model_context_window_exceeded": "length"}
     finish: Any = endings.get(body.get("stop_reason") or "", "stop")
     text, usage = "".join(b["text"] for b in body["content"] if b["type"] == "text"), body.get("usage") or {}
@@ -38,7 +44,7 @@ def _count(usage: Mapping[str, Any], name: str) -> int | None:
 
 @dataclass(frozen=True)
 class Service:
-    """Where calls go. No error that it makes holds the key."""
+    """A provider's server. None of the errors that it makes holds the key."""
 
     name: str
     variable: str
@@ -46,6 +52,7 @@ class Service:
     parse: Callable[[Mapping[str, Any]], Reply] = chat_reply
 
     def read(self, response: Any) -> Reply:
+        """The reply in an HTTP response. A failure raises the error that says what to do about it."""
         if response.status_code != 200:
             raise self._error(response)
         try:
@@ -54,6 +61,7 @@ class Service:
             raise JudgeUnavailable(f"{self.name} sent something that is not a model's reply") from None
 
     def unreachable(self, timed_out: bool) -> JudgeUnavailable:
+        """The error for a call that got no response."""
         return JudgeUnavailable(f"{self.name} {'timed out' if timed_out else 'could not be reached'}")
 
     def _error(self, response: Any) -> TunewrightError:
@@ -69,10 +77,17 @@ class Service:
         said = f"{self.name} answered HTTP {status}{self._detail(response)}"
         if status in (404, 405) or 300 <= status < 400:
             return InputError(f"{said}. Check the model's name and the server's URL.")
-        if status == 402 or "insufficient_quota" in response.text:
-            return RunError(f"{said}. Add credit to the account.")
+        if status == 402 or NO_CREDIT.search(response.text):
+            return RunError(f"{said}. Add credit to the account, or raise its spending limit.")
+        if NO_MODEL.search(response.text):
+            return InputError(f"{said}. Pick another model with --judge.")
+        if status in (400, 422) and re.search(r"reasoning.effort|config.effort|effort param", response.text):
+            return InputError(f"{said}. Change judge.reasoning_effort, or leave it out.")
+        # One request that exceeds a whole minute's tokens is refused however long it waits.
+        if status in (413, 429) and "Request too large" in response.text:
+            return Ungraded(f"{said}. Shorten the text or lower judge.max_tokens")
         if status in (408, 409, 429) or status >= 500:
-            return JudgeUnavailable(said, _retry_after(response.headers))
+            return JudgeUnavailable(said, _retry_after(response.headers), rate_limited=status == 429)
         return Ungraded(said)
 
     def _detail(self, response: Any) -> str:
@@ -82,11 +97,14 @@ class Service:
         except (ValueError, LookupError, TypeError):
             return ""
         text = text.replace(self.key, "[key]") if self.key else text
-        return ": " + re.sub(r"\s+", " ", text)[:LONGEST_DETAIL].strip().rstrip(".")
+        text = " ".join(text.split())[:LONGEST_DETAIL].rstrip(". ")
+        return text and f": {text}"
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
-    """Retry-After is a number of seconds or a date."""
+    """The seconds that the server asks for. Retry-After is a number or a date; OpenAI also gives ms."""
+    if re.fullmatch(r"\d+(\.\d+)?", exact := headers.get("retry-after-ms", "")):
+        return float(exact) / 1000
     value = headers.get("retry-after", "")
     try:
         seconds = float(value)

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import re
 from collections import Counter
 
@@ -53,6 +54,9 @@ def ask(judge, registry):
         ('{"score": 0}', 0),
         ('{"score": "0.5", "reasoning": "a } and a\nbreak"}', 0.5),
         ('<think>{"score": 0.1}?</think> So: {"score": 1}.', 1),
+        ('Perhaps {"score": 0.1}?</think>\n{"score": 1}', 1),
+        ('Perhaps {"score": 0.1}?</think> I cannot say.', None),
+        ('{"reasoning": "A stray </think> is in it.", "score": 0.2}', 0.2),
         ('{"score": 7}', None),
         ('{"score": -0.1}', None),
         ('{"score": NaN}', None),
@@ -239,8 +243,10 @@ def test_too_many_failures_fail_an_evaluation(judge, evaluate):
 def test_a_judges_failures_make_no_advantage_and_too_many_stop_training(
     judge, registry, tiny_model, tmp_path
 ):
+    calls = itertools.count(1)
+
     def script(question):
-        if len(judge.questions) % 3 == 0:
+        if next(calls) % 3 == 0:
             raise JudgeUnavailable("the judge timed out")
         return {"score": 0.9}
 

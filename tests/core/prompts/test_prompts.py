@@ -191,6 +191,7 @@ def test_a_recipe_reports_four_arms(judge, registry, tiny_model, tmp_path):
         "Be brief.",
         "```text\nBe brief.\n```",
         "<think>Hm.</think>Be brief.",
+        "Hm.</think>Be brief.",
         "The old <prompt>Be long.</prompt> becomes <prompt>\nBe brief.\n</prompt> Good luck!",
     ],
 )
