@@ -12,6 +12,7 @@ from tunewright.data.messages import is_message, nested, read_messages
 from tunewright.data.reader import sound_rows
 from tunewright.data.records import MEDIA, Layout, Row, cell, is_blank
 from tunewright.data.rows import BadRow, fold_name
+from tunewright.data.trajectories import are_trajectories
 
 SAMPLE_ROWS = 500
 USUAL_PAIRS = (("prompt", "completion"), ("instruction", "output"), ("instruction", "response"))
@@ -90,7 +91,7 @@ class _Sample:
             return Layout("preference", asked, conversation, chosen, columns.PAIRS[chosen])
         if conversation:
             return self._chat(conversation, target)
-        if not inputs and target is None and "steps" in names and {"trajectoryid", "metadata"} & set(names):
+        if not inputs and target is None and are_trajectories(names):
             return Layout("trajectory")
         target = target or self._target(inputs)
         inputs = inputs or self._inputs(besides=target)

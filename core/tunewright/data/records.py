@@ -10,6 +10,7 @@ from typing import Any
 from tunewright.base.episodes import Message
 from tunewright.data.messages import Notes, cell_text, is_message, nested, read_messages, read_tools
 from tunewright.data.rows import BadRow, Fields, fold_name
+from tunewright.data.trajectories import read_trajectory
 
 Row = Mapping[str, Any]
 
@@ -53,7 +54,7 @@ class Layout:
         if self.format == "text":
             record = self._text(row)
         elif self.format == "trajectory":
-            record = _trajectory(row)
+            record = _trajectory(row, self.notes)
         else:
             record = _with_context(self._pair(row) if self.rejected else self._talk(row), row, extras)
         return replace(record, score=_score(row, self.score)) if self.score else record
@@ -215,18 +216,23 @@ def _target(reply: Message) -> Any:
     return [{"name": call["name"], "arguments": json.loads(call["arguments"])} for call in functions]
 
 
-def _trajectory(row: Row) -> Record:
-    steps = nested(row.get("steps"), "steps")
-    last = steps[-1] if isinstance(steps, list) and steps else None
-    text = cell(Fields(last), "action.parameters.text") if isinstance(last, dict) else None
+def _trajectory(row: Row, notes: Notes) -> Record:
+    """The task and the last step's reply or, for a trajectory from `rollout`, its whole conversation."""
+    trajectory = read_trajectory(row)
+    cluster = None if trajectory.scenario is None else str(trajectory.scenario)
+    if episode := trajectory.episode:
+        layout = Layout("episodes", conversation="messages", extras=frozenset(["example.tools"]), notes=notes)
+        return replace(layout.record(episode), cluster=cluster)
+    text = cell(Fields(trajectory.steps[-1]), "action.parameters.text")
     if not isinstance(text, str) or not text.strip():
         raise BadRow("steps", "the last step holds no reply", "Put it in action.parameters.text.")
-    task, scenario = cell_text(_required(row, "metadata.task")), row.get("scenarioId")
+    if is_blank(task := trajectory.metadata.get("task")):
+        raise BadRow("metadata.task", "it is missing", "Put in it what the agent was asked.")
     return Record(
-        [{"role": "user", "content": task}],
+        [{"role": "user", "content": cell_text(task)}],
         [{"role": "assistant", "content": text}],
         text,
-        cluster=None if is_blank(scenario) else str(scenario),
+        cluster=cluster,
     )
 
 

@@ -5,22 +5,25 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tunewright.base.episodes import Message
 from tunewright.base.text import as_text
 from tunewright.data.rows import BadRow
+from tunewright.data.trajectories import Trajectory, has_steps, read_trajectory
 from tunewright.judging.cache import digest
 from tunewright.judging.transcript import Transcript
 
-SHAPES = "Give elizaOS trajectories (`steps`), episodes or chats (`messages`), or `prompt` and `completion`."
+SHAPES = "Give trajectories (`steps` or `stepsJson`), chats (`messages`), or `prompt` and `completion`."
 # Earlier grades would sway the judge, and spoil the measure of its agreement with them.
 GRADES = ("score", "reward", "judge")
 
 
 @dataclass(frozen=True)
 class Judged:
+    """A row of the input, and what the judge is shown of it."""
+
     row: dict[str, Any]
     transcript: Transcript
     group: str  # equal for attempts at one problem
@@ -29,10 +32,14 @@ class Judged:
 
 
 def parse_row(row: dict[str, Any], *, reference: bool, known_field: str | None) -> Judged:
+    """Read a row of any shape that `rank` takes. Raises BadRow."""
     known = _known_score(row, known_field)
-    if "steps" in row:
-        messages = _trajectory(row)
-        return Judged(row, Transcript(messages), digest(row.get("scenarioId") or messages[0]), known)
+    if has_steps(row):
+        trajectory = read_trajectory(row)
+        if episode := trajectory.episode:
+            return replace(parse_row(episode, reference=reference, known_field=None), row=row, known=known)
+        messages = _trajectory(trajectory)
+        return Judged(row, Transcript(messages), digest(trajectory.scenario or messages[0]), known)
     messages, example = _messages(row), _mapping(row, "example")
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     error = f"the episode was not played: {row['error']}" if example and row.get("error") else None
@@ -56,22 +63,18 @@ def _messages(row: Mapping[str, Any]) -> list[Message]:
     return messages
 
 
-def _trajectory(row: Mapping[str, Any]) -> list[Message]:
-    steps = _nested(row["steps"])
-    if not isinstance(steps, list) or not steps or not all(isinstance(step, dict) for step in steps):
-        raise BadRow(
-            "steps", "it is not a list of one or more steps", "Give each as an object with `action`."
-        )
+def _trajectory(trajectory: Trajectory) -> list[Message]:
+    steps = trajectory.steps
     if not _mapping(steps[-1], "action"):
         raise BadRow("steps", "the last step has no `action`", "Put the reply in action.parameters.text.")
-    task = _mapping(row, "metadata").get("task")
+    task = trajectory.metadata.get("task")
     messages: list[Message] = [{"role": "user", "content": as_text(task or "(The task was not recorded.)")}]
     for step in steps:
         if seen := {key: step[key] for key in ("observation", "environmentState") if step.get(key)}:
             messages.append({"role": "environment", "content": as_text(seen)})
         if action := _mapping(step, "action"):
             messages.append({"role": "assistant", "content": _action_text(action)})
-    metrics = _mapping(row, "metrics")
+    metrics = trajectory.metrics
     if results := {k: v for k, v in metrics.items() if not any(grade in k.lower() for grade in GRADES)}:
         messages.append({"role": "environment", "content": as_text({"results": results})})
     return messages

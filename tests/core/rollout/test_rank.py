@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -65,6 +66,43 @@ def test_group_mode_ranks_each_scenario_in_one_call(rank, jsonl, judge):
     assert rank([trajectory(n, scenarioId=f"s{n % 2}") for n in range(6)], "--mode", "group").code == 0
     assert [row["score"] for row in jsonl("out.jsonl")] == [n / 10 for n in range(6)]
     assert sorted(sorted(numbers(question)) for question in judge.questions) == [[0, 2, 4], [1, 3, 5]]
+
+
+def as_stored(row):
+    """As a row of elizaOS's database."""
+    packed = {f"{key}Json": json.dumps(row[key]) for key in ("steps", "metadata", "metrics")}
+    return {key: value for key, value in row.items() if f"{key}Json" not in packed} | packed
+
+
+def in_snake_case(row):
+    return {re.sub(r"[A-Z]", lambda c: f"_{c[0].lower()}", key): value for key, value in row.items()}
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [as_stored, in_snake_case, lambda row: in_snake_case(as_stored(row))],
+    ids=["database", "export", "SQL dump"],
+)
+def test_stored_trajectories_are_ranked_and_trained_on_as_plain_ones(spell, rank, jsonl, judge, cli):
+    judge.script = lambda question: {
+        "scores": [{"id": i, "score": n / 10} for i, n in zip("AB", numbers(question), strict=True)]
+    }
+    rows = [trajectory(n, scenarioId=f"s{n % 2}", metrics={"finalPnL": 12}) for n in (1, 2, 7, 8)]
+    assert rank(rows, "--mode", "group", out="plain.jsonl").code == 0
+    assert rank(map(spell, rows), "--mode", "group").code == 0
+    assert judge.questions[:2] == judge.questions[2:] and "finalPnL" in judge.questions[2]
+    ranked = jsonl("out.jsonl")
+    assert all(spell(row).items() <= kept.items() for row, kept in zip(rows, ranked, strict=True))
+    chats = map(json.loads, cli("data", "convert", jsonl("best.jsonl", ranked)).out.splitlines())
+    assert [[m["content"] for m in chat["messages"]] for chat in chats] == [
+        ["Help me.", "reply 7 é"],
+        ["Help me.", "reply 8 é"],
+    ]
+
+
+def test_damaged_stored_steps_are_named(rank):
+    outcome = rank([{"trajectoryId": "t", "stepsJson": '[{"action": '}])
+    assert outcome.code == 2 and "stepsJson" in outcome.err
 
 
 def test_known_scores_give_the_judges_agreement(rank, jsonl):
