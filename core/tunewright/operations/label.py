@@ -10,7 +10,6 @@ from pydantic import Field, PositiveInt
 
 from tunewright.base.errors import InputError, Ungraded
 from tunewright.base.options import Options
-from tunewright.base.text import as_text
 from tunewright.data.reader import read_rows
 from tunewright.data.rows import BadRow
 from tunewright.host.context import Context
@@ -18,9 +17,7 @@ from tunewright.host.registry import Registry
 from tunewright.judging.client import JudgeClient
 from tunewright.judging.judged_file import JudgedFile, Outcome, Record, check_apart
 from tunewright.judging.labelling import Labelling
-from tunewright.judging.replies import read_option
 from tunewright.judging.rubric import load_rubric
-from tunewright.judging.transcript import DATA_NOTICE, fence
 from tunewright.operations.keywords import judge_settings
 
 SPEAKER = ("speaker", "author", "username", "user", "name", "from")
@@ -29,6 +26,8 @@ ROOM = ("roomId", "room", "channel")
 
 
 class LabelOptions(Options):
+    """The options of `data label`."""
+
     labels: list[str] = []
     """The allowed labels, where no task supplies them."""
     rubric: str | None = None
@@ -83,18 +82,8 @@ def label_file(
 
 
 async def _label(judge: JudgeClient, labelling: Labelling, shown: str) -> Outcome:
-    labels = list(labelling.labels)
-    system = f"You label rows of data. {DATA_NOTICE}\n\n{labelling.instructions}\n\nLabels: {as_text(labels)}"
-    form = 'one JSON object and nothing else: {"reasoning": "one sentence", "label": LABEL}'
-    request = f"Which label fits this row? Reply with {'the label alone.' if judge.chooses else form}"
-    user = f"{fence('row', shown)}\n\n{request}"
-    question = [{"role": "system", "content": system}, {"role": "user", "content": user}]
     try:
-        if judge.chooses:
-            probability, label = max(zip(await judge.choose(question, labels), labels, strict=True))
-            reasoning = f"The judge gives this label {probability:.0%}."
-        else:
-            label, reasoning = await judge.ask(question, lambda text: read_option(text, "label", labels))
+        label, reasoning = await labelling.ask(judge, shown)
     except Ungraded as error:
         return str(error)
     return {labelling.field: label, "label_source": "model-labelled", "label_reasoning": reasoning}
@@ -144,7 +133,7 @@ def _read(
 
 
 def chat_windows(agent: str, length: int) -> Callable[[Record], Record]:
-    """Turns each message of a log, in order, into a row with the messages before it in its room."""
+    """A function that turns each message of a log, in order, into a row with its room's latest messages."""
     rooms: dict[str, list[dict[str, str]]] = defaultdict(list)
 
     def window(row: Record) -> Record:

@@ -8,18 +8,21 @@ from tunewright_tasks.should_respond.conversation import Conversation
 from tunewright_tasks.should_respond.reply import ACTIONS, known_action, read_fields
 
 CHOICES = f"Use {', '.join(ACTIONS)}, or declare the word in the option action_aliases."
+UNLABELLED = "Add it, let `tunewright data label` do so, or name a --judge to grade such rows."
 LINE = 'Write each message as {"speaker": "Ann", "text": "hello"}.'
 
 
-def native_row(row: Mapping[str, Any], action_aliases: Mapping[str, str]) -> dict[str, Any]:
+def native_row(
+    row: Mapping[str, Any], action_aliases: Mapping[str, str], needs_label: bool = True
+) -> dict[str, Any]:
     """`row`, checked, with its action in the standard spelling."""
     read_conversation(row)
-    if row.get("action") is None:
-        raise BadRow("action", "the label is missing", "Add it, or let `tunewright data label` do so.")
-    action = known_action(str(row["action"]), action_aliases)
-    if action is None:
-        raise BadRow("action", f"{row['action']!r} is not a label", CHOICES)
-    return {**row, "action": action}
+    return {**row, "action": _label(row, action_aliases, needs_label)}
+
+
+def is_eliza_row(row: Mapping[str, Any]) -> bool:
+    """Whether the row holds a finished prompt, and not a chat to make one from."""
+    return row.get("messages") is not None and row.get("history") is None
 
 
 def read_conversation(row: Mapping[str, Any]) -> Conversation:
@@ -42,22 +45,44 @@ def read_conversation(row: Mapping[str, Any]) -> Conversation:
     return Conversation.from_row(row)
 
 
-def eliza_row(row: Mapping[str, Any], action_aliases: Mapping[str, str]) -> tuple[list[Message], str]:
-    """The prompt, untouched, and the label."""
-    messages = row["messages"]
-    shaped = isinstance(messages, list) and all(
-        isinstance(message, dict) and isinstance(message.get("content"), str) for message in messages
-    )
-    if not shaped or [message.get("role") for message in messages[-2:]] != ["user", "assistant"]:
-        remedy = "End it with the prompt as a user message and the answer as an assistant message."
-        raise BadRow("messages", "it is not a prompt and its answer", remedy)
+def eliza_row(
+    row: Mapping[str, Any], action_aliases: Mapping[str, str], needs_label: bool = True
+) -> tuple[list[Message], str | None]:
+    """The prompt, untouched, and the label: that of the answer or, without an answer, the row's `action`."""
+    prompt, messages = eliza_prompt(row), row["messages"]
+    if len(prompt) == len(messages):
+        return prompt, _label(row, action_aliases, needs_label)
     word = read_fields(messages[-1]["content"]).get("action")
     if word is None:
         raise BadRow("messages", "the answer holds no <action>", "Add one, such as <action>IGNORE</action>.")
     action = known_action(word, action_aliases)
     if action is None:
         raise BadRow("messages", f"the action {word!r} is not a label", CHOICES)
-    return [{"role": m.get("role", "user"), "content": m["content"]} for m in messages[:-1]], action
+    return prompt, action
+
+
+def eliza_prompt(row: Mapping[str, Any]) -> list[Message]:
+    """The messages of an elizaOS row, without the answer if it has one."""
+    messages = row["messages"]
+    shaped = isinstance(messages, list) and all(
+        isinstance(message, dict) and isinstance(message.get("content"), str) for message in messages
+    )
+    prompt = messages[:-1] if shaped and messages and messages[-1].get("role") == "assistant" else messages
+    if not shaped or not prompt or prompt[-1].get("role") != "user":
+        remedy = "End it with the prompt as a user message and the answer as an assistant message."
+        raise BadRow("messages", "it is not a prompt and its answer", remedy)
+    return [{"role": m.get("role", "user"), "content": m["content"]} for m in prompt]
+
+
+def _label(row: Mapping[str, Any], action_aliases: Mapping[str, str], needs_label: bool) -> str | None:
+    if row.get("action") is None or not str(row["action"]).strip():
+        if needs_label:
+            raise BadRow("action", "the label is missing", UNLABELLED)
+        return None
+    action = known_action(str(row["action"]), action_aliases)
+    if action is None:
+        raise BadRow("action", f"{row['action']!r} is not a label", CHOICES)
+    return action
 
 
 def _is_name(value: Any) -> bool:

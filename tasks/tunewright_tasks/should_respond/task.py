@@ -1,5 +1,6 @@
 """The task: its examples, reward and baselines."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -30,6 +31,7 @@ from tunewright import (
 from tunewright_tasks.should_respond.conversation import Conversation
 from tunewright_tasks.should_respond.eliza import read_template
 from tunewright_tasks.should_respond.generator import generate_rows
+from tunewright_tasks.should_respond.judged import JudgeLabels
 from tunewright_tasks.should_respond.live import find_conversation, is_live_prompt
 from tunewright_tasks.should_respond.options import ShouldRespondOptions
 from tunewright_tasks.should_respond.phrases import spare_names
@@ -45,9 +47,18 @@ from tunewright_tasks.should_respond.reply import (
     read_fields,
     write_reply,
 )
-from tunewright_tasks.should_respond.rows import eliza_row, native_row, read_conversation
+from tunewright_tasks.should_respond.rows import (
+    eliza_prompt,
+    eliza_row,
+    is_eliza_row,
+    native_row,
+    read_conversation,
+)
+
+log = logging.getLogger(__name__)
 
 INVALID = "invalid"
+JUDGE_LABEL = "judge_label"
 # elizaOS prompts ask for a name and reasoning before the action.
 ELIZA_MAX_TOKENS = 192
 
@@ -61,6 +72,7 @@ class ShouldRespond(Task):
         self.settings = context.settings
         self.template = read_template(options.template) if options.template else None
         self._held_out: set[str] = set()
+        self._judge_labels = JudgeLabels(self.labelling(), context)
 
     def examples(self, split: Split) -> Sequence[Example]:
         examples = self._files[split] if split in self._files else self._generate(split)
@@ -108,11 +120,17 @@ class ShouldRespond(Task):
         )
 
     def rewards(self) -> Sequence[Reward]:
-        return [per_episode(self.decision)]
+        return [per_episode(self.judged_decision if self._has_unlabelled_rows else self.decision)]
+
+    async def judged_decision(self, episode: Episode) -> Score:
+        """As `decision`, after asking the judge for the label of a row that has none."""
+        if episode.example.target is None:
+            episode.info[JUDGE_LABEL] = await self._judge_labels.label(episode.example.row)
+        return self.decision(episode)
 
     def decision(self, episode: Episode) -> Score:
         options = self.options
-        due, said = self.classify(episode)
+        due, said = episode.example.target or episode.info[JUDGE_LABEL], self._action(episode.completion)
         well_formed = said != INVALID and has_block(episode.completion)
         value = {(due, due): options.right, (STOP, IGNORE): options.ignored_stop}.get(
             (due, said), options.wrong
@@ -124,18 +142,21 @@ class ShouldRespond(Task):
         feedback = f"The right action is {due}; the reply's is {said}."
         return Score(value, metrics, feedback if well_formed else f"{feedback} Write {write_reply(due)}")
 
-    def classify(self, episode: Episode) -> tuple[str, str]:
-        return episode.example.target, self._action(episode.completion)
+    def classify(self, episode: Episode) -> tuple[str, str] | None:
+        due = episode.example.target or episode.info.get(JUDGE_LABEL)
+        return (due, self._action(episode.completion)) if due else None
 
     def demonstration(self, example: Example) -> Demonstration:
-        return Demonstration([*example.messages, _answer(example.target)])
+        return Demonstration([*example.messages, _answer(_taught_action(example))])
 
     def preference(self, example: Example) -> Preference:
         wrong = [action for action in ACTIONS if action != example.target]
         rejected = wrong[derive_seed(example.id) % len(wrong)]
-        return Preference(example.messages, [_answer(example.target)], [_answer(rejected)])
+        return Preference(example.messages, [_answer(_taught_action(example))], [_answer(rejected)])
 
     def baselines(self, examples: Sequence[Example]) -> Mapping[str, Sequence[float]]:
+        if any(example.target is None for example in examples):
+            return {}
         [(commonest, _)] = Counter(example.target for example in examples).most_common(1)
         scores = {"majority class": [float(example.target == commonest) for example in examples]}
         chats = [chat for example in examples if (chat := _conversation(example))]
@@ -148,7 +169,7 @@ class ShouldRespond(Task):
 
     def labelling(self) -> Labelling:
         rules = judge_rules(self.options.open_calls)
-        return Labelling(ACTIONS, rules, "action", lambda row: show_to_judge(read_conversation(row)))
+        return Labelling(ACTIONS, rules, "action", _show_to_judge)
 
     @cached_property
     def _files(self) -> Mapping[Split, Sequence[Example]]:
@@ -159,6 +180,12 @@ class ShouldRespond(Task):
             test_share=self.options.test_share,
             validation_share=self.options.validation_share,
         )
+
+    @property
+    def _has_unlabelled_rows(self) -> bool:
+        if self.settings.judge is None:
+            return False
+        return any(example.target is None for examples in self._files.values() for example in examples)
 
     @cached_property
     def _trains_on_own_prompts(self) -> bool:
@@ -178,7 +205,13 @@ class ShouldRespond(Task):
         return ExampleFile(source, "should-respond", parse, labelled=True)
 
     def _read(self, source: str) -> list[Example]:
-        return list(self.open_file(source).read(self.settings.skip_bad_rows))
+        examples = list(self.open_file(source).read(self.settings.skip_bad_rows))
+        if unlabelled := sum(example.target is None for example in examples):
+            log.warning(
+                f"{unlabelled:,} of the {len(examples):,} rows in {Path(source).name} have no label. "
+                "The judge decides what is right for them, so their score is agreement with the judge."
+            )
+        return examples
 
     def _generate(self, split: Split) -> list[Example]:
         options = self.options
@@ -193,12 +226,16 @@ class ShouldRespond(Task):
 
     def _example(self, id: str, row: Mapping[str, Any]) -> Example:
         slices = {} if row.get("slice") in (None, "") else {"slice": str(row["slice"])}
-        if row.get("messages") is not None and row.get("history") is None:
-            messages, action = eliza_row(row, self.options.action_aliases)
-            return Example(id, messages, action, {"messages": row["messages"], **slices}, slices)
-        row = native_row(row, self.options.action_aliases)
-        slices = slices or {"slice": "named" if Conversation.from_row(row).names_agent() else "unnamed"}
-        return Example(id, self._messages(row), row["action"], row, slices)
+        aliases, needs_label = self.options.action_aliases, self.settings.judge is None
+        if is_eliza_row(row):
+            messages, action = eliza_row(row, aliases, needs_label)
+            label = {"action": action} if len(messages) == len(row["messages"]) else {}
+            row = {"messages": row["messages"], **label, **slices}
+        else:
+            row = native_row(row, aliases, needs_label)
+            messages, action = self._messages(row), row["action"]
+            slices = slices or {"slice": "named" if Conversation.from_row(row).names_agent() else "unnamed"}
+        return Example(id, messages, action, row, slices if action else slices | {"label": "model-labelled"})
 
     def _messages(self, row: Mapping[str, Any]) -> list[Message]:
         return build_messages(
@@ -216,6 +253,21 @@ class ShouldRespond(Task):
         return read_action(reply, self.options.action_aliases) or INVALID
 
 
+def _taught_action(example: Example) -> str:
+    if example.target is None:
+        raise InputError(
+            f"The row {example.id} has no label to learn from. Label the file first, with "
+            "`tunewright data label FILE --task should-respond`."
+        )
+    return str(example.target)
+
+
+def _show_to_judge(row: Mapping[str, Any]) -> str:
+    if is_eliza_row(row):
+        return "\n\n".join(message["content"] for message in eliza_prompt(row))
+    return show_to_judge(read_conversation(row))
+
+
 def _answer(action: str) -> Message:
     return {"role": "assistant", "content": write_reply(action)}
 
@@ -223,5 +275,6 @@ def _answer(action: str) -> Message:
 def _conversation(example: Example) -> Conversation | None:
     if "history" in example.row:
         return Conversation.from_row(example.row)
-    prompt, answer = (message["content"] for message in example.row["messages"][-2:])
-    return find_conversation(prompt, read_fields(answer).get("name"))
+    last = example.row["messages"][-1]
+    named = read_fields(last["content"]).get("name") if last["role"] == "assistant" else None
+    return find_conversation(example.messages[-1]["content"], named)
