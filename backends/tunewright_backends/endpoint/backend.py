@@ -32,7 +32,10 @@ class EndpointBackend(Backend):
         await self.server.close()
 
     def _find(self, name: str) -> str:
-        """Some servers answer to any name, with the base model, so only listed names are accepted."""
+        """Look up a model among those that the server lists.
+
+        Some servers answer to any name, with the base model, so only listed names are accepted.
+        """
         listed = self.server.models
         # Ollama lists `gate` as `gate:latest`.
         spellings = {served.removesuffix(":latest"): served for served in listed} | {s: s for s in listed}

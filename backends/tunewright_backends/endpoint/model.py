@@ -39,7 +39,10 @@ class ChatResponse(BaseModel):
 
 
 class EndpointModel:
-    """`url`, `api_key` and `served_name` are for tasks that have another program call the model."""
+    """A model on an OpenAI-compatible server.
+
+    `url`, `api_key` and `served_name` are for tasks that have another program call the model.
+    """
 
     def __init__(self, name: str, server: Server, find: Callable[[str], str]) -> None:
         self.name = find(name)
@@ -89,7 +92,7 @@ class EndpointModel:
 
 
 def _calls(calls: list[ToolCall], position: int) -> list[dict[str, Any]]:
-    """With ids of our own: a server's random ones would make equal episodes look different."""
+    """Return a reply's tool calls with new ids. A server's random ids would make equal episodes differ."""
     entries = []
     for index, call in enumerate(calls):
         arguments = call.function.arguments

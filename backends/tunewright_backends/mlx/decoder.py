@@ -23,7 +23,7 @@ class Batch:
 
 
 class Decoder:
-    """Valid for as long as the adapter's weights stay the same."""
+    """Decodes a batch of replies. Its key-value cache is valid until the adapter's weights change."""
 
     def __init__(self, network: Network, lora: Lora, prompts: LRUPromptCache | None, key: int) -> None:
         self.network = network

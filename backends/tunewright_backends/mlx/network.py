@@ -78,7 +78,10 @@ class Network:
 
     @contextmanager
     def training(self, checkpointing: bool) -> Iterator[None]:
-        """Some layers have a kernel for sampling that has no gradient, and avoid it in training mode."""
+        """Switch the model to training mode.
+
+        Some layers have a kernel for sampling that has no gradient, and avoid it in training mode.
+        """
         blocks = list(self.model.layers)
         self.model.train()
         if checkpointing:

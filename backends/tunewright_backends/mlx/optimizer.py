@@ -23,7 +23,7 @@ class FlatAdam:
         self.gradient: Array | None = None
 
     def add_gradient(self, gradients: Mapping[str, Array], *others: Any) -> None:
-        """`others` come from the same graph, and are evaluated with it."""
+        """Accumulate a gradient. `others` come from the same graph, and are evaluated with it."""
         flat = self._flatten(gradients)
         total = flat if self.gradient is None else self.gradient + flat
         mx.eval(total, others)

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class TorchWorld(World):
-    """Connects on first use, and stays connected until the process ends."""
+    """A group of processes connected by torch.distributed. It connects on first use and stays connected."""
 
     def __init__(self, device: torch.device, timeout_minutes: float) -> None:
         self.device = device

@@ -29,7 +29,7 @@ def pick_device(asked: str) -> torch.device:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Emulated bfloat16 is up to a hundred times slower than float32, so only native support counts."""
+    """Whether the device has native bfloat16. Emulated, it is up to a hundred times slower than float32."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     if device.type == "mps":

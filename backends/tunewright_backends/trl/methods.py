@@ -116,7 +116,10 @@ class Dpo(Method):
 
 
 class Grpo(Method):
-    """Each process plays and grades whole groups, so a reward that ranks a group sees all of it."""
+    """GRPO on TRL's trainer.
+
+    Each process plays and grades whole groups, so a reward that ranks a group sees all of it.
+    """
 
     config = GRPOConfig
 

@@ -27,7 +27,10 @@ def with_adapter(network: Any, training: Training) -> tuple[Any, Adapter]:
 
 
 class TrainerState:
-    """All processes must call these methods together, as the tensors may be sharded."""
+    """The adapter and optimiser state inside a TRL trainer.
+
+    All processes must call these methods together, as the tensors may be sharded.
+    """
 
     def __init__(self, trainer: Any, first: Adapter, resumed: State | None) -> None:
         self.trainer = trainer
@@ -51,7 +54,7 @@ class TrainerState:
             _load(trainer.model, resumed.adapter)
 
     def restore_moments(self) -> None:
-        """Call this once the trainer has made its optimiser."""
+        """Load the saved Adam moments. Call this once the trainer has made its optimiser."""
         state = self.resumed
         if state is None or not state.first_moments:
             return

@@ -61,7 +61,10 @@ class MlxConfig(BaseModel):
     model: str | None = None
 
     def targets(self, modules: list[str]) -> list[str]:
-        """A key is a whole path, or a path within each of the last `num_layers` blocks (0 and -1: all)."""
+        """Return the modules that the adapter covers.
+
+        A key is a whole path, or a path within each of the last `num_layers` blocks (0 and -1: all).
+        """
         keys, model_type = self.lora_parameters.keys, _model_type(self.model)
         # Vision towers have blocks too, which mlx-lm does not load.
         text = [module for module in modules if "language_model" in module] or modules

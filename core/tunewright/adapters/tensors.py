@@ -19,7 +19,10 @@ class Unusable(Exception):
 
 
 def read_pairs(path: Path, key_pattern: str) -> Pairs:
-    """`key_pattern` has two groups: the module, and the letter of the matrix."""
+    """Read each module's A and B matrices.
+
+    `key_pattern` has two groups: the module, and the letter of the matrix.
+    """
     try:
         tensors = dict(deserialize(path.read_bytes()))
     except (OSError, SafetensorError) as error:

@@ -30,7 +30,7 @@ class Journal:
             file.write(self._text(lines))
 
     def replace(self, lines: Iterable[Any]) -> None:
-        """Call this before appending to a file that an earlier process wrote."""
+        """Rewrite the file with these lines. Do this before appending to a file from an earlier process."""
         write_atomic(self.path, self._text(lines))
 
     def _text(self, lines: Iterable[Any]) -> str:

@@ -22,7 +22,7 @@ def sigterm_as_ctrl_c() -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A signal takes effect when the block has ended."""
+    """Delay Ctrl-C and SIGTERM until the `with` block has ended."""
     held: list[int] = []
 
     def hold(number: int, _: FrameType | None) -> None:

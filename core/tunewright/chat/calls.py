@@ -76,7 +76,10 @@ def _read_xml(text: str, tools: Tools) -> tuple[str, list[Call]]:
 
 
 def _typed(text: str, schema: Mapping[str, Any]) -> Any:
-    """Only the schema tells the number 7 from the string "7"."""
+    """Convert an argument's text to its declared type.
+
+    Only the schema tells the number 7 from the string "7".
+    """
     if any(option.get("type") == "string" for option in [schema, *schema.get("anyOf", ())]):
         return text
     for parse in (json.loads, ast.literal_eval):
@@ -88,7 +91,7 @@ def _typed(text: str, schema: Mapping[str, Any]) -> Any:
 
 
 def response_template_style(tokenizer: Any) -> CallStyle:
-    """For a tokenizer that says how its replies are parsed."""
+    """Return the style of tool calls that a tokenizer's own response template defines."""
 
     def read(text: str, tools: Tools) -> tuple[str, list[Call]]:
         try:

@@ -30,7 +30,10 @@ def with_calls_in_content(message: Message, write: Callable[[Call], str]) -> Mes
 
 
 def in_text_form(messages: Sequence[Message], tools: Tools) -> list[Message]:
-    """Schemas go into the system prompt, calls into the replies, and results into user messages."""
+    """Rewrite a conversation for a template without tools.
+
+    Schemas go into the system prompt, calls into the replies, and results into user messages.
+    """
     assert TEXT.write is not None
     written: list[Message] = []
     for index, message in enumerate(messages):

@@ -17,7 +17,10 @@ Decode = Callable[[str], Any]  # turns JSON text into a value
 
 
 class BadMessage(InputError):
-    """A reader of files adds the row and the field to `problem` and `remedy`."""
+    """Raised for a message that cannot be read.
+
+    A reader of files adds the row and the field to `problem` and `remedy`.
+    """
 
     def __init__(self, problem: str, remedy: str) -> None:
         super().__init__(f"A message cannot be used: {problem}. {remedy}")

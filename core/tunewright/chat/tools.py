@@ -18,7 +18,10 @@ class ToolError(Exception):
 
 
 class Tool:
-    """The signature gives the schema. The docstring, with its `Args:` section, gives the descriptions."""
+    """A Python function that a model can call.
+
+    The signature gives the schema. The docstring, with its `Args:` section, gives the descriptions.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
@@ -54,7 +57,10 @@ class Tool:
         return {"type": "function", "function": function}
 
     async def __call__(self, arguments: Mapping[str, Any]) -> str:
-        """The result as text. The model's mistakes are told to it; the tool's own leave it ungraded."""
+        """Call the function and return its result as text.
+
+        If the model made a mistake, the text tells it so. If the tool itself fails, the episode is ungraded.
+        """
         try:
             checked = self._arguments.model_validate(arguments)
         except ValidationError as error:
@@ -82,7 +88,10 @@ def tool_schema(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 class _Untitled(GenerateJsonSchema):
-    """Titles repeat the names, and would cost tokens in every prompt."""
+    """Generates JSON schemas without titles.
+
+    Titles repeat the names, and would cost tokens in every prompt.
+    """
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False

@@ -51,7 +51,10 @@ processes_flag = click.option(
 
 
 def launch(arguments: Sequence[str], count: int) -> int:
-    """The first process has the terminal. What another said is shown only if it caused a failure."""
+    """Run a command line in `count` processes, and return its exit code.
+
+    The first process has the terminal. The output of another is shown only if it caused a failure.
+    """
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         logs = [Path(scratch, f"{rank}.log") for rank in range(count)]
         stack.enter_context(sigterm_as_ctrl_c())

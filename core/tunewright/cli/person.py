@@ -107,7 +107,10 @@ def _fields(function: Mapping[str, Any]) -> list[str]:
 
 
 def _read_line() -> str:
-    """The event loop takes Ctrl-C for itself, and would act on it only after the line was typed."""
+    """Read a line from stdin, so that Ctrl-C works at once.
+
+    The event loop takes Ctrl-C for itself, and would act on it only after the line was typed.
+    """
     if threading.current_thread() is not threading.main_thread():
         return sys.stdin.readline()
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -185,7 +185,10 @@ class Context:
 
 
 def _outside_running_loop(call: Callable[[], T]) -> T:
-    """A notebook's thread already runs a loop, and a thread can run only one."""
+    """Call a function in a thread that has no running event loop.
+
+    A notebook's thread already runs a loop, and a thread can run only one.
+    """
     try:
         asyncio.get_running_loop()
         busy = True

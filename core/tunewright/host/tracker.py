@@ -31,7 +31,10 @@ class Tracker(Protocol):
 
 
 class Trackers:
-    """The run folder has every figure, so a tracker that fails midway is dropped and the run goes on."""
+    """Sends metrics to all of a run's trackers.
+
+    The run folder has every figure, so a tracker that fails midway is dropped and the run goes on.
+    """
 
     def __init__(self, trackers: Mapping[str, Tracker] | None = None) -> None:
         self.working = dict(trackers or {})

@@ -16,7 +16,7 @@ EPISODES = "episodes.jsonl"
 
 
 def episodes_file(run: Run, name: str, source: str | None) -> Path:
-    """What the stage `name` reads: the episodes of `source`, by default the last ones before it."""
+    """Return the file of episodes that the stage `name` reads: that of `source`, or the latest before it."""
     names = list(run.stages)
     earlier = [n for n in names[: names.index(name)] if getattr(run.stages[n], "makes_episodes", False)]
     if not earlier:
@@ -30,9 +30,9 @@ def episodes_file(run: Run, name: str, source: str | None) -> Path:
 
 
 def best_episodes(path: Path, min_score: float) -> list[tuple[Example, Demonstration]]:
-    """Those of `rank` or `rollout` that scored `min_score` or more, each under an example id of its own.
+    """Return the episodes that scored at least `min_score`, each under an example id of its own.
 
-    An unscored episode is never taken, nor one that was cut off: it would teach the model not to finish.
+    An unscored episode is never taken, nor one that was cut off, which would teach the model not to finish.
     """
     episodes = list(read_rows(path, _episode))
     whole = [(e.value, e) for e in episodes if e.value is not None and not e.truncated]
@@ -60,7 +60,7 @@ def _episode(row: dict[str, Any], line: int) -> Episode:
 
 
 def _demonstration(episode: Episode) -> Demonstration:
-    """Replies that came with the example are context: the model did not write them."""
+    """Turn an episode into a demonstration. Replies that came with the example are not trained on."""
     given = sum(message["role"] == "assistant" for message in episode.example.messages)
     replies = [index for index, message in enumerate(episode.messages) if message["role"] == "assistant"]
     messages = [{**m, "weight": 0} if i in replies[:given] else m for i, m in enumerate(episode.messages)]

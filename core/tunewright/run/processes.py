@@ -40,7 +40,7 @@ def own_folder(world: World, out: Path, resume: bool) -> Iterator[Path]:
 
 
 def check_same_inputs(run: Run) -> None:
-    """Each machine reads its own copy of the data and the model."""
+    """Check that all processes have the same data and model, since each machine reads its own copy."""
     record = run.record
     inputs = {
         "data": sorted(record["data_hashes"].values()),
@@ -55,7 +55,10 @@ def check_same_inputs(run: Run) -> None:
 
 
 def run_stage(run: Run, name: str) -> StageResult:
-    """A stage that does not set `shares_work`, such as one that publishes, runs in the first process only."""
+    """Run one stage.
+
+    A stage that does not set `shares_work`, such as one that publishes, runs in the first process only.
+    """
     stage, world = run.stages[name], run.world
     if world.size == 1 or getattr(stage, "shares_work", False):
         return stage.run(run, name)

@@ -103,7 +103,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
 
 def _folded_keys(table: dict[str, Any], path: Path) -> dict[str, Any]:
-    """`Batch-Size` is `batch_size`."""
+    """Normalise the spelling of a table's keys, so that `Batch-Size` means `batch_size`."""
     folded = {fold_name(key): value for key, value in table.items()}
     if len(folded) < len(table):
         raise InputError(f"{path} gives a key twice, in two spellings: {', '.join(table)}. Keep one.")

@@ -114,7 +114,10 @@ def _check_agreement(policy: Policy, requests: Sequence[Request], replies: Seque
 
 
 def sampled_and_trained_logprobs_agree(policy: Policy) -> None:
-    """At a temperature, over a second turn, and after an update, which must empty any cache."""
+    """Sampling and training give the same log-probabilities.
+
+    This is checked at a temperature, over a second turn, and after an update, which must empty any cache.
+    """
     policy.set_state(State(random_adapter(policy)))
     first = _requests(TRAINABLE)
     replies = generate(policy, first)
@@ -143,7 +146,7 @@ def tokens_are_drawn_by_the_documented_rule(policy: Policy) -> None:
 
 
 def neighbours_do_not_change_a_reply(policy: Policy) -> None:
-    """Alone, all together, or joining one by one among replies of other adapters."""
+    """A reply is the same alone, in a batch, and when it joins the replies of other adapters midway."""
     policy.add_adapter("first", random_adapter(policy, 1))
     policy.add_adapter("second", random_adapter(policy, 2))
     names = ["first", "first", None, "second"]
@@ -204,7 +207,7 @@ def bad_adapters_are_refused(policy: Policy) -> None:
 
 
 def shared_prefixes_give_the_plain_gradient(policy: Policy) -> None:
-    """A row that has a pass to itself can share nothing."""
+    """Rows that share a prefix give the same gradient as when each has a pass to itself."""
     groups = example_groups()
     alone: list[list[Group]] = [[[row]] for group in groups for row in group]
     for loss in (CrossEntropy(), PolicyGradient(temperature=0.7)):
@@ -228,7 +231,7 @@ def micro_batch_size_changes_nothing(policy: Policy) -> None:
 
 
 def the_gradient_is_the_slope_of_the_loss(policy: Policy) -> None:
-    """By finite differences, on losses that use all of the array functions."""
+    """The gradient matches finite differences, for losses that use all of the array functions."""
     rows = [row for group in example_groups() for row in group]
     anchors = policy.logprobs([rows], None)
     rows = [replace(r, old_logprobs=a, reference_logprobs=a) for r, a in zip(rows, anchors, strict=True)]

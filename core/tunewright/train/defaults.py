@@ -12,7 +12,10 @@ LONG_RUN = 8000  # examples seen, from which larger batches and adapters pay
 
 
 def fitting_options(examples: Sequence[Example], epochs: float | None = None) -> dict[str, Any]:
-    """The fewer rows there are of each label, the more often each must be seen."""
+    """Choose the epochs, the batch size and the rank for these examples.
+
+    The fewer rows there are of each label, the more often each must be seen.
+    """
     labels = len(label_set([example.target for example in examples]))
     if labels:
         fitting = min(round(30 / math.sqrt(len(examples) / labels)), MOST_LABEL_EPOCHS)

@@ -17,7 +17,10 @@ log = logging.getLogger(__name__)
 def weighted_rows(
     template: Template, demonstration: Demonstration, system_prompt: str | None = None
 ) -> list[Row]:
-    """A row has one weight, so replies of different weights are trained in rows of their own."""
+    """Tokenise a demonstration into rows.
+
+    A row has one weight, so replies of different weights are trained in rows of their own.
+    """
     messages = with_system_prompt(demonstration.messages, system_prompt)
     weights = {message.get("weight", 1) for message in messages if message["role"] == "assistant"}
     if weights <= {0, 1}:

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Diverged(RunError):
-    """The weights may be spoilt already, so they are not saved."""
+    """Raised when a metric is not finite. The weights may be damaged already, so they are not saved."""
 
 
 def train(training: Training, model: LocalModel, method: Method[Any]) -> Adapter:

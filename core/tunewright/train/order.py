@@ -8,10 +8,10 @@ from tunewright.base.episodes import Example
 
 
 def epoch_order(examples: Sequence[Example], seed: int) -> list[Example]:
-    """Shuffled, with each label spread evenly. Examples whose targets are all different are just shuffled.
+    """Shuffle the examples, with each label spread evenly. If all targets differ, it is a plain shuffle.
 
-    A batch with too many of one label pulls the model towards that label whatever the prompt, and that
-    noise drowns the gradient that tells the labels apart.
+    A batch with too many of one label pulls the model towards that label whatever the prompt, and that noise
+    drowns the gradient that tells the labels apart.
     """
     draw, by_label = random.Random(seed), defaultdict(list)
     for example in draw.sample(examples, len(examples)):

@@ -25,7 +25,7 @@ NUMPY = cast(
 
 
 def loss_metrics(policy: Policy, world: World, groups: Sequence[Group], loss: Loss, budget: int) -> Metrics:
-    """What `forward_backward` would report, with no gradient."""
+    """Compute the metrics that `forward_backward` would report, without a gradient."""
     groups = share_groups(world, groups, loss.splits_groups)
     values = iter(batched_logprobs(policy, groups, TRAINABLE, loss.temperature, budget))
     totals: Metrics = defaultdict(float)

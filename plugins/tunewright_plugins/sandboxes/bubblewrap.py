@@ -64,12 +64,17 @@ def _mounts(launch: Launch, source: Path) -> list[str]:
 
 
 def _bind(path: Path, target: Path) -> list[str]:
-    """Left to itself, bwrap makes the target's parents for their owner alone."""
+    """Return the arguments that mount a path in the sandbox.
+
+    Left to itself, bwrap makes the target's parents for their owner alone.
+    """
     return ["--dir", str(target.parent), "--ro-bind", str(path), str(target)]
 
 
 def _start_as_nobody(launch: Launch, outside: list[str], inside: list[str]) -> subprocess.Popen[bytes]:
-    """The kernel exempts root from the process limit, under whatever name a namespace gives it.
+    """Start the sandbox so that the program runs as the user `nobody`.
+
+    The kernel exempts root from the process limit, under whatever name a namespace gives it.
 
     So the program runs as another user. The mounts are still made by root, whose home may hold the
     interpreter. That takes a namespace with both users in it, which bwrap leaves to its caller to map.

@@ -118,7 +118,10 @@ def _result(reply: RunCodeResponse, limits: Limits) -> ProgramResult:
 
 
 def _is_loopback(host: str) -> bool:
-    """Names are not looked up: what one resolves to may change between the check and the request."""
+    """Whether the host is this machine.
+
+    Names are not looked up: what one resolves to may change between the check and the request.
+    """
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

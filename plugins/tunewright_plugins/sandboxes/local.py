@@ -61,7 +61,10 @@ class Launch:
 
 
 class LocalSandbox(ABC):
-    """Programs are watched from threads, because sampling can hold the event loop for seconds."""
+    """The base class of sandboxes that run on this machine.
+
+    Programs are watched from threads, because sampling can hold the event loop for seconds.
+    """
 
     def __init__(self, options: LocalOptions, context: Context) -> None:
         self.pool = ThreadPoolExecutor(options.workers or min(os.cpu_count() or 1, 8), "sandbox")

@@ -49,7 +49,10 @@ class SandboxExec(LocalSandbox):
 
 
 def profile_arguments(shown: Sequence[Path], hidden: Sequence[Path], scratch: Path) -> list[str]:
-    """Paths go in as parameters, so that no character in one can change the profile."""
+    """Return the arguments for sandbox-exec.
+
+    Paths go in as parameters, so that no character in one can change the profile.
+    """
     readable = {f"SHOWN_{index}": path for index, path in enumerate(shown)}
     denied = {f"HIDDEN_{index}": path for index, path in enumerate(hidden)}
     profile = PROFILE.format(

@@ -22,7 +22,10 @@ Stop = Literal["timeout", "memory", "processes", "output"]
 
 
 class Supervisor:
-    """`process` leads its own session, and its stdout and stderr are pipes."""
+    """Watches a process tree and enforces its limits.
+
+    `process` leads its own session, and its stdout and stderr are pipes.
+    """
 
     def __init__(self, process: subprocess.Popen[bytes], limits: Limits) -> None:
         assert process.stdout and process.stderr
@@ -90,7 +93,7 @@ class Supervisor:
         return bool(ready)
 
     def _measure(self) -> Stop | None:
-        """The kernel's limits are for one process each. These are for their sum."""
+        """Measure the process tree as a whole, since the kernel's limits apply to each process alone."""
         with suppress(psutil.Error):
             self.seen.update([self.root, *self.root.children(recursive=True)])
         self.seen = set(filter(psutil.Process.is_running, self.seen))

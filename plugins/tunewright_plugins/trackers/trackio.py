@@ -60,7 +60,10 @@ class TrackioTracker:
 
 
 def _check_private(space_id: str) -> None:
-    """Trackio's own `private` applies only to a Space that it creates."""
+    """Refuse an existing Space that is public.
+
+    Trackio's own `private` applies only to a Space that it creates.
+    """
     hub = HfApi()
     name = space_id if "/" in space_id else f"{hub.whoami(cache=True)['name']}/{space_id}"
     try:

@@ -47,7 +47,10 @@ class Reference:
             self.effect = self._divergence(self._predictions(tuned))
 
     def check(self, exported: Any, dtype: str) -> dict[str, Any]:
-        """`kept` is the share of the way from the base model to the adapter that the export goes."""
+        """Compare an export with this reference.
+
+        `kept` is the share of the adapter's effect that survived.
+        """
         predictions = self._predictions(exported)
         error = self._divergence(predictions)
         same = (predictions.argmax(-1) == self.expected.argmax(-1)).float().mean()

@@ -104,7 +104,10 @@ def _add_rope(writer: Any, network: Any) -> None:
 
 
 def _interleave_halves(values: Floats, heads: int) -> Floats:
-    """transformers rotates a head's row i with row i + half; llama.cpp's Llama rotates neighbours."""
+    """Reorder a projection's rows for llama.cpp's rotary embedding.
+
+    transformers rotates a head's row i with row i + half; llama.cpp's Llama rotates neighbours.
+    """
     return values.reshape(heads, 2, -1, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
 
 

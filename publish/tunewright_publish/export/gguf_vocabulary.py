@@ -55,7 +55,10 @@ class Vocabulary:
         self._write_special_tokens(writer)
 
     def _tokens(self, size: int) -> tuple[list[str], list[int]]:
-        """The embedding often has more rows than the tokenizer has tokens."""
+        """List the tokens, padded to the size of the embedding.
+
+        The embedding often has more rows than the tokenizer has tokens.
+        """
         tokens = [f"[PAD{index}]" for index in range(size)]
         kinds = [gguf.TokenType.UNUSED] * size
         for token, index in self.spec["model"]["vocab"].items():
@@ -69,7 +72,10 @@ class Vocabulary:
         return tokens, kinds
 
     def _scores(self, tokens: list[str]) -> list[float]:
-        """llama.cpp joins the pair with the highest score first, so earlier merges score higher."""
+        """Score each token by its merge.
+
+        llama.cpp joins the pair with the highest score first, so earlier merges score higher.
+        """
         ranks: dict[str, int] = {}
         for rank, pair in enumerate(self.merges):
             ranks.setdefault("".join(pair), rank)
@@ -92,7 +98,10 @@ class Vocabulary:
 
 
 def _with_default_system(chat_template: str, system: str | None) -> str:
-    """llama-server reads no Modelfile, and from 0.30 Ollama may prefer this template to the Modelfile's."""
+    """Build the system prompt into the chat template.
+
+    llama-server reads no Modelfile, and from 0.30 Ollama may prefer this template to the Modelfile's.
+    """
     if system is None:
         return chat_template
     opening = json.dumps({"role": "system", "content": system}, ensure_ascii=False)

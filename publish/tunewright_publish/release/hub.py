@@ -85,7 +85,10 @@ class HubPublisher:
 
 
 def _check_may_create(account: dict[str, Any], target: str) -> None:
-    """`account` is what the Hub says of the token and its user."""
+    """Check that the token may create the repository.
+
+    `account` is what the Hub says of the token and its user.
+    """
     owner, user = target.partition("/")[0], account["name"]
     token = (account.get("auth") or {}).get("accessToken") or {}
     roles = {org["name"].casefold(): org.get("roleInOrg") for org in account.get("orgs") or ()}

@@ -18,7 +18,7 @@ COLDEST = 1e-4  # dividing by less can overflow, which would fail everyone in th
 
 
 class ChatCompletion:
-    """All that can be refused is refused here, before the first byte of a stream."""
+    """One chat completion request. Any refusal happens here, before the first byte of a stream is sent."""
 
     def __init__(self, raw: bytes, models: Models, greedy: bool) -> None:
         self.body = body = ChatBody.model_validate_json(raw)

@@ -57,7 +57,10 @@ class Gate:
         return bytes(body)
 
     async def _answer_while_connected(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        """Cancelling the answer closes its stream of tokens, which frees its place in the batch."""
+        """Answer a request, and cancel that if the client disconnects.
+
+        Cancelling the answer closes its stream of tokens, which frees its place in the batch.
+        """
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": body})
         answer = asyncio.ensure_future(self.app(scope, inbox.get, send))

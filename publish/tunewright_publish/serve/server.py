@@ -22,7 +22,7 @@ GRACE_SECONDS = 5  # for the replies in flight when the server stops
 
 
 class Server:
-    """The port is taken at once, so that a busy one is reported before the model loads."""
+    """The HTTP server. It binds its port at once, so that a busy port is reported before the model loads."""
 
     def __init__(self, options: ServeOptions) -> None:
         self.options = options

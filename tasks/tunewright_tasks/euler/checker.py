@@ -64,7 +64,7 @@ class Checker:
         return Attempt(status, passed, len(cases), (await self._diagnose(code, example))[:LONGEST_DIAGNOSTIC])
 
     async def _diagnose(self, code: str, example: Case) -> str:
-        """From a run of its own, on the public example: an error message can carry whatever the code saw."""
+        """Explain a failure from a separate run on the public example, so that no hidden input can leak."""
         n, due = example
         result, [answer] = await self._run(code, [n])
         if result.status in STOPPED:

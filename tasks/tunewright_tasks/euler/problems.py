@@ -42,7 +42,7 @@ def generate(family: str, split: Split, count: int, cases: int, seed: int) -> li
 
 
 def behaviour(variant: Variant) -> tuple[int, ...]:
-    """A few answers. They decide the split, so no wording and no seed puts one problem into two splits."""
+    """Return a few of a variant's answers, which identify the problem and decide its split."""
     low = variant.family.n[0]
     return tuple(map(variant.solve, (low, 2 * low + 1, 3 * low)))
 

@@ -56,7 +56,10 @@ class EulerTask(Task):
         return Example("typed", messages, tools=self.tools)
 
     async def prepare(self) -> None:
-        """A reference solution must pass in every language, or no failure would mean anything."""
+        """Check that a reference solution passes in every language.
+
+        Otherwise a failure would mean nothing.
+        """
         [problem] = generate(self.options.families[0], "train", 1, self.options.cases, self.seed)
         for language in self.options.languages:
             code = problem.variant.solution(language)

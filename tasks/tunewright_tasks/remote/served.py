@@ -93,7 +93,7 @@ class TaskEnvironment(Environment):  # type: ignore[misc]
         return EnvironmentMetadata(name=self.job.name, description=summary)
 
     def close(self) -> None:
-        """The server calls this from another thread."""
+        """End the episode. The server calls this from another thread."""
         playing, self._playing = self._playing, None
         if playing is not None and not playing.done():
             playing.get_loop().call_soon_threadsafe(playing.cancel)

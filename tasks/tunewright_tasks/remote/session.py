@@ -61,7 +61,7 @@ class Session:
             raise Ungraded(f"the server at {url} could not be reached ({error})") from None
 
     def call(self, kind: str, data: Mapping[str, Any]) -> Step:
-        """`kind` is "reset" or "step"."""
+        """Send one message to the server and return its answer. `kind` is "reset" or "step"."""
         try:
             with suppress(ConnectionClosed):  # a full server says so and hangs up; that is read below
                 self._socket.send(json.dumps({"type": kind, "data": data}))
@@ -77,7 +77,10 @@ class Session:
             raise Ungraded(f"the server at {self.url} sent no observation with a finite reward") from None
 
     def close(self) -> None:
-        """The server frees the session and then hangs up, so waiting for that leaves room for the next."""
+        """Close the session.
+
+        The server frees the session and then hangs up, so waiting for that leaves room for the next.
+        """
         with suppress(OSError, WebSocketException):
             self._socket.send(json.dumps({"type": "close"}))
             self._socket.recv(1)
@@ -96,7 +99,7 @@ class Session:
 
 
 class Sessions:
-    """As many sessions at once as the user and the server allow. By default a server allows one."""
+    """A pool of as many sessions as the user and the server allow. By default a server allows one."""
 
     def __init__(self, url: str, limit: int, timeout: float) -> None:
         self.url = url

@@ -71,7 +71,11 @@ def _compile(pattern: str) -> re.Pattern[str]:
 
 
 def show(observation: Mapping[str, Any], fields: Sequence[str]) -> str:
-    """A lone text as it is, anything else as `name: value` lines. Metadata can hold the answer."""
+    """Turn an observation into text for the model.
+
+    A lone text stays as it is, and anything else becomes `name: value` lines. Metadata is left out, since it
+    can hold the answer.
+    """
     names = fields or [name for name in observation if name not in ("metadata", SYSTEM_PROMPT)]
     shown = {name: value for name in names if (value := observation.get(name)) not in (None, "", [], {})}
     texts = {name: value if isinstance(value, str) else _json(value) for name, value in shown.items()}

@@ -44,6 +44,6 @@ def score_call(call: Call) -> Score:
 
 
 def sales(episode: Episode) -> Score:
-    """Plays the transcript again, so that saved episodes can be rescored."""
+    """Score a call by replaying its transcript, so that saved episodes can be scored again."""
     replies = (message.get("content") or "" for message in episode.messages if message["role"] == "assistant")
     return score_call(replay(Prospect.from_row(episode.example.row), map(read_move, replies)))

@@ -24,7 +24,7 @@ CPU_TILE, ACCELERATOR_TILE = 128, 1024
 
 
 class Span(NamedTuple):
-    """The tokens `path[start:]` are queries."""
+    """A path of tokens through the prefix tree. Those in `path[start:]` are the queries."""
 
     path: Slots
     start: int
@@ -79,7 +79,7 @@ def tiles(spans: Sequence[Span], longest: int) -> list[Tile]:
 
 
 def batches(pending: Sequence[Tile], call_cost: int) -> Iterator[list[Tile]]:
-    """A tile joins a batch while the padding costs less than a call of its own."""
+    """Group tiles into batches. A tile joins a batch while the padding costs less than a call of its own."""
     batch: list[Tile] = []
     queries = keys = 0
     for tile in sorted(pending, key=lambda tile: (tile.queries, tile.keys)):
@@ -122,7 +122,10 @@ class Attention:
         self.order = torch.from_numpy(order).to(device)
 
     def __call__(self, queries: Tensor, memory: Tensor) -> Tensor:
-        """Queries are (tokens, heads, size), and `memory` is (slots, keys or values, key heads, size)."""
+        """Compute attention.
+
+        Queries are (tokens, heads, size), and `memory` is (slots, keys or values, key heads, size).
+        """
         key_heads, size = memory.shape[2:]
         parts = queries.index_select(0, self.queries).split([count for count, _ in self.calls])
         outputs = []

@@ -11,7 +11,10 @@ Edge = tuple[int | str | None, int]  # the parent's slot, or the adapter for a f
 
 
 class PrefixCache:
-    """A tree with one slot for each token. It grows to `kept_bytes`, and past that only for live replies."""
+    """A key-value cache in the form of a prefix tree, with one slot for each token.
+
+    It grows to `kept_bytes`, and past that only for replies that are still being sampled.
+    """
 
     def __init__(self, layers: int, slot: torch.Tensor, kept_bytes: int) -> None:
         """`slot` has the shape, type and device of one token's key and value in one layer."""
@@ -30,13 +33,16 @@ class PrefixCache:
         self._now = 0
 
     def begin_step(self, live: Iterable[Slots]) -> None:
-        """The slots of `live`, and all that this step finds or adds, are safe from eviction."""
+        """Start a decoding step.
+
+        The slots of `live`, and all that this step finds or adds, are safe from eviction.
+        """
         self._now += 1
         for path in live:
             self._last_used[path] = self._now
 
     def find(self, adapter: str | None, path: Slots, tokens: Sequence[int]) -> Slots:
-        """`path`, extended by as many of `tokens` as are here."""
+        """Return `path`, extended by as many of `tokens` as are in the cache."""
         found: list[int] = []
         parent = int(path[-1]) if len(path) else adapter
         for token in tokens:
@@ -74,7 +80,10 @@ class PrefixCache:
             self._free += range(grown - 1, size - 1, -1)
 
     def _evict(self, count: int) -> None:
-        """A parent is used whenever its child is, so a cut by age leaves no orphan."""
+        """Free the least recently used slots.
+
+        A parent is used whenever its child is, so a cut by age leaves no orphan.
+        """
         ages = np.sort(self._last_used[list(self._edges)])[:count]
         newest = min(ages.max(initial=0), self._now - 1)
         for slot in [slot for slot in self._edges if self._last_used[slot] <= newest]:

@@ -104,7 +104,10 @@ class Decoder:
         self.head = head.result()
 
     def prepare_backward(self) -> None:
-        """Made in mid-pass, the transposed weights would lie among activations and fragment the heap."""
+        """Transpose the frozen weights ahead of the backward pass.
+
+        Made in mid-pass, the transposed weights would lie among activations and fragment the heap.
+        """
         with self._packers() as pool:
             list(pool.map(lambda part: part.matrix.transposed, [self.head, *self.projections]))
 

@@ -8,7 +8,10 @@ LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def reuse_freed_memory() -> None:
-    """By default each step hands its activations back to the system, and the next faults them in again."""
+    """Tell the allocator to keep freed memory.
+
+    By default each step hands its activations back to the system, and the next faults them in again.
+    """
     if LIBC:
         LIBC.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
         LIBC.mallopt(M_MMAP_THRESHOLD, 2**25)

@@ -11,7 +11,7 @@ FLOAT16_ROUNDING = 2**-25
 
 
 class Matrix:
-    """`x @ weight.T + bias`, outside autograd."""
+    """A frozen weight matrix that computes `x @ weight.T + bias` outside autograd."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self.dtype = weight.dtype
@@ -23,12 +23,15 @@ class Matrix:
 
     @cached_property
     def transposed(self) -> "Matrix":
-        """For backward passes. A packed one is a second copy, so only training pays for it."""
+        """The transposed matrix, for backward passes.
+
+        If packed it is a second copy, so it is made on demand.
+        """
         return Matrix(self.weight.T)
 
 
 class Packed(Matrix):
-    """In oneDNN's layout."""
+    """A matrix that is pre-packed in oneDNN's layout."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__(torch.ops.mkldnn._reorder_linear_weight(weight.contiguous()), bias)
@@ -43,7 +46,7 @@ class Packed(Matrix):
 
 
 class Halved(Matrix):
-    """Stored in 16 bits and multiplied in float32, by FBGEMM. Decoding then reads half as much memory."""
+    """A matrix stored in 16 bits and multiplied in float32 by FBGEMM, so decoding reads half as much."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self.dtype = torch.float32
@@ -62,7 +65,7 @@ class Halved(Matrix):
 
 
 def frozen(weight: Tensor, bias: Tensor | None = None) -> Matrix:
-    """The fastest form that loses nothing."""
+    """Return the fastest kind of `Matrix` that holds these weights exactly."""
     if can_halve(weight):
         return Halved(weight, bias)
     return Packed(weight, bias) if can_pack(weight) else Matrix(weight, bias)
@@ -75,7 +78,7 @@ def can_pack(weight: Tensor) -> bool:
 
 
 def can_halve(weight: Tensor) -> bool:
-    """True of nearly every published model in float32, since it was saved in 16 bits."""
+    """Whether the weights fit in 16 bits exactly. Most do, since most models are published in 16 bits."""
     return (
         _on_x86(weight)
         and weight.dtype == torch.float32
