@@ -35,7 +35,7 @@ def _add_command(page: Page, name: str, command: click.Command) -> None:
 def _flag_row(page: Page, command: str, flag: click.Option, context: click.Context) -> list[str]:
     spelling = ", ".join(flag.opts + flag.secondary_opts)
     if not flag.is_flag:
-        spelling += f" {flag.make_metavar(context)}"
+        spelling += f" {flag.make_metavar(context).removesuffix(' RANGE')}"
     meaning = [page.described(f"flag {command} {flag.opts[-1]}", flag.help)]
     if flag.show_default:
         meaning.append(f"The default is `{flag.default}`.")

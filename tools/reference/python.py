@@ -14,6 +14,7 @@ import tunewright
 from tools.reference.page import Page, link, prose
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+OTHER_MODULES = ("tunewright_publish", "tunewright_tasks.should_respond")
 SHOWN_SPECIAL_METHODS = ("__call__",)
 
 
@@ -40,11 +41,11 @@ class Definition:
 
 
 def python_pages() -> list[Page]:
-    """A page for `tunewright`, for each of its packages that declares `__all__`, and for publishing."""
+    """A page for `tunewright`, for each of its packages that declares `__all__`, and for `OTHER_MODULES`."""
     packages = [
         f"tunewright.{found.name}" for found in pkgutil.iter_modules(tunewright.__path__) if found.ispkg
     ]
-    modules = ["tunewright", *sorted(p for p in packages if _public_names(p)), "tunewright_publish"]
+    modules = ["tunewright", *sorted(p for p in packages if _public_names(p)), *OTHER_MODULES]
     return [_module_page(module, modules) for module in modules]
 
 
