@@ -26,6 +26,7 @@ class CrossEntropy:
     splits_groups: bool = True
 
     def __call__(self, ops: ArrayOps, group: Group, logprobs: Sequence[Array]) -> dict[str, Array]:
+        """Return the weighted sum of the negative log-probabilities."""
         return {"loss": sum(-row.weight * new.sum() for row, new in zip(group, logprobs, strict=True))}
 
 

@@ -60,7 +60,7 @@ class TrainStage(Generic[OptionsT]):
         return self.encode(demonstration) if demonstration else []
 
     def usable(self, rows: list[Row]) -> bool:
-        """Whether what the length limit left of an example's rows still teaches something."""
+        """Whether an example's rows can still be trained on after they were cut to the length limit."""
         return bool(rows)
 
     def fit_options(self, examples: Sequence[Example]) -> OptionsT:
@@ -89,6 +89,7 @@ class TrainStage(Generic[OptionsT]):
         return [example for example in examples if example.id in rows], rows
 
     def check(self, run: Run, name: str) -> None:
+        """Refuse a backend, a starting adapter or examples that this stage cannot train with."""
         if not self.context.backend().local:
             raise InputError("This backend can evaluate but not train. Pick another with --backend.")
         start = self.options.start
@@ -101,6 +102,7 @@ class TrainStage(Generic[OptionsT]):
             self.gather(run, "validation")
 
     def run(self, run: Run, name: str) -> StageResult:
+        """Train the adapter, and save it in the stage's folder."""
         examples, rows = self.gather(run)
         start, prompt = self._start(run.find_adapter(self.options.start)), run.system_prompt()
         training = Training(name, self.name, self.fit_options(examples), run, examples, rows, start, prompt)

@@ -54,19 +54,22 @@ class Training:
 
     @property
     def job(self) -> Job:
+        """The task, examples and rewards of the run."""
         return self.run.job
 
     @property
     def world(self) -> World:
+        """The group of processes that share the training."""
         return self.run.world
 
     @property
     def folder(self) -> Path:
-        """The stage's own."""
+        """The folder for this stage's own files."""
         return self.run.stage_folder(self.name)
 
     @property
     def checkpoints(self) -> Checkpoints:
+        """This stage's checkpoints on disk."""
         return Checkpoints(self.run.folder / "checkpoints", self.name)
 
     @cached_property
@@ -80,10 +83,12 @@ class Training:
 
     @property
     def seed(self) -> int:
+        """The run's random seed."""
         return self.job.settings.seed
 
     @property
     def steps(self) -> int:
+        """The total number of steps, as given or as it follows from the epochs."""
         per_epoch = math.ceil(len(self.examples) / self.options.batch_size)
         return self.options.steps or math.ceil((self.options.epochs or 1) * per_epoch)
 
@@ -105,7 +110,10 @@ class Training:
         return self._order[2][index * size : (index + 1) * size]
 
     def adam(self, step: int) -> Adam:
-        """A linear warm-up, then a linear decay. No step has a rate of zero."""
+        """Return the optimiser settings of a step.
+
+        The rate warms up and decays linearly, and is never zero.
+        """
         options = self.options
         warmup = math.ceil(options.warmup * self.steps)
         share = (step + 1) / warmup if step < warmup else (self.steps - step) / (self.steps - warmup)
@@ -121,6 +129,7 @@ class Training:
         self.run.trackers.log(line)
 
     def log_validation(self, metrics: Mapping[str, Any]) -> None:
+        """Record the metrics of a validation after the latest step."""
         line = {"stage": self.name, "step": len(self.history), **metrics}
         self.validations.append(line)
         self._journal(VALIDATIONS).append(line)
@@ -135,7 +144,7 @@ class Training:
                 journal.replace([*(line for line in journal.read() if line["stage"] != self.name), *lines])
 
     def described(self, adapter: Adapter) -> Adapter:
-        """`adapter`, with the record of how it was trained."""
+        """Return the adapter with the record of how it was trained."""
         model = self.job.context.model_name()
         return replace(adapter, base_model=model, record=self._record, **self._seen)
 
