@@ -13,7 +13,13 @@ from tunewright.operations.runs import run_recipe
 @click.command()
 @click.argument("recipe")
 @click.option("--out", type=Path, metavar="DIR", help="The run folder. By default a new one under runs/.")
-@click.option("--set", "overrides", multiple=True, metavar="KEY=VALUE", help="KEY, STAGE.KEY or options.KEY.")
+@click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Override a setting (KEY), a stage's option (STAGE.KEY) or another option (options.KEY).",
+)
 @click.option("--skip", multiple=True, metavar="STAGE", help="Leave a stage out.")
 @skip_bad_rows_flag
 @resume_flag

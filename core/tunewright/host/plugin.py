@@ -10,9 +10,10 @@ from tunewright.base.options import Options
 
 @dataclass(frozen=True)
 class Plugin:
-    """`target` and `options` may be given as "module:attribute", which is imported on first use.
+    """A named task, reward, backend or other extension, as a `register_...` hook returns it.
 
-    For most kinds the target is a factory, called as `target(options, context)`.
+    For most kinds `target` is a factory, which is called as `target(options, context)`. Both `target` and
+    `options` may be given as "module:attribute", which is imported on first use.
     """
 
     name: str
@@ -23,13 +24,16 @@ class Plugin:
     extra: str | None = None  # the Tunewright extra that installs them
 
     def load(self) -> Any:
+        """Return the target, importing it if it was given as text."""
         return pkgutil.resolve_name(self.target) if isinstance(self.target, str) else self.target
 
     def options_model(self) -> type[Options]:
+        """Return the class of the plugin's options, importing it if it was given as text."""
         model: type[Options] = (
             pkgutil.resolve_name(self.options) if isinstance(self.options, str) else self.options
         )
         return model
 
     def missing(self) -> list[str]:
+        """Return the modules in `requires` that are not installed."""
         return [module for module in self.requires if importlib.util.find_spec(module) is None]
