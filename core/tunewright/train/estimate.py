@@ -17,7 +17,7 @@ TIMED_STEPS = 3
 
 
 def training_memory(config: Mapping[str, Any], backend: Mapping[str, Any], rank: int, tokens: int) -> float:
-    """Bytes for a transformer of that config, with passes of `tokens` and no activation checkpointing."""
+    """Estimate the bytes needed to train with passes of `tokens`, without activation checkpointing."""
     config = config.get("text_config", config)
     width = config.get("hidden_size") or config.get("n_embd") or 1024
     inner = config.get("intermediate_size") or 4 * width
@@ -55,7 +55,10 @@ def report_memory(training: Training) -> None:
 
 
 def report_time(training: Training, first_step: int) -> None:
-    """Only a real step shows how fast this machine, task and judge are, so this waits for the first few."""
+    """Log an estimate of the training time.
+
+    Only a real step shows how fast this machine, task and judge are, so this waits for the first few.
+    """
     timed = training.history[first_step:]
     if len(timed) == min(TIMED_STEPS, training.steps - first_step):
         pace = median(line["seconds"] for line in timed)
