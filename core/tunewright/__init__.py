@@ -41,6 +41,7 @@ from tunewright.base.terminal import print_json, printable, stdout
 from tunewright.base.text import fold_answer, fold_text
 from tunewright.chat.calls import tool_call
 from tunewright.chat.chat import Chat, with_system_prompt
+from tunewright.chat.constraints import Choices, JsonSchema, Regex
 from tunewright.chat.local import LocalModel
 from tunewright.chat.model import ChatModel, ChatRequest, Completion, ContextFull, Sampling
 from tunewright.chat.rows import demonstration_rows, turn_rows
@@ -135,4 +136,5 @@ __all__ = [
     "save_adapter", "seeded_sample", "settings_flags", "sound_rows", "split_examples", "split_sources",
     "stderr", "stdout", "suggest", "summarize_evaluation", "tool_call", "tool_schema", "train_adapter",
     "transformers_path", "turn_rows", "with_system_prompt", "write_atomic", "write_json",
+    "Choices", "JsonSchema", "Regex",
 ]  # fmt: skip

@@ -25,6 +25,8 @@ GROUP_SIZE = 64
 
 
 class MlxBackend(Backend):
+    obeys_constraints = True
+
     def __init__(self, options: MlxOptions, context: Context) -> None:
         self.options = options
         self.dtype = "float32" if options.dtype == "auto" and not on_gpu() else options.dtype

@@ -27,7 +27,7 @@ from tunewright import (
     State,
     check_fit,
 )
-from tunewright.compute import RequestTable
+from tunewright.compute import RequestTable, target_masks
 from tunewright_backends.mlx.decoder import Decoder
 from tunewright_backends.mlx.hardware import free_memory, memory_errors
 from tunewright_backends.mlx.network import NO_LORA, Lora, Network, Weights
@@ -49,6 +49,8 @@ class MlxOps:
 
 
 class MlxPolicy:
+    obeys_constraints = True
+
     def __init__(self, network: Network, options: MlxOptions) -> None:
         self.network = network
         self.options = options
@@ -88,16 +90,17 @@ class MlxPolicy:
     ) -> list[Floats]:
         lora, rows = self._lora(adapter), [row for group in groups for row in group]
         with memory_errors("Lower train.token_budget"):
-            values = target_logprobs(self.network, plan_passes(rows, self.shares_prefix), lora, temperature)
+            passes = plan_passes(rows, self.shares_prefix)
+            values = target_logprobs(self.network, passes, lora, temperature, target_masks(rows))
             mx.eval(values)
         return _by_row(np.array(values), rows)
 
     def forward_backward(self, groups: Sequence[Group], loss: Loss) -> Metrics:
         lora, rows = self._lora(TRAINABLE), [row for group in groups for row in group]
-        passes = plan_passes(rows, self.shares_prefix)
+        passes, masks = plan_passes(rows, self.shares_prefix), target_masks(rows)
 
         def objective(weights: Weights) -> tuple[Array, dict[str, Array]]:
-            values = target_logprobs(self.network, passes, Lora(weights, lora.scale), loss.temperature)
+            values = target_logprobs(self.network, passes, Lora(weights, lora.scale), loss.temperature, masks)
             parts = iter(_by_row(values, rows))
             totals = {"loss": mx.array(0.0)}
             for group in groups:

@@ -7,11 +7,12 @@ import mlx.core as mx
 import numpy as np
 
 from tunewright import Array, Event
-from tunewright.compute import Generation
+from tunewright.compute import Generation, Mask, forbidden_tokens
 
 
 def sample(replies: Sequence[Generation], logits: Array) -> list[Event]:
     """Extend each reply by one token."""
+    logits = masked(logits, [reply.mask for reply in replies])
     temperatures = [reply.request.temperature for reply in replies]
     if set(temperatures) - {0, 1}:
         logits = logits / _column([temperature or 1 for temperature in temperatures])
@@ -29,6 +30,13 @@ def sample(replies: Sequence[Generation], logits: Array) -> list[Event]:
         top = _top(np.array(logprobs[row]), count) if (count := reply.request.top_logprobs) else []
         events.append(reply.extend(token, logprob, top))
     return events
+
+
+def masked(logits: Array, masks: Sequence[Mask | None]) -> Array:
+    """The logits, with minus infinity for the tokens that each row's mask does not allow."""
+    if not any(masks):
+        return logits
+    return mx.where(mx.array(forbidden_tokens(masks, logits.shape[-1])), -mx.inf, logits)
 
 
 def _draw(replies: Sequence[Generation], probabilities: Array) -> Array:

@@ -7,8 +7,10 @@ import mlx.core as mx
 import numpy as np
 
 from tunewright import Array
+from tunewright.compute import Mask
 from tunewright_backends.mlx.network import Lora, Network
 from tunewright_backends.mlx.prefix import Layout, PrefixCache
+from tunewright_backends.mlx.sampling import masked
 from tunewright_backends.mlx.segments import Segment
 
 # Models whose tokens meet only in attention, through the cache's offsets and masks. Each one is tested.
@@ -23,7 +25,11 @@ def can_share(config: Mapping[str, Any]) -> bool:
 
 
 def target_logprobs(
-    network: Network, passes: Sequence[Sequence[Segment]], lora: Lora, temperature: float
+    network: Network,
+    passes: Sequence[Sequence[Segment]],
+    lora: Lora,
+    temperature: float,
+    masks: Sequence[Mask | None] | None = None,
 ) -> Array:
     """The log-probabilities of all targets, row after row."""
     parents = {segment.parent for batch in passes for segment in batch} - {None}
@@ -40,6 +46,7 @@ def target_logprobs(
         logits = network.logits(tokens, lora, caches or None, mx.array(picks))
         if targets:
             logits = logits / temperature if temperature != 1 else logits
+            logits = masked(logits, [masks[place] for place in own_places]) if masks else logits
             chosen = mx.take_along_axis(logits, mx.array(wanted)[:, None], axis=1)[:, 0]
             parts.append(chosen - mx.logsumexp(logits, axis=1))
             places += own_places

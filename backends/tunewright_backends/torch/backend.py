@@ -13,6 +13,8 @@ from tunewright_backends.torch.policy import TorchPolicy
 
 
 class TorchBackend(Backend):
+    obeys_constraints = True
+
     def __init__(self, options: TorchOptions, context: Context) -> None:
         self.options = options
         self.device = pick_device(options.device)

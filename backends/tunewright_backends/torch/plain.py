@@ -11,7 +11,8 @@ from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
 from tunewright import Adapter, Row, lora_keys
-from tunewright.compute import Generation
+from tunewright.compute import Generation, target_masks
+from tunewright_backends.torch.masks import masked
 from tunewright_backends.torch.options import TorchOptions
 
 WAVE_TOKENS = 16384  # the most prompt tokens, padding included, that are read at once
@@ -87,6 +88,7 @@ class PlainEngine:
         head = self.network.get_output_embeddings()
         with head.register_forward_pre_hook(lambda _, inputs: (inputs[0][batch, positions - 1][None],)):
             logits = self.network(input_ids=tokens, use_cache=False).logits[0].float() / temperature
+        logits = masked(logits, target_masks(rows))
         return -torch.nn.functional.cross_entropy(logits, tokens[batch, positions], reduction="none")
 
     def next_logits(self, replies: Sequence[Generation]) -> tuple[list[Generation], torch.Tensor]:

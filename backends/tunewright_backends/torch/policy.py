@@ -50,6 +50,8 @@ class TorchOps:
 
 
 class TorchPolicy:
+    obeys_constraints = True
+
     def __init__(self, engine: Engine, options: TorchOptions, world: TorchWorld) -> None:
         self.engine = engine
         self.options = options

@@ -6,6 +6,7 @@ import torch
 
 from tunewright import Event
 from tunewright.compute import Generation
+from tunewright_backends.torch.masks import masked
 
 
 def sample(replies: Sequence[Generation], logits: torch.Tensor) -> list[Event]:
@@ -13,7 +14,7 @@ def sample(replies: Sequence[Generation], logits: torch.Tensor) -> list[Event]:
     if not replies:
         return []
     requests = [reply.request for reply in replies]
-    logits = logits.float()
+    logits = masked(logits.float(), [reply.mask for reply in replies])
     if any(request.temperature not in (0, 1) for request in requests):
         logits = logits / logits.new_tensor([request.temperature or 1.0 for request in requests])[:, None]
     logprobs = logits.log_softmax(-1)

@@ -97,6 +97,7 @@ class Turn:
     tokens: list[int]
     logprobs: list[float]
     text: str  # the prompt and the reply as rendered, which tells whether the next prompt extends them
+    masks: Sequence[bytes] = ()  # under a constraint: the tokens that were allowed in place of each
 
 
 @dataclass

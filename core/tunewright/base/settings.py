@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field, field_validator
 
@@ -40,6 +40,9 @@ class Settings(Options):
     """Experiment trackers that also receive the training metrics."""
     system_prompt: str | None = None
     """A system prompt to use in place of the task's own."""
+    constraint: str | dict[str, Any] = "auto"
+    """Which replies are possible: auto (the adapter's or the task's), none, choices:A,B, regex:PATTERN, or a
+    file with a JSON schema."""
     skip_bad_rows: bool = False
     """Leave out and count the rows that cannot be read. By default the first such row is an error."""
     options: dict[str, Any] = {}
@@ -48,6 +51,13 @@ class Settings(Options):
     """
     folder: Path | None = Field(default=None, exclude=True)
     """The folder from which relative paths are resolved."""
+
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {"constraint": "none"}
+
+    @field_validator("constraint", mode="before")
+    @classmethod
+    def _store_constraint(cls, value: Any) -> Any:
+        return value.to_json() if hasattr(value, "to_json") else value
 
     @field_validator("options")
     @classmethod

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from tunewright.base.episodes import Episode, Message
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import derive_seed
+from tunewright.chat.constraints import Constraint
 from tunewright.chat.messages import calls_of
 from tunewright.chat.model import ChatModel, ChatRequest, ContextFull, Sampling
 from tunewright.chat.openai import normalize
@@ -35,6 +36,7 @@ class Chat:
         self.sampling = sampling
         self.seed = seed
         self.adapter = adapter
+        self.constraint: Constraint | None = None  # the task's, for each reply that names no other
         self.tokens = 0  # written by the model so far
         self._cut_short = False  # whether the last reply ran into its limit
 
@@ -58,14 +60,18 @@ class Chat:
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
         until: Callable[[str], object] | None = None,
+        constraint: Constraint | None = None,
     ) -> str:
         """Let the model speak once, and return its text.
 
         The reply ends early once it holds a `stop` text, or `until(text)` is true. Remote models ignore
         `until`, so read their replies in a way that allows for more text.
+
+        `constraint` is this turn's, in place of the example's. The user can replace or drop either.
         """
         episode = self.episode
         limit = min(max_tokens or self.sampling.max_tokens, self.sampling.max_tokens)
+        chosen = self.sampling.constraint
         request = ChatRequest(
             list(self.messages),
             replace(self.sampling, max_tokens=limit),
@@ -75,6 +81,7 @@ class Chat:
             episode.turns[-1] if episode.turns else None,
             [stop] if isinstance(stop, str) else stop,
             until,
+            (constraint or self.constraint) if chosen == "auto" else chosen,
         )
         completion = await self.model.complete(request)
         self.messages.append(completion.message)

@@ -1,14 +1,20 @@
 """A token-level policy, spoken to in messages."""
 
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from tunewright.adapters.checks import check_base, check_fit
 from tunewright.adapters.store import load_adapter
 from tunewright.base.episodes import Finish, Turn
+from tunewright.base.errors import InputError
 from tunewright.chat.batcher import Batcher
+from tunewright.chat.constraints import Constraint
+from tunewright.chat.decoding import constrained
+from tunewright.chat.guides import Guides
 from tunewright.chat.model import ChatRequest, Completion, ContextFull
 from tunewright.chat.template import Template
-from tunewright.compute.policy import Policy, Request
+from tunewright.compute.masks import Mask
+from tunewright.compute.policy import Event, Policy, Request
 
 
 class LocalModel:
@@ -19,6 +25,7 @@ class LocalModel:
         self.policy = policy
         self.template = template
         self.batcher = Batcher(policy)
+        self.guides = Guides(template)
 
     def add_adapter(self, name: str, source: str) -> None:
         """Load the adapter at `source`, check that it fits this model, and offer it under `name`."""
@@ -47,22 +54,35 @@ class LocalModel:
             request.adapter,
         ), text
 
+    def stream(self, request: Request, constraint: Constraint | None = None) -> AsyncGenerator[Event, None]:
+        """The reply's tokens as they come. Closing the generator frees its place in the batch."""
+        if constraint is None:
+            return self.batcher.stream(request)
+        if not getattr(self.policy, "obeys_constraints", False):
+            raise InputError("This backend cannot obey a constraint. Use --backend torch or mlx.")
+        return constrained(self.batcher.stream, request, self.guides.start(constraint))
+
     async def complete(self, request: ChatRequest) -> Completion:
         """Sample one reply. Concurrent calls share a batch."""
         token_request, prompt_text = self.token_request(request)
         tokens: list[int] = []
         logprobs: list[float] = []
+        masks: list[Mask] = []
         finish: Finish = "stop"
-        async with aclosing(self.batcher.stream(token_request)) as stream:
+        async with aclosing(self.stream(token_request, request.constraint)) as stream:
             async for event in stream:
                 tokens.append(event.token)
                 logprobs.append(event.logprob)
+                masks += [] if event.mask is None else [event.mask]
                 if self._is_complete(tokens, request):
                     break
                 finish = event.finish or finish
         template = self.template
         said = template.decode(tokens[:-1] if tokens[-1] in template.stop_tokens else tokens)
-        turn = Turn(list(token_request.prompt), tokens, logprobs, prompt_text + template.decode(tokens))
+        said = said.removeprefix(self.guides.opening) if request.constraint else said
+        turn = Turn(
+            list(token_request.prompt), tokens, logprobs, prompt_text + template.decode(tokens), masks
+        )
         return Completion(template.parse_reply(said, request.tools, request.seed), finish, turn)
 
     def _is_complete(self, tokens: list[int], request: ChatRequest) -> bool:

@@ -1,11 +1,13 @@
 """A model at the level of messages."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tunewright.base.episodes import Finish, Message, Turn
 from tunewright.base.errors import Ungraded
+from tunewright.chat.constraints import Constraint, ConstraintSetting
 
 
 class ContextFull(Ungraded):
@@ -19,6 +21,7 @@ class Sampling:
     max_tokens: int = 256
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0
+    constraint: ConstraintSetting = None  # "auto" takes the task's, and None takes none at all
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class ChatRequest:
     previous: Turn | None = None  # the last turn of this conversation, whose ids are kept as sampled
     stop: Sequence[str] = ()  # the reply ends once it holds one of these, and keeps it
     until: Callable[[str], object] | None = None  # ends the reply early once true of its text; only a saving
+    constraint: Constraint | None = None  # only for backends that set `obeys_constraints`
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,11 @@ class Completion:
             return len(self.turn.tokens)
         said = f"{self.message.get('content') or ''}{self.message.get('tool_calls') or ''}"
         return len(said) // 4 + 1 if self.tokens is None else self.tokens
+
+    @property
+    def confidence(self) -> float | None:
+        """The probability of the reply under its constraint, or None if the model does not tell it."""
+        return math.exp(sum(self.turn.logprobs)) if self.turn and self.turn.logprobs else None
 
 
 class ChatModel(Protocol):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tunewright.base.episodes import Demonstration, Turn
 from tunewright.chat.template import Template
+from tunewright.compute.masks import Mask, is_forced
 from tunewright.compute.policy import Row
 
 
@@ -11,16 +12,20 @@ def turn_rows(turns: Sequence[Turn]) -> list[Row]:
     """Turn an episode's sampled turns into training rows.
 
     Turns share a row as long as each prompt extends the previous turn. A new row starts wherever the chat
-    template rewrote the history.
+    template rewrote the history. A token that a constraint forced is no target.
     """
-    rows: list[Row] = []
+    rows: list[tuple[list[int], dict[int, Mask | None]]] = []
     for turn in turns:
-        tokens = turn.prompt + turn.tokens
-        targets = list(range(len(turn.prompt), len(tokens)))
-        if rows and turn.prompt[: len(rows[-1].tokens)] == rows[-1].tokens:
-            targets = [*rows.pop().targets, *targets]
-        rows.append(Row(tokens, targets))
-    return [row for row in rows if row.targets]
+        masks: Sequence[Mask | None] = turn.masks or [None] * len(turn.tokens)
+        targets = {at: m for at, m in enumerate(masks, len(turn.prompt)) if m is None or not is_forced(m)}
+        if rows and turn.prompt[: len(rows[-1][0])] == rows[-1][0]:
+            targets = rows.pop()[1] | targets
+        rows.append((turn.prompt + turn.tokens, targets))
+    return [
+        Row(tokens, list(targets), masks=list(targets.values()) if any(targets.values()) else None)
+        for tokens, targets in rows
+        if targets
+    ]
 
 
 def demonstration_rows(template: Template, demonstration: Demonstration) -> list[Row]:

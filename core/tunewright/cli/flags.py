@@ -56,6 +56,11 @@ system_prompt_flag = click.option(
     help="Use this in place of the task's system prompt.",
 )
 
+constraint_flag = click.option(
+    "--constraint",
+    metavar="SPEC",
+    help="Which replies are possible: auto (the default), none, choices:A,B, regex:PATTERN or SCHEMA.json.",
+)
 settings_flags = combine(
     click.option("--task", metavar="NAME", help="See `tunewright plugins`. With --data alone: dataset."),
     click.option("--data", metavar="FILE", help="Your own rows."),
@@ -66,6 +71,7 @@ settings_flags = combine(
     ),
     judge_flags,
     system_prompt_flag,
+    constraint_flag,
     skip_bad_rows_flag,
     options_flag,
 )

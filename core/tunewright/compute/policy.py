@@ -7,6 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 from tunewright.adapters.adapter import Adapter
 from tunewright.base.arrays import Floats
 from tunewright.base.episodes import Finish
+from tunewright.compute.masks import Mask
 
 Array = Any
 """An array of the backend's own library, such as a torch tensor or an MLX array."""
@@ -15,6 +16,16 @@ Metrics = dict[str, float]
 
 TRAINABLE = "<trainable>"
 """The name by which requests refer to the adapter that is being trained."""
+
+
+class Guide(Protocol):
+    """The state of one reply under a constraint."""
+
+    def mask(self) -> Mask:
+        """The tokens that may come next."""
+
+    def advance(self, token: int) -> bool:
+        """Take the sampled token. False ends the request early, so that its caller can go on."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,7 @@ class Request:
     seed: int = 0
     adapter: str | None = None  # None is the base model
     top_logprobs: int = 0
+    guide: Guide | None = None  # only for a policy that sets `obeys_constraints`
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,7 @@ class Event:
     logprob: float
     finish: Finish | None = None
     top: Sequence[tuple[int, float]] = ()
+    mask: Mask | None = None  # under a constraint: the tokens that `logprob` is normalised over
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +75,7 @@ class Row:
     advantage: float = 0.0
     old_logprobs: Floats | None = None
     reference_logprobs: Floats | None = None
+    masks: Sequence[Mask | None] | None = None  # the tokens that the sampler allowed at each target
 
 
 Group = Sequence[Row]
@@ -173,3 +187,10 @@ class Policy(Protocol):
 
     def set_state(self, state: State) -> None:
         """Make `state.adapter` the adapter named TRAINABLE."""
+
+
+def target_masks(rows: Sequence[Row]) -> list[Mask | None] | None:
+    """The mask of every target, row after row, or None if no row is constrained."""
+    if not any(row.masks for row in rows):
+        return None
+    return [mask for row in rows for mask in row.masks or [None] * len(row.targets)]

@@ -9,6 +9,7 @@ import numpy as np
 
 from tunewright.base.episodes import Finish
 from tunewright.base.errors import InputError, RunError, suggest
+from tunewright.compute.masks import Mask
 from tunewright.compute.policy import Event, Request
 
 
@@ -28,6 +29,11 @@ class Generation:
         """The last tokens of the prompt and the reply together."""
         return [*self.request.prompt[-count:], *self.tokens[-count:]][-count:] if count else []
 
+    @property
+    def mask(self) -> Mask | None:
+        """The tokens that may come next, or None if all may."""
+        return self.request.guide.mask() if self.request.guide else None
+
     def draw(self) -> float:
         """The next random number. It stays below 1 after rounding, so it lands on a possible token."""
         return min(self.random.random(), 1 - 1e-6)
@@ -37,9 +43,12 @@ class Generation:
         if not math.isfinite(logprob):
             raise RunError("The model's output is not finite. Lower --lr, or set backend.dtype=float32.")
         self.tokens.append(token)
-        full = len(self.tokens) >= self.request.max_tokens
+        full, guide, mask = len(self.tokens) >= self.request.max_tokens, self.request.guide, self.mask
+        if guide is not None:
+            full = not guide.advance(token) or full
+            top = [(other, value) for other, value in top if math.isfinite(value)]
         finish: Finish | None = "stop" if token in self.request.stop_tokens else "length" if full else None
-        return Event(self.id, token, logprob, finish, top)
+        return Event(self.id, token, logprob, finish, top, mask)
 
 
 class RequestTable:

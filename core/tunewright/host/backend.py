@@ -12,6 +12,7 @@ class Backend(ABC):
     """Where models run: a library on this machine, or a server."""
 
     local: bool = True  # False where models and adapters are names on a server, not files
+    obeys_constraints: bool = False  # whether its models sample and score under token masks
 
     @abstractmethod
     def default_model(self) -> str:

@@ -10,6 +10,7 @@ from tunewright.base.concurrency import map_bounded
 from tunewright.base.episodes import Episode, Example
 from tunewright.base.errors import RunError
 from tunewright.base.options import Options
+from tunewright.chat.constraints import ConstraintSetting
 from tunewright.chat.model import Sampling
 from tunewright.play.player import Player
 from tunewright.play.rewards import RewardMix
@@ -36,9 +37,9 @@ class PlayOptions(Options):
     max_ungraded: float = Field(default=0.1, ge=0, le=1)
     """Fail when more than this share of a model's episodes could not be played or graded."""
 
-    def sampling(self, task: Task) -> Sampling:
+    def sampling(self, task: Task, constraint: ConstraintSetting = None) -> Sampling:
         temperature = float(self.samples > 1) if self.temperature is None else self.temperature
-        return Sampling(self.max_tokens or task.max_tokens, temperature, self.top_p)
+        return Sampling(self.max_tokens or task.max_tokens, temperature, self.top_p, constraint)
 
 
 async def play_groups(

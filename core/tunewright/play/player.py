@@ -28,6 +28,8 @@ class Player:
         """
         episode = Episode(example, with_system_prompt(example.messages, self.system_prompt), sample)
         chat = Chat(episode, self.model, self.sampling, derive_seed(seed, example.id, sample), self.adapter)
+        if self.sampling.constraint == "auto":
+            chat.constraint = self.task.constraint(example)
         try:
             await self.task.play(example, chat)
         except Ungraded as error:

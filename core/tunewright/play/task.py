@@ -6,6 +6,7 @@ from typing import Any
 
 from tunewright.base.episodes import Demonstration, Episode, Example, Message, Preference, Split
 from tunewright.chat.chat import Chat
+from tunewright.chat.constraints import Constraint
 from tunewright.play.rewards import Reward
 
 
@@ -34,6 +35,10 @@ class Task(ABC):
     def ask(self, text: str) -> Example:
         """Turn the text that a person typed for `generate` into an example in the task's usual form."""
         return Example("typed", [{"role": "user", "content": text}])
+
+    def constraint(self, example: Example) -> Constraint | None:
+        """Which replies are possible: `Choices`, a `JsonSchema` or a `Regex`. By default, any."""
+        return None
 
     def rewrite_request(self, messages: Sequence[Message]) -> Sequence[Message] | None:
         """A request that `serve` received, posed as the task poses its own examples. None leaves it as it is.
@@ -74,6 +79,14 @@ class Task(ABC):
     def classify(self, episode: Episode) -> tuple[str, str] | None:
         """The expected and the predicted label, for macro-F1, recall and the confusion matrix."""
         return None
+
+    def fields(self, episode: Episode) -> tuple[Mapping[str, Any], Mapping[str, Any]] | None:
+        """The expected and the predicted fields of a structured reply, for `field_f1`."""
+        return None
+
+    def shots(self) -> Sequence[Demonstration]:
+        """Worked examples for the rival `prompted`. By default it uses training examples."""
+        return ()
 
     def baselines(self, examples: Sequence[Example]) -> Mapping[str, Sequence[float]]:
         """Return, for each trivial rule, its score on the headline metric for every example."""

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
@@ -16,6 +16,7 @@ from tunewright.base.journal import Journal
 from tunewright.base.progress import progress_bar
 from tunewright.base.seeds import derive_seed, seeded_sample
 from tunewright.host.context import Context
+from tunewright.host.interface import apply_interface, obeyed, settled
 from tunewright.host.job import Job
 from tunewright.play.groups import PlayOptions, check_ungraded, failures, play_groups
 from tunewright.play.player import Player
@@ -91,8 +92,11 @@ class Rollout:
         """Each group goes into the journal as it ends. One with a failure does not, and is played again."""
         job, options = self.job, self.options
         examples = seeded_sample(job.examples(options.split), options.limit, seed)
-        player = self._player(source)
-        played = _open_journal(journal, self._identity(source, seed))
+        identity = self._identity(source, seed)
+        if any("constraint" not in first for first in journal.read()[:1]):
+            del identity["constraint"]  # it began before there were constraints
+        player = self._player(source, examples, "constraint" in identity)
+        played = _open_journal(journal, identity)
         causes: Counter[str] = Counter()
         total, remedy = len(examples) * options.samples, "Fix that, and go on with --resume."
 
@@ -116,14 +120,18 @@ class Rollout:
             log.warning(warning)
         return [episode for example in examples for episode in played[example.id]]
 
-    def _player(self, source: str | None) -> Player:
-        job, options = self.job, self.options
-        model, prompt = self.context.load_model(), job.settings.system_prompt
+    def _player(self, source: str | None, examples: Sequence[Example], constrained: bool) -> Player:
+        job, context = self.job, self.context
+        adapter = load_adapter(source) if source and context.backend().local else None
+        interface = apply_interface(adapter, job.settings, examples)
+        constraint = (
+            obeyed(settled(interface.constraint, job.task, examples), context) if constrained else None
+        )
+        model = context.load_model()
         if source:
             model.add_adapter(ADAPTER, source)
-            if prompt is None and self.context.backend().local:
-                prompt = load_adapter(source).record.get("settings", {}).get("system_prompt")
-        return Player(job.task, model, options.sampling(job.task), source and ADAPTER, prompt)
+        sampling = self.options.sampling(job.task, constraint)
+        return Player(job.task, model, sampling, source and ADAPTER, interface.system_prompt)
 
     def _identity(self, source: str | None, seed: int) -> dict[str, Any]:
         """All that decides the episodes. Where a server listens, and how hard it is pressed, does not."""

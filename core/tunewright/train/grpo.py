@@ -9,6 +9,7 @@ from tunewright.base.errors import InputError
 from tunewright.chat.local import LocalModel
 from tunewright.chat.rows import turn_rows
 from tunewright.compute.policy import TRAINABLE, Array, ArrayOps, Group, Metrics
+from tunewright.host.interface import obeyed
 from tunewright.run.run import Run
 from tunewright.train.method import Batch, Method
 from tunewright.train.options import GrpoOptions
@@ -106,6 +107,8 @@ class GrpoStage(TrainStage[GrpoOptions]):
 
     def check(self, run: Run, name: str) -> None:
         super().check(run, name)
+        if self.context.settings.constraint != "auto":
+            obeyed(self._interface.constraint, self.context, training=True)
         if self.options.validate_every and run.job.rewards.is_pairwise:
             raise InputError("A ranking reward cannot compare checkpoints. Leave validate_every out.")
 

@@ -9,7 +9,9 @@ from tunewright.base.episodes import Episode
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import derive_seed
 from tunewright.chat.model import ChatModel, Sampling
+from tunewright.compute.masks import is_forced
 from tunewright.compute.policy import Metrics
+from tunewright.host.interface import obeyed
 from tunewright.play.groups import check_ungraded, failures
 from tunewright.play.player import Player
 from tunewright.train.options import GrpoOptions
@@ -26,7 +28,9 @@ class Rollouts:
     def __init__(self, training: Training, options: GrpoOptions) -> None:
         self.training = training
         self.options = options
-        self.sampling = Sampling(options.max_tokens or training.job.task.max_tokens, options.temperature)
+        constraint = obeyed(training.constraint, training.job.context, training=True)
+        limit = options.max_tokens or training.job.task.max_tokens
+        self.sampling = Sampling(limit, options.temperature, constraint=constraint)
 
     def play(self, step: int, model: ChatModel, adapter: str | None) -> list[list[Episode]]:
         """Play and grade this process's share of the step's groups."""
@@ -42,7 +46,7 @@ class Rollouts:
         """Return the metrics of all processes' groups, or stop the run if too many episodes are ungraded."""
         episodes, history = [episode for group in played for episode in group], self.training.history
         graded = [episode for episode in episodes if episode.value is not None]
-        if graded and not any(map(sampled_tokens, graded)):
+        if graded and not any(episode.turns for episode in graded):
             raise InputError(
                 "The task's episodes hold no reply of the model's own, so it cannot be trained on."
             )
@@ -96,4 +100,5 @@ def is_tied(rewards: Sequence[float]) -> bool:
 
 
 def sampled_tokens(episode: Episode) -> int:
-    return sum(len(turn.tokens) for turn in episode.turns)
+    """The tokens that the model chose. One that a constraint forced counts in no normaliser."""
+    return sum(len(turn.tokens) - sum(map(is_forced, turn.masks)) for turn in episode.turns)

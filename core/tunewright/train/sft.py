@@ -3,10 +3,14 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 from tunewright.base.episodes import Example, Split
 from tunewright.base.seeds import seeded_sample
+from tunewright.chat.constraints import Constraint
+from tunewright.chat.guides import Guides
 from tunewright.compute.policy import Array, ArrayOps, Group, Row
+from tunewright.host.job import Job
 from tunewright.run.episodes import EPISODES, best_episodes, episodes_file
 from tunewright.run.run import Run
 from tunewright.train.defaults import fitting_options
@@ -16,6 +20,7 @@ from tunewright.train.options import SftOptions
 from tunewright.train.stage import Gathered, TrainStage
 
 log = logging.getLogger(__name__)
+TARGETS_CHECKED = 200
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,21 @@ class SftStage(TrainStage[SftOptions]):
         if self.options.episodes is not None:
             episodes_file(run, name, self.options.episodes)
         super().check(run, name)
+        if (given := self._interface.constraint) not in (
+            None,
+            "auto",
+        ) and run.job.settings.constraint != "auto":
+            self._check_targets(run.job, cast(Constraint, given))
+
+    def _check_targets(self, job: Job, constraint: Constraint) -> None:
+        guides = Guides(self.context.template())
+        shown = filter(None, map(job.task.demonstration, job.examples("train", TARGETS_CHECKED)))
+        replies = [str(each.messages[-1].get("content") or "") for each in shown if each.messages]
+        if barred := [reply for reply in replies if not guides.allows(constraint, reply)]:
+            log.warning(
+                f"The constraint rules out {len(barred)} of {len(replies)} sampled targets, such as "
+                f"{barred[0][:100]!r}. Widen it, and list a schema's keys in the targets' order."
+            )
 
     def fit_options(self, examples: Sequence[Example]) -> SftOptions:
         options = self.options

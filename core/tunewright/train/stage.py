@@ -10,9 +10,11 @@ from tunewright.adapters.store import load_adapter, save_adapter
 from tunewright.base.episodes import Demonstration, Example, Split
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import seeded_sample
+from tunewright.chat.constraints import Choices, ConstraintSetting
 from tunewright.chat.local import LocalModel
 from tunewright.compute.policy import Row
 from tunewright.host.context import Context
+from tunewright.host.interface import apply_interface, settled
 from tunewright.host.job import Job
 from tunewright.run.run import Run, StageResult
 from tunewright.train.encoding import Encoder, weighted_rows
@@ -49,6 +51,7 @@ class TrainStage(Generic[OptionsT]):
         self.context = context
         self.adapter_sources = [options.start]
         self._gathered: dict[Split, Gathered] = {}
+        self._interface = apply_interface(None, context.settings)
 
     def examples(self, job: Job, split: Split) -> Sequence[Example]:
         """The examples to train or validate on. The stage's limit is applied afterwards."""
@@ -69,7 +72,7 @@ class TrainStage(Generic[OptionsT]):
 
     def encode(self, demonstration: Demonstration) -> list[Row]:
         """A demonstration as token rows, under the run's system prompt."""
-        return weighted_rows(self.context.template(), demonstration, self.context.settings.system_prompt)
+        return weighted_rows(self.context.template(), demonstration, self._interface.system_prompt)
 
     def sample(self, job: Job, split: Split) -> list[Example]:
         """`examples`, or a seeded sample of them if the options set a limit."""
@@ -95,6 +98,8 @@ class TrainStage(Generic[OptionsT]):
         start = self.options.start
         if start is not None and start != "base" and start not in run.planned_adapters(before=name):
             self.context.check_adapter(start)
+            adapter = load_adapter(self.context.settings.locate(start))
+            self._interface = apply_interface(adapter, self.context.settings, self.examples(run.job, "train"))
         self.gather(run)
         if self.options.validate_every:
             if isinstance(self.context.backend(), StageRunner):
@@ -104,8 +109,9 @@ class TrainStage(Generic[OptionsT]):
     def run(self, run: Run, name: str) -> StageResult:
         """Train the adapter, and save it in the stage's folder."""
         examples, rows = self.gather(run)
-        start, prompt = self._start(run.find_adapter(self.options.start)), run.system_prompt()
+        start, prompt = self._start(run.find_adapter(self.options.start)), self._interface.system_prompt
         training = Training(name, self.name, self.fit_options(examples), run, examples, rows, start, prompt)
+        training.constraint = self._constraint(run.job, examples)
         if self.options.validate_every:
             training.validation_examples, training.validation_rows = self.gather(run, "validation")
         report_memory(training)
@@ -139,6 +145,16 @@ class TrainStage(Generic[OptionsT]):
             if getattr(self.options, key) not in (None, asked[key]):
                 log.warning(f"The {key} stays {asked[key]:g}, as in the adapter that training starts from.")
         return adapter
+
+    def _constraint(self, job: Job, examples: Sequence[Example]) -> ConstraintSetting:
+        """An adapter that goes on with other rows keeps the labels that it knew, and gains the new ones."""
+        known = self._interface.constraint
+        if known is None or job.settings.constraint != "auto":
+            return known
+        derived = settled("auto", job.task, examples)
+        if isinstance(known, Choices) and isinstance(derived, Choices):
+            return Choices([*known.labels, *derived.labels])
+        return known if derived == "auto" and not job.settings.rewards else derived
 
 
 def begin_method(training: Training, model: LocalModel) -> Method[Any]:

@@ -16,8 +16,10 @@ from tunewright.base.episodes import Example
 from tunewright.base.journal import Journal
 from tunewright.base.seeds import derive_seed
 from tunewright.base.text import short_hash
+from tunewright.chat.constraints import ConstraintSetting, write_constraint
 from tunewright.compute.policy import Adam, Row
 from tunewright.compute.world import World
+from tunewright.host.interface import opening_prompt
 from tunewright.host.job import Job
 from tunewright.run.run import Run
 from tunewright.train.checkpoints import Checkpoints
@@ -42,6 +44,7 @@ class Training:
     system_prompt: str | None
     validation_examples: Sequence[Example] = ()
     validation_rows: Mapping[str, Sequence[Row]] = field(default_factory=dict)
+    constraint: ConstraintSetting = None  # what the adapter is to answer under
     history: list[Line] = field(init=False)  # a line for each step; on resuming, those logged before the stop
     validations: list[Line] = field(init=False)
     _order: tuple[Sequence[Example], int, list[Example]] | None = field(default=None, init=False)
@@ -151,12 +154,12 @@ class Training:
     @cached_property
     def _record(self) -> dict[str, Any]:
         context = self.job.context
-        firsts = (example.messages[0] if example.messages else {} for example in self.examples)
-        openings = {str(first["content"]) if first.get("role") == "system" else None for first in firsts}
+        openings = set(map(opening_prompt, self.examples))
         return {
             "method": self.method,
             "settings": self.job.resolved_settings() | {"system_prompt": self.system_prompt},
             "system_prompt": self.system_prompt or (openings.pop() if len(openings) == 1 else None),
+            "constraint": write_constraint(self.constraint),
             "train": self.options.model_dump(mode="json", by_alias=True),
             "data_hashes": self.run.record["data_hashes"],
             **base_record(context.model_name(), context.backend().describe()),

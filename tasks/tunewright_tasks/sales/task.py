@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 
-from tunewright import Chat, Context, Demonstration, Example, Options, Reward, Split, Task, per_episode
+from tunewright import Chat, Context, Demonstration, Example, Options, Regex, Reward, Split, Task, per_episode
 from tunewright_tasks.sales.call import Call, replay
 from tunewright_tasks.sales.lines import SELLER
 from tunewright_tasks.sales.moves import PROMPT, Action, Move, is_complete, read_move
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 Count = Annotated[int, Field(ge=1, le=MOST_PROSPECTS)]
 
+MOVE = Regex(rf"ACTION: ({'|'.join(Action)})\nCONTENT: [^\s*][^\n]*\n?")
 DEAF_SELLERS = {
     "fixed script": "PROSPECT QUALIFY PRESENT HANDLE_OBJECTION OFFER_DEMO CLOSE",
     "always disqualify": "PROSPECT QUALIFY DISQUALIFY",
@@ -67,6 +68,9 @@ class SalesTask(Task):
 
     def ask(self, text: str) -> Example:
         return Example("typed", [{"role": "system", "content": PROMPT}, {"role": "user", "content": text}])
+
+    def constraint(self, example: Example) -> Regex:
+        return MOVE
 
     async def play(self, example: Example, chat: Chat) -> None:
         call = Call(Prospect.from_row(example.row))

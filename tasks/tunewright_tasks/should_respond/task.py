@@ -10,6 +10,7 @@ from typing import Any
 
 from tunewright import (
     Chat,
+    Choices,
     Context,
     Demonstration,
     Episode,
@@ -59,6 +60,7 @@ log = logging.getLogger(__name__)
 
 INVALID = "invalid"
 JUDGE_LABEL = "judge_label"
+REPLIES = Choices([write_reply(action) for action in ACTIONS])
 # elizaOS prompts ask for a name and reasoning before the action.
 ELIZA_MAX_TOKENS = 192
 
@@ -92,7 +94,7 @@ class ShouldRespond(Task):
             if question != example.messages[-1]:
                 episode = Episode(example, [*opening, question])
                 twin = Chat(episode, chat.model, chat.sampling, chat.seed, chat.adapter)
-                reply = await twin.reply(stop=[END])
+                reply = await twin.reply(stop=[END], constraint=REPLIES)
             chat.info["renamed_reply"] = reply
 
     def ask(self, text: str) -> Example:
@@ -101,6 +103,9 @@ class ShouldRespond(Task):
             return Example("typed", self.rewrite_request(messages) or messages)
         row = Conversation.from_transcript(self.options.agent, text).to_row()
         return Example("typed", self._messages(row), row=row)
+
+    def constraint(self, example: Example) -> Choices:
+        return REPLIES
 
     def rewrite_request(self, messages: Sequence[Message]) -> list[Message] | None:
         """A live elizaOS prompt becomes the prompt that this task trains on."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tunewright import Adapter, Row
-from tunewright.compute import Generation
+from tunewright.compute import Generation, target_masks
 from tunewright_backends.torch.fast import heap
 from tunewright_backends.torch.fast.attention import Slots, Span, common_length
 from tunewright_backends.torch.fast.cache import PrefixCache
@@ -78,7 +78,9 @@ class FastEngine:
         decoder, loras = self.decoder, self._loras(adapter)
         hidden = decoder(tokens, spans, wanted.tolist(), loras, checkpointing=training and self.checkpointing)
         targets = decoder.indices([row.tokens[position] for row in rows for position in row.targets])
-        return decoder.head.logprobs(hidden, decoder.indices(states), targets, temperature)
+        return decoder.head.logprobs(
+            hidden, decoder.indices(states), targets, temperature, target_masks(rows)
+        )
 
     def next_logits(self, replies: Sequence[Generation]) -> tuple[list[Generation], Tensor]:
         running = replies[: self.max_batch]

@@ -1,13 +1,17 @@
 """The output head. Logits exist for a few positions at a time, and are computed once."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tunewright.compute import Mask
 from tunewright_backends.torch.fast.matrix import frozen
+from tunewright_backends.torch.masks import masked
 
 CPU_LOGITS, ACCELERATOR_LOGITS = 1 << 22, 1 << 26  # held at once
+Masks = Sequence[Mask | None] | None
 
 
 class Head:
@@ -18,9 +22,13 @@ class Head:
     def logits(self, hidden: Tensor) -> Tensor:
         return self.matrix(hidden.to(self.weight.dtype)).float()
 
-    def logprobs(self, hidden: Tensor, rows: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-        """The log-probability of each of `tokens` after its row of `hidden`."""
-        result: Tensor = _Logprobs.apply(hidden / temperature, rows, tokens, self)
+    def logprobs(
+        self, hidden: Tensor, rows: Tensor, tokens: Tensor, temperature: float, masks: Masks = None
+    ) -> Tensor:
+        """The log-probability of each of `tokens` after its row of `hidden`, under its mask."""
+        if masks:  # targets that share a state need not share a mask
+            hidden, rows = hidden[rows], torch.arange(len(rows), device=rows.device)
+        result: Tensor = _Logprobs.apply(hidden / temperature, rows, tokens, self, masks)
         return result
 
 
@@ -28,14 +36,15 @@ class _Logprobs(torch.autograd.Function):
     """The gradient is the token's output weights less their expectation, known after the forward pass."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, rows: Tensor, tokens: Tensor, head: Head) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, rows: Tensor, tokens: Tensor, head: Head, masks: Masks) -> Tensor:
         size = max(1, (CPU_LOGITS if hidden.is_cpu else ACCELERATOR_LOGITS) // len(head.weight))
         result = hidden.new_empty(len(tokens))
         slopes = hidden.new_empty(len(tokens), hidden.shape[1])
         for start in range(0, len(hidden), size):
             here = ((rows >= start) & (rows < start + size)).nonzero()[:, 0]
             row, token = rows[here] - start, tokens[here]
-            logprobs = head.logits(hidden[start : start + size]).log_softmax(-1)
+            logits = head.logits(hidden[start : start + size])
+            logprobs = masked(logits, masks and masks[start : start + size]).log_softmax(-1)
             result[here] = logprobs[row, token]
             if ctx.needs_input_grad[0]:
                 slopes[here] = _slopes(logprobs.exp_(), row, token, head)
@@ -46,7 +55,7 @@ class _Logprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         slopes, rows = ctx.saved_tensors
-        return slopes.new_zeros(ctx.shape).index_add_(0, rows, slopes * grad[:, None]), None, None, None
+        return slopes.new_zeros(ctx.shape).index_add_(0, rows, slopes * grad[:, None]), None, None, None, None
 
 
 def _slopes(probabilities: Tensor, rows: Tensor, tokens: Tensor, head: Head) -> Tensor:

@@ -1,0 +1,111 @@
+"""Constraints: which replies are possible."""
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from tunewright.base.errors import InputError
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The reply is one of these texts. Greedy decoding gives the likeliest whole one."""
+
+    labels: Sequence[str]
+
+    def __post_init__(self) -> None:
+        if (
+            isinstance(self.labels, str)
+            or not self.labels
+            or not all(isinstance(x, str) for x in self.labels)
+        ):
+            raise InputError(f"Choices needs a list of texts, not {self.labels!r}.")
+        object.__setattr__(self, "labels", tuple(dict.fromkeys(self.labels)))
+
+    def to_json(self) -> dict[str, Any]:
+        """The constraint as recipes and adapters store it."""
+        return {"choices": list(self.labels)}
+
+    def __str__(self) -> str:
+        return f"one of {len(self.labels):,} labels"
+
+
+@dataclass(frozen=True)
+class JsonSchema:
+    """The reply is JSON that fits this schema. An object's `properties` come in the schema's order."""
+
+    schema: Mapping[str, Any]
+
+    def to_json(self) -> dict[str, Any]:
+        """The constraint as recipes and adapters store it. The text keeps the keys' order and nulls."""
+        return {"json_schema": json.dumps(self.schema, ensure_ascii=False)}
+
+    def __hash__(self) -> int:
+        return hash(json.dumps(self.schema, sort_keys=True))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, JsonSchema) and self.to_json() == other.to_json()
+
+    def __str__(self) -> str:
+        return "JSON that fits a schema"
+
+
+@dataclass(frozen=True)
+class Regex:
+    """The whole reply matches this regular expression, which may not look ahead or behind."""
+
+    pattern: str
+
+    def to_json(self) -> dict[str, Any]:
+        """The constraint as recipes and adapters store it."""
+        return {"regex": self.pattern}
+
+    def __str__(self) -> str:
+        return "text that matches a pattern"
+
+
+Constraint = Choices | JsonSchema | Regex
+"""Which replies are possible."""
+ConstraintSetting = Constraint | Literal["auto"] | None  # "auto" is whichever the task gives
+FORMS = "Give auto, none, choices:A,B,C, regex:PATTERN, or the name of a file with a JSON schema."
+
+
+def read_constraint(spec: str | Mapping[str, Any], locate: Callable[[str], str] = str) -> ConstraintSetting:
+    """Read the setting `constraint`: what `--constraint` takes, or what `to_json` gives."""
+    match spec:
+        case "auto":
+            return "auto"
+        case "none":
+            return None
+        case {"choices": labels}:
+            return Choices(labels)
+        case {"regex": str(pattern)}:
+            return Regex(pattern)
+        case {"json_schema": Mapping() as schema}:
+            return JsonSchema(schema)
+        case {"json_schema": str(text)}:
+            return _schema(text, "The constraint")
+        case str() if spec.startswith("choices:"):
+            return Choices(
+                [label.strip() for label in spec.removeprefix("choices:").split(",") if label.strip()]
+            )
+        case str() if spec.startswith("regex:"):
+            return Regex(spec.removeprefix("regex:"))
+        case str() if os.path.isfile(path := locate(spec)):  # noqa: PTH113 - it takes any text
+            return _schema(Path(path).read_bytes(), spec)
+    raise InputError(f"{spec!r} is not a constraint. {FORMS}")
+
+
+def write_constraint(constraint: ConstraintSetting) -> str | dict[str, Any]:
+    """The reverse of `read_constraint`."""
+    return "none" if constraint is None else "auto" if constraint == "auto" else constraint.to_json()
+
+
+def _schema(text: str | bytes, where: str) -> JsonSchema:
+    try:
+        return JsonSchema(dict(json.loads(text)))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{where} is not a JSON schema ({error}). Correct it.") from error

@@ -1,0 +1,153 @@
+"""Constraints as token masks, in NumPy, so that every backend obeys them in the same way."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any
+
+from tunewright.base.errors import InputError
+from tunewright.chat.constraints import Choices, Constraint, Regex
+from tunewright.chat.template import PROBE, Template
+from tunewright.compute.masks import Mask, mask_of
+
+# Feeding forced tokens as a prompt starts a new request, which pays only for several of them.
+FEWEST_FED = 3
+COMPILED_KEPT = 64
+# Models that are free to write any amount of white space can do so for ever.
+JSON_DEFAULTS: Any = {"whitespace_pattern": r"[ ]?|\n[ \t]{0,16}"}
+
+
+class ReplyGuide(ABC):
+    """One reply's way through a constraint."""
+
+    @abstractmethod
+    def forced(self) -> list[int]:
+        """The next tokens, as far as the constraint leaves no choice."""
+
+    @abstractmethod
+    def mask(self) -> Mask: ...
+
+    @abstractmethod
+    def take(self, token: int) -> None: ...
+
+    def advance(self, token: int) -> bool:
+        self.take(token)
+        return len(self.forced()) < FEWEST_FED
+
+
+@dataclass(eq=False)
+class Branch:
+    """A node in the prefix tree of a label set's tokens. A label ends with the end-of-turn token."""
+
+    children: dict[int, "Branch"] = field(default_factory=dict)
+
+    @cached_property
+    def mask(self) -> Mask:
+        return mask_of(self.children)
+
+
+@dataclass
+class LabelGuide(ReplyGuide):
+    """Each label has one spelling in tokens, the one that SFT teaches, so their probabilities add up to 1."""
+
+    at: Branch
+
+    def forced(self) -> list[int]:
+        tokens, at = [], self.at
+        while len(at.children) == 1:
+            [(token, at)] = at.children.items()
+            tokens.append(token)
+        return tokens
+
+    def mask(self) -> Mask:
+        return self.at.mask
+
+    def take(self, token: int) -> None:
+        self.at = self.at.children[token]
+
+
+class GrammarGuide(ReplyGuide):
+    def __init__(self, matcher: Any, opening: Sequence[int]) -> None:
+        self.matcher = matcher
+        self._opening = list(opening)
+        self._mask: Mask | None = None
+
+    def forced(self) -> list[int]:
+        return list(self._opening or self.matcher.compute_ff_tokens())
+
+    def mask(self) -> Mask:
+        if self._mask is None:
+            self._mask = mask_of(forced[:1]) if (forced := self.forced()) else self.matcher.compute_bitmask()
+        return self._mask
+
+    def take(self, token: int) -> None:
+        self._mask = None
+        if self._opening:
+            self._opening.pop(0)
+        elif not self.matcher.is_stopped():
+            self.matcher.consume_token(token)
+
+
+class Guides:
+    """Compiles constraints for one tokenizer."""
+
+    def __init__(self, template: Template) -> None:
+        self.template = template
+        self._compiled = lru_cache(COMPILED_KEPT)(self._compile)
+
+    def start(self, constraint: Constraint) -> ReplyGuide:
+        """A guide at the start of a reply. Raises InputError if the constraint cannot be compiled."""
+        compiled = self._compiled(constraint)
+        if isinstance(compiled, Branch):
+            return LabelGuide(compiled)
+        return GrammarGuide(compiled.deep_copy(), self.template.encode_continuation(self.opening))
+
+    def allows(self, constraint: Constraint, reply: str) -> bool:
+        """Whether a model under the constraint can give this reply."""
+        if isinstance(constraint, Choices):
+            return reply in constraint.labels
+        matcher = self._compiled(constraint).deep_copy()
+        return bool(
+            matcher.consume_tokens(self.template.encode_continuation(reply)) and matcher.is_accepting()
+        )
+
+    @cached_property
+    def opening(self) -> str:
+        """What the chat template puts before a reply's own text, such as an empty thought."""
+        talk = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": PROBE}]
+        return self.template.reply_text(talk).rpartition(PROBE)[0]
+
+    def _compile(self, constraint: Constraint) -> Any:
+        if isinstance(constraint, Choices):
+            root = Branch()
+            for label in constraint.labels:
+                at = root
+                for token in [
+                    *self.template.encode_continuation(self.opening + label),
+                    self.template.end_of_turn,
+                ]:
+                    at = at.children.setdefault(token, Branch())
+            return root
+        from llguidance import LLMatcher
+
+        if isinstance(constraint, Regex):
+            grammar = LLMatcher.grammar_from_regex(constraint.pattern)
+        else:
+            grammar = LLMatcher.grammar_from_json_schema(dict(constraint.schema), defaults=JSON_DEFAULTS)
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
+        if matcher.is_error():
+            cause = " ".join(matcher.get_error().split())[:300]
+            raise InputError(f"The constraint cannot be used ({cause}). Simplify it, or drop it.")
+        return matcher
+
+    @cached_property
+    def _vocabulary(self) -> Any:
+        from llguidance.hf import from_tokenizer
+
+        try:
+            return from_tokenizer(self.template.tokenizer, eos_token=self.template.end_of_turn)
+        except ValueError as error:
+            raise InputError(
+                f"This tokenizer takes no constraint ({error}). Add --constraint none."
+            ) from error
