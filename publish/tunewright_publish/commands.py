@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 @click.argument("run")
 @click.argument("repo")
 @click.option("--public", is_flag=True, help="Make the repository public. By default it is private.")
-@click.option("--dry-run", is_flag=True, help="Build and check the files, list them, and send nothing.")
+@click.option("--dry-run", is_flag=True, help="Show the card and the list of files, and send nothing.")
 @click.option("--allow-unproven", is_flag=True, help="Publish without good evidence. The card says so.")
 @click.option(
     "--evidence",
@@ -30,6 +30,9 @@ log = logging.getLogger(__name__)
     metavar="NAME",
     default="hub",
     help="Where to publish: hub (the default), or folder, for which REPO is a path.",
+)
+@click.option(
+    "--examples", type=click.IntRange(0), default=0, metavar="N", help="Show N training rows on the card."
 )
 @click.option("--base-model", metavar="ID", help="The Hub id of a base model that was used from a folder.")
 @click.option(
@@ -44,6 +47,8 @@ def publish(registry: Registry, /, run: str, repo: str, as_json: bool, **values:
     if as_json:
         print_json(result)
         return
+    if result["dry_run"]:
+        click.echo(printable(result["card"]))
     for file in result["files"]:
         click.echo(f"{file['bytes']:>12,}  {file['path']}")
     click.echo(printable(f"Evidence: {result['evidence']}"))

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 
 from tunewright.base.options import Options
 
-SECTIONS = ("train", "backend", "judge", "sandbox", "reward", "tracker", "publisher")
+SECTIONS = ("train", "backend", "judge", "sandbox", "reward", "rival", "tracker", "publisher")
 
 
 class Settings(Options):
@@ -86,7 +86,7 @@ class Settings(Options):
 def _flatten(key: str, value: Any) -> dict[str, Any]:
     """TOML tables become dotted keys, down to the option itself, whose value may be a table too."""
     parts = key.split(".")
-    depth = 3 if parts[0] in ("reward", "tracker") else 2
+    depth = 3 if parts[0] in ("reward", "rival", "tracker") else 2
     if not isinstance(value, Mapping) or len(parts) >= depth:
         return {key: value}
     return {k: v for name, inner in value.items() for k, v in _flatten(f"{key}.{name}", inner).items()}

@@ -15,7 +15,7 @@ from tunewright.compute.masks import Mask, mask_of
 FEWEST_FED = 3
 COMPILED_KEPT = 64
 # Models that are free to write any amount of white space can do so for ever.
-JSON_DEFAULTS: Any = {"whitespace_pattern": r"[ ]?|\n[ \t]{0,16}"}
+JSON_DEFAULTS: Any = {"whitespace_pattern": r"[ ]?|\n[ \t]{0,16}", "json_allow_general_unicode_escapes": True}
 
 
 class ReplyGuide(ABC):

@@ -1,5 +1,6 @@
 """The core's own commands and stages, registered as any plugin's are."""
 
+from tunewright.evaluate.metrics import BUILT_IN
 from tunewright.evaluate.stage import EvalOptions, EvalStage
 from tunewright.host.hookspecs import hookimpl
 from tunewright.host.plugin import Plugin
@@ -15,7 +16,7 @@ from tunewright.train.sft import SftStage
 COMMANDS = {
     "run": "Run a recipe: train, evaluate and report.",
     "train": "Train one adapter with SFT, GRPO, DPO or a plugin's method.",
-    "eval": "Compare adapters with their base model.",
+    "eval": "Compare adapters with their base model and with rivals.",
     "generate": "Try one prompt on the base model and adapters, side by side.",
     "init": "Write a recipe that fits a data file and this hardware.",
     "data check": "Look for faults in a data file.",
@@ -57,4 +58,17 @@ def register_stages() -> list[Plugin]:
             ("gepa",),
             "gepa",
         ),
+    ]
+
+
+@hookimpl
+def register_metrics() -> list[Plugin]:
+    summaries = {
+        "macro_f1": "The mean over the labels of each one's F1.",
+        "balanced_accuracy": "The mean over the labels of each one's recall.",
+        "field_f1": "F1 over the fields of structured replies.",
+    }
+    return [
+        Plugin(name, lambda options, context, metric=metric: metric, summary=summaries[name])
+        for name, metric in BUILT_IN.items()
     ]

@@ -7,6 +7,7 @@ from tunewright.base.terminal import print_json
 from tunewright.cli.flags import json_flag, resume_flag, settings_flags
 from tunewright.cli.launch import processes_flag
 from tunewright.cli.tables import print_evaluation
+from tunewright.evaluate.conclusion import check_requirement
 from tunewright.host.registry import Registry
 from tunewright.operations.runs import evaluate_models
 
@@ -35,15 +36,54 @@ from tunewright.operations.runs import evaluate_models
     "--top-p", type=float, help="Sample from the likeliest tokens up to this total probability. Default 1."
 )
 @click.option("--max-tokens", type=int, help="The longest reply, in tokens. By default the task decides.")
+@click.option(
+    "--rival",
+    "rivals",
+    multiple=True,
+    metavar="NAME",
+    help="Add a rival, such as embeddings. `none` drops tfidf and prompted.",
+)
+@click.option(
+    "--predictions", multiple=True, metavar="NAME=FILE", help="Another system's answers, as a rival."
+)
+@click.option(
+    "--train-data",
+    metavar="FILE",
+    help="What the rivals learn from. By default the last adapter's training rows.",
+)
+@click.option(
+    "--metric", metavar="NAME", help="The headline metric, such as macro_f1. By default the task's."
+)
+@click.option(
+    "--require",
+    type=click.Choice(["better", "not-worse"]),
+    help="Exit with 1 unless the last adapter meets this.",
+)
+@click.option(
+    "--margin", type=click.FloatRange(0), help="How far behind still counts as not-worse. Default 0.02."
+)
+@click.option("--against", metavar="NAME", help="Apply --require to this model or rival, not the strongest.")
 @click.option("--out", type=Path, metavar="DIR", help="Keep eval.json, the episodes and the report here.")
 @resume_flag
 @processes_flag
 @json_flag
 @click.pass_obj
-def command(registry: Registry, /, as_json: bool, **values: Any) -> None:
-    """Compare adapters with their base model, on the same examples. --data is evaluated whole."""
+def command(
+    registry: Registry,
+    /,
+    as_json: bool,
+    require: Any,
+    margin: float | None,
+    against: str | None,
+    **values: Any,
+) -> None:
+    """Compare adapters with their base model and rivals, on the same examples. --data is evaluated whole."""
+    if (margin is not None or against) and not require:
+        raise click.UsageError("--margin and --against need --require.")
     result = evaluate_models(registry=registry, **values)
     if as_json:
         print_json(result)
     else:
         print_evaluation(result, values["out"])
+    if require:
+        check_requirement(result, require, 0.02 if margin is None else margin, against)

@@ -26,8 +26,8 @@ from tunewright.prompts.stage import HISTORY_FILE, PROMPT_FILE
 def command(registry: Registry, /, as_json: bool, **values: Any) -> None:
     """Have --judge rewrite the system prompt, and test the best rewrite on held-out examples."""
     result = optimize_prompt(registry=registry, **values)
-    print_run(result, as_json)
     if not as_json:
         found = result.record["stages"][0]["system_prompt"]
         print_line(f"Prompt: {result.folder / PROMPT_FILE}" if found else "No rewrite beat the original.")
         print_line(f"History: {result.folder / HISTORY_FILE}")
+    print_run(result, as_json)

@@ -11,7 +11,13 @@ from tunewright.evaluate.display import Table
 from tunewright.host.registry import HOOKS, Entry, Registry
 
 # What stands before an option's name after -o.
-PREFIXES = {"task": "", "reward": "reward.{name}.", "tracker": "tracker.{name}.", "stage": ""}
+PREFIXES = {
+    "task": "",
+    "reward": "reward.{name}.",
+    "tracker": "tracker.{name}.",
+    "rival": "rival.{name}.",
+    "stage": "",
+}
 
 
 @click.command()

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from tunewright.base.terminal import print_json, printable, stdout
 from tunewright.evaluate import display
+from tunewright.evaluate.conclusion import conclusion_of
 from tunewright.run.run import RunResult
 
 STYLES = {"better": "green", "done": "green", "worse": "red", "failed": "red"}
@@ -22,28 +23,29 @@ def print_run(result: RunResult, as_json: bool) -> None:
         print_json({"folder": str(result.folder), "run": result.record, **(result.evaluation or {})})
         return
     print_table(display.stages_table(result.record))
-    if result.evaluation:
-        print_evaluation(result.evaluation, result.folder)
     if result.adapter:
         print_line(f"Adapter: {result.adapter}")
-        if not result.evaluation:
-            print_line(f"See whether it worked: tunewright eval --adapter {result.folder}")
+    if result.evaluation:
+        print_evaluation(result.evaluation, result.folder)
+    elif result.adapter:
+        print_line(f"See whether it worked: tunewright eval --adapter {result.folder}")
 
 
 def print_evaluation(result: Mapping[str, Any], folder: Path | None) -> None:
     print_line(display.subject(result), "bold")
     print_table(display.metrics_table(result))
-    for table in display.slice_tables(result):
-        if len(table.rows) <= MOST_SLICES:
+    for table in [display.rivals_table(result), display.fields_table(result), *display.slice_tables(result)]:
+        if 0 < len(table.rows) <= MOST_SLICES:
             print_table(table)
     if (comparisons := display.comparisons_table(result)).rows:
         print_table(comparisons)
     for caution in display.cautions(result):
         print_line(f"Caution: {caution}", "yellow")
-    main = display.main_comparison(result)
-    print_line(display.conclusion(result), f"bold {STYLES[main['verdict']]}" if main else "bold")
+    if advice := display.advice(result):
+        print_line(advice)
     if folder:
         print_line(f"Report: {folder / 'report.html'}")
+    print_line(display.conclusion_sentence(result), f"bold {STYLES[conclusion_of(result)['verdict']]}")
 
 
 def print_line(text: str, style: str | None = None) -> None:

@@ -1,11 +1,11 @@
-"""The examples that a report shows: those that got better, got worse, or score lowest."""
+"""The examples that a report shows side by side: those that got better, and those that got worse."""
 
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tunewright.base.episodes import Episode, Message
-from tunewright.evaluate.results import example_means, headline
+from tunewright.evaluate.scoring import example_means, headline
 
 SHOWN = 8
 LONGEST_TEXT = 3000
@@ -52,25 +52,23 @@ def list_changes(played: Mapping[str, Sequence[Episode]], metric: str) -> list[L
         for word, sign in (("better", 1), ("worse", -1)):
             keys = [key for key in ranked if sign * gains[key] > 0]
             listings.append(listing(f"{last} did {word} than {other}", keys, [other, last]))
-    best = max([1.0, *after.values()])
-    short = sorted((key for key in after if after[key] < best), key=after.__getitem__)
-    return [*listings, listing(f"Where {last} scores lowest", short, [last])]
+    return listings
 
 
 def _case(key: str, models: Mapping[str, tuple[Sequence[Episode], float]], metric: str) -> Case:
     typical = {model: _typical(episodes, key, mean, metric) for model, (episodes, mean) in models.items()}
     example = next(iter(typical.values())).example
-    prompt = _turns(example.messages)
+    prompt = turns_of(example.messages)
     answers = [
         Answer(
             model,
             models[model][1],
-            _turns(e.messages)[len(prompt) :],
-            _clip(e.score.feedback if e.score else ""),
+            turns_of(e.messages)[len(prompt) :],
+            clip(e.score.feedback if e.score else ""),
         )
         for model, e in typical.items()
     ]
-    target = "" if example.target is None else _clip(str(example.target))
+    target = "" if example.target is None else clip(str(example.target))
     return Case(key, list(example.slices.values()), prompt, target, answers)
 
 
@@ -80,9 +78,9 @@ def _typical(episodes: Sequence[Episode], key: str, mean: float, metric: str) ->
     return min(graded, key=lambda episode: abs((headline(episode, metric) or 0.0) - mean))
 
 
-def _turns(messages: Sequence[Message]) -> list[tuple[str, str]]:
+def turns_of(messages: Sequence[Message]) -> list[tuple[str, str]]:
     return [
-        (message["role"], _clip(message_text(message))) for message in messages if message["role"] != "system"
+        (message["role"], clip(message_text(message))) for message in messages if message["role"] != "system"
     ]
 
 
@@ -91,7 +89,7 @@ def message_text(message: Message) -> str:
     return "\n".join([str(message.get("content") or ""), *calls]).strip()
 
 
-def _clip(text: str) -> str:
+def clip(text: str) -> str:
     if len(text) <= LONGEST_TEXT:
         return text
     half = LONGEST_TEXT // 2

@@ -42,10 +42,13 @@ LONGEST_NAME = 32
 def scores_png(result: display.Result) -> bytes:
     """The headline metric of each baseline and model, with its 95% interval."""
     entries = [*result["baselines"], *result["models"]]
+    sentence = display.conclusion_sentence(result)
     height = 1.2 + 0.42 * len(entries)
     with _figure(8, height) as figure:
         axes = figure.add_axes((0.26, 0.4 / height, 0.64, 1 - 1.2 / height))
-        figure.text(0.02, 1 - 0.33 / height, printable(display.conclusion(result)), weight="bold", size=11)
+        figure.text(
+            0.02, 1 - 0.33 / height, printable(sentence), weight="bold", size=min(11, 880 / len(sentence))
+        )
         caption = f"{printable(display.subject(result))}, with 95% intervals"
         figure.text(0.02, 1 - 0.58 / height, caption, color=MUTED)
         for row, (entry, colour) in enumerate(zip(entries, bar_colours(result), strict=True)):

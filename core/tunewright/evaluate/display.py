@@ -1,13 +1,15 @@
 """An evaluation in words and tables of text, for the terminal and the report alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tunewright.base.progress import duration
+from tunewright.evaluate.conclusion import Result as Result
+from tunewright.evaluate.conclusion import conclusion_of, rival_comparisons
 
-Result = Mapping[str, Any]  # what eval.json holds
-
+FEWEST_TO_DECIDE = 30
+WIDEST_USEFUL_INTERVAL = 0.1
 NONE = "-"
 # With more labels than this, recall is left to eval.json, and the report lists the commonest mistakes.
 MOST_LABELS = 12
@@ -53,16 +55,43 @@ def main_comparison(result: Result) -> Mapping[str, Any] | None:
     return next((c for c in result["comparisons"] if (c["baseline"], c["candidate"]) == ends), None)
 
 
-def conclusion(result: Result) -> str:
-    first, last = result["models"][0], result["models"][-1]
-    scored = f"{result['metric']} {number(score(result, last))}"
-    comparison = main_comparison(result)
-    if comparison is None:
-        return f"{last['name']} has {scored}."
+def conclusion_sentence(result: Result, subject: str | None = None, quote: Callable[[str], str] = str) -> str:
+    """The conclusion in one sentence. `subject` replaces the candidate's name, and `quote` marks names."""
+    found = conclusion_of(result)
+    scores = {
+        entry["name"]: number(score(result, entry)) for entry in [*result["baselines"], *result["models"]]
+    }
+    name, rival = subject or quote(found["candidate"]), found["rival"]
+    scored = f"{quote(result['metric'])} {scores[found['candidate']]}"
+    if rival is None:
+        return f"{name} has {scored}."
+    against = rival_comparisons(result, found["candidate"])
+    scored += f" against {scores[rival]}"
+    if found["verdict"] == "unclear" and against[rival]["verdict"] == "better":
+        failed = " and ".join(map(quote, result.get("failed_rivals", ())))
+        close = " and ".join(quote(other) for other, c in against.items() if c["verdict"] != "better")
+        doubt = f"{failed} did not run" if failed else f"it cannot be told apart from {close}"
+        return f"{name} beats {quote(rival)} ({scored}), but the verdict is unclear: {doubt}."
     relation = {"better": "is better than", "worse": "is worse than", "unclear": "cannot be told apart from"}
+    strongest = ", its strongest rival" if len(against) > 1 else ""
+    return f"{name} {relation[found['verdict']]} {quote(rival)}{strongest}: {scored}."
+
+
+def advice(result: Result) -> str | None:
+    """What to try when a rival is ahead."""
+    found = conclusion_of(result)
+    if found["delta"] is None or found["delta"] >= 0 or len(result["models"]) == 1:
+        return None
+    rival, base = found["rival"], result["models"][0]["name"]
+    if rival in (base, "prompted"):
+        use = "a prompt may be all that this job needs"
+    elif any(entry["name"] == rival and entry.get("learned") for entry in result["baselines"]):
+        use = f"{rival} may be all that this job needs"
+    else:
+        use = "check that the inputs hold what decides the answer"
     return (
-        f"{last['name']} {relation[comparison['verdict']]} {first['name']}: "
-        f"{scored} against {number(score(result, first))}."
+        f"{rival} is ahead. Train for longer (--epochs), on more rows or on a larger --model, "
+        f"and look at the errors in the report. If that does not help, {use}."
     )
 
 
@@ -82,6 +111,28 @@ def cautions(result: Result) -> list[str]:
             notes.append(
                 f"{model['ungraded_rate']:.1%} of the episodes of {name} are ungraded, mostly: {cause}"
             )
+    for rival, cause in result.get("failed_rivals", {}).items():
+        notes.append(
+            f"The rival {rival} did not run, so nothing counts as better. {cause}, or add --rival none."
+        )
+    if unseen := result.get("unseen_labels"):
+        names = ", ".join(map(repr, list(unseen)[:5])) + (", ..." if len(unseen) > 5 else "")
+        notes.append(
+            f"{sum(unseen.values())} of these examples have a label that training never saw: {names}."
+        )
+    found, count = conclusion_of(result), result["models"][0]["n"]
+    width = found["ci95"][1] - found["ci95"][0] if found["ci95"] else 0
+    shares = all(0 <= (score(result, model) or 0) <= 1 for model in result["models"])
+    if (
+        found["rival"]
+        and found["verdict"] == "unclear"
+        and (count < FEWEST_TO_DECIDE or shares and width > WIDEST_USEFUL_INTERVAL)
+    ):
+        notes.append(
+            f"The test set is too small to decide: with {count} examples, the difference from "
+            f"{found['rival']} may be anywhere from {interval(found['ci95'], signed=True)}. "
+            "Four times as many would halve that range."
+        )
     main = main_comparison(result)
     if main and main.get("clusters", main["pairs"]) <= main["pairs"] / 2:
         notes.append(f"The {main['pairs']} examples pose only {main['clusters']} distinct problems.")
@@ -94,11 +145,28 @@ def metrics_table(result: Result) -> Table:
     if any(len(model["confusion"]) > MOST_LABELS for model in models):
         names = [name for name in names if not name.startswith("recall_")]
     rows = [[name, *(number(model["metrics"].get(name)) for model in models)] for name in [metric, *names]]
+    if any("unconstrained" in model for model in models):
+        free = (number(score(result, model.get("unconstrained", {}))) for model in models)
+        rows.insert(1, [f"{metric}, unconstrained", *free])
     for rate in ("truncated_rate", "ungraded_rate"):
         if any(model[rate] for model in models):
             rows.append([rate.removesuffix("_rate"), *(number(model[rate]) for model in models)])
     rows.append(["graded", *(f"{model['graded']}/{model['n']}" for model in models)])
     return Table(["Metric", *(model["name"] for model in models)], rows)
+
+
+def rivals_table(result: Result) -> Table:
+    rows = [[e["name"], number(score(result, e)), interval(e.get("ci95"))] for e in result["baselines"]]
+    return Table(["Rival", result["metric"], "95% interval"], rows)
+
+
+def fields_table(result: Result) -> Table:
+    """The last model's figures for each field of structured replies."""
+    rows = [
+        [name, str(field["n"]), *(number(field[key]) for key in ("precision", "recall", "f1"))]
+        for name, field in result["models"][-1].get("fields", {}).items()
+    ]
+    return Table(["Field", "n", "Precision", "Recall", "F1"], rows)
 
 
 def comparisons_table(result: Result, agreement: bool = False) -> Table:

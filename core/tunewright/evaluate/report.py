@@ -1,25 +1,41 @@
 """chart.png and report.html."""
 
 import base64
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunewright.base.episodes import Episode
+from tunewright.base.episodes import Example
 from tunewright.base.files import write_atomic
 from tunewright.base.terminal import printable
+from tunewright.base.text import as_text
 from tunewright.evaluate import chart, display
-from tunewright.evaluate.changes import list_changes
+from tunewright.evaluate.changes import clip, list_changes
+from tunewright.evaluate.conclusion import conclusion_of
 from tunewright.evaluate.curves import read_curves
+from tunewright.evaluate.mistakes import list_mistakes
+from tunewright.evaluate.results import Played
+from tunewright.evaluate.rival import prompt_text
+from tunewright.play.task import Task
 
 MOST_MISTAKES = 15
 
 
-def write_report(folder: Path, result: Mapping[str, Any], played: Mapping[str, Sequence[Episode]]) -> None:
+def write_report(
+    folder: Path,
+    result: Mapping[str, Any],
+    played: Played,
+    task: Task | None = None,
+    rivals: Played | None = None,
+    suspects: Sequence[tuple[Example, str]] = (),
+) -> None:
     """Write both into a run folder. Training curves come from its metrics.jsonl, if it has one."""
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
-    curves = read_curves(folder)
+    curves, metric = read_curves(folder), result.get("example_metric", result["metric"])
+    mistakes = list_mistakes(played[list(played)[-1]], metric, task, rivals or {})
+    tags = Counter(tag for mistake in mistakes for tag in mistake.tags)
     environment = Environment(
         loader=PackageLoader(__package__, "page"),
         autoescape=True,
@@ -33,7 +49,12 @@ def write_report(folder: Path, result: Mapping[str, Any], played: Mapping[str, S
         bars=_bars(result),
         curves=base64.b64encode(chart.curves_svg(curves)).decode() if curves else None,
         matrices=[_matrix(model) for model in result["models"] if model["confusion"]],
-        listings=list_changes(played, result["metric"]),
+        listings=list_changes(played, metric),
+        metric=metric,
+        verdict=conclusion_of(result)["verdict"],
+        mistakes=mistakes,
+        tags={tag: (index, tags[tag]) for index, tag in enumerate(sorted(tags))},
+        suspects=[(e.id, clip(prompt_text(e.messages)), as_text(e.target), reply) for e, reply in suspects],
     )
     write_atomic(folder / "report.html", printable(page))
     write_atomic(folder / "chart.png", chart.scores_png(result))

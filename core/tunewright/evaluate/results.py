@@ -1,131 +1,98 @@
 """Graded episodes to the contents of eval.json."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 from statistics import fmean
 from typing import Any
 
 from tunewright.base.episodes import Episode, Example
-from tunewright.evaluate.statistics import holm, mean_interval, paired_test, verdict
+from tunewright.base.errors import InputError, suggest
+from tunewright.evaluate.conclusion import conclude
+from tunewright.evaluate.metrics import BUILT_IN, Metric, example_counts, field_table
+from tunewright.evaluate.scoring import Scorer, Side, confusion
+from tunewright.evaluate.statistics import holm, verdict
 from tunewright.play.groups import failures
 from tunewright.play.task import Task
 
 FORMAT_VERSION = 1
+Played = Mapping[str, Sequence[Episode]]  # by the name of the model or rival
 
 
-def summarize_evaluation(name: str, task: Task, played: Mapping[str, Sequence[Episode]]) -> dict[str, Any]:
-    """Compute each model's metrics and the paired comparisons, as eval.json holds them.
+def summarize_evaluation(
+    name: str,
+    task: Task,
+    played: Played,
+    *,
+    rivals: Played | None = None,
+    failed_rivals: Mapping[str, str] | None = None,
+    metric: str | None = None,
+    metrics: Mapping[str, Metric] = BUILT_IN,
+) -> dict[str, Any]:
+    """Compute each model's metrics, the paired comparisons and the conclusion, as eval.json holds them.
 
-    `played` holds each model's episodes on the same examples, with the base model first.
+    `played` holds each model's episodes on the same examples, with the base model first, and `rivals` those
+    of the rivals. `metric` is the headline: one of `metrics`, or one that the rewards report.
     """
     everything = [episode for episodes in played.values() for episode in episodes]
-    reported = any(e.score and task.metric in e.score.metrics for e in everything)
-    metric = task.metric if reported else "reward"  # the user's own rewards need not report the task's metric
     examples = {episode.example.id: episode.example for episode in everything}
-    means = {model: example_means(episodes, metric) for model, episodes in played.items()}
-    comparisons = [_compare(a, means[a], b, means[b], metric, examples) for a, b in combinations(played, 2)]
-    last = list(played)[-1]
-    rules = {
-        rule: dict(zip(examples, map(float, scores), strict=True))
-        for rule, scores in (task.baselines(list(examples.values())) if metric == task.metric else {}).items()
-    }
-    against_rules = [_compare(rule, rules[rule], last, means[last], metric, examples) for rule in rules]
-    return {
+    scorer = Scorer(task, examples, *choose_headline(task, everything, metric, metrics), metrics)
+    models = {model: scorer.side(model, episodes) for model, episodes in played.items()}
+    others = {rival: scorer.side(rival, episodes) for rival, episodes in (rivals or {}).items()}
+    others = {rival: side for rival, side in others.items() if side.means}
+    rules = [
+        Side(rule, dict(zip(examples, map(float, scores), strict=True)))
+        for rule, scores in (
+            task.baselines(list(examples.values())) if scorer.metric == task.metric else {}
+        ).items()
+    ]
+    last = models[list(played)[-1]]
+    result = {
         "format_version": FORMAT_VERSION,
         "task": name,
-        "metric": metric,
-        "slice_metrics": [shown for shown in task.slice_metrics if shown != metric],
-        "models": [
-            _model(model, task, episodes, metric) | {"ci95": _interval(means[model], examples)}
-            for model, episodes in played.items()
+        "metric": scorer.metric,
+        "example_metric": scorer.example_metric,
+        "slice_metrics": [shown for shown in task.slice_metrics if shown != scorer.metric],
+        "models": [scorer.entry(side) | _details(task, side.episodes) for side in models.values()],
+        "comparisons": _with_verdicts([scorer.compare(a, b) for a, b in combinations(models.values(), 2)]),
+        "baselines": [
+            *(_baseline(rule.name, rule.means, scorer.metric, examples) for rule in rules),
+            *(scorer.entry(side) | {"learned": True} for side in others.values()),
         ],
-        "comparisons": _with_verdicts(comparisons),
-        "baselines": [_baseline(rule, scores, metric, examples) for rule, scores in rules.items()],
-        "baseline_comparisons": _with_verdicts(against_rules),
+        "baseline_comparisons": _with_verdicts(
+            [scorer.compare(side, last) for side in [*rules, *others.values()]]
+        ),
+        "failed_rivals": dict(failed_rivals or {}),
     }
+    return result | {"conclusion": conclude(result)}
 
 
-def headline(episode: Episode, metric: str) -> float | None:
-    if episode.score is None or episode.value is None:
-        return None
-    return episode.value if metric == "reward" else episode.score.metrics.get(metric)
+def choose_headline(
+    task: Task, episodes: Sequence[Episode], asked: str | None, metrics: Mapping[str, Metric]
+) -> tuple[str, str]:
+    """The headline metric, and the one that scores a single example. They differ for one like macro-F1."""
+    reported = {"reward", *(name for episode in episodes if episode.score for name in episode.score.metrics)}
+    own = (
+        task.metric if task.metric in reported else "reward"
+    )  # the user's rewards need not report the task's
+    counted = {name for name, metric in metrics.items() if example_counts(metric, task, episodes[:100])}
+    if asked is None or all(episode.value is None for episode in episodes):
+        return own, own
+    if asked not in reported | counted:
+        raise InputError(f"This evaluation has no metric '{asked}'. {suggest(asked, reported | counted)}")
+    return asked, own if asked in counted else asked
 
 
-def example_means(episodes: Sequence[Episode], metric: str) -> dict[str, float]:
-    """The headline metric of each example that has a graded episode."""
-    values = defaultdict(list)
-    for episode in episodes:
-        if (value := headline(episode, metric)) is not None:
-            values[episode.example.id].append(value)
-    return {example: fmean(scores) for example, scores in values.items()}
-
-
-def _model(name: str, task: Task, episodes: Sequence[Episode], metric: str) -> dict[str, Any]:
+def _details(task: Task, episodes: Sequence[Episode]) -> dict[str, Any]:
     graded = [episode for episode in episodes if episode.value is not None]
-    slices: dict[str, dict[str, list[Episode]]] = defaultdict(lambda: defaultdict(list))
-    for episode in episodes:
-        for dimension, value in episode.example.slices.items():
-            slices[dimension][value].append(episode)
-    labels = [pair for episode in graded if (pair := task.classify(episode))]
     return {
-        "name": name,
-        **_counts(task, episodes, metric),
         "episodes": len(episodes),
         "ungraded_rate": 1 - len(graded) / len(episodes),
         "truncated_rate": fmean(episode.truncated for episode in episodes),
         "errors": dict(failures(episodes).most_common(5)),
-        "slices": {
-            dimension: {value: _counts(task, part, metric) for value, part in sorted(parts.items())}
-            for dimension, parts in slices.items()
-        },
-        "confusion": _confusion(labels),
+        "confusion": confusion(task, graded),
+        "fields": field_table(task, graded),
     }
-
-
-def _counts(task: Task, episodes: Sequence[Episode], metric: str) -> dict[str, Any]:
-    """Each metric is a mean over the episodes that report it, so failure rates include ungraded ones."""
-    graded = [episode for episode in episodes if episode.value is not None]
-    columns = defaultdict(list)
-    for episode in episodes:
-        for name, value in (episode.score.metrics if episode.score else {}).items():
-            if name not in (metric, "reward"):
-                columns[name].append(value)
-    means = example_means(episodes, metric)
-    metrics = {metric: fmean(means.values())} if means else {}
-    metrics |= {name: fmean(values) for name, values in columns.items()}
-    if graded:
-        metrics["reward"] = fmean(example_means(episodes, "reward").values())
-        metrics |= _label_metrics([pair for episode in graded if (pair := task.classify(episode))])
-        metrics |= task.summarize(graded)
-    return {"n": len({episode.example.id for episode in episodes}), "graded": len(means), "metrics": metrics}
-
-
-def _cluster(example: Example) -> str:
-    return example.cluster or example.prompt_key()
-
-
-def _interval(scores: Mapping[str, float], examples: Mapping[str, Example]) -> list[float] | None:
-    clusters = [_cluster(examples[key]) for key in scores]
-    interval = mean_interval(list(scores.values()), clusters) if scores else None
-    return list(interval) if interval else None
-
-
-def _confusion(labels: Sequence[tuple[str, str]]) -> dict[str, dict[str, int]]:
-    """Counts by expected label, then by predicted label."""
-    table: dict[str, dict[str, int]] = {}
-    for (expected, predicted), count in sorted(Counter(labels).items()):
-        table.setdefault(expected, {})[predicted] = count
-    return table
-
-
-def _label_metrics(labels: Sequence[tuple[str, str]]) -> dict[str, float]:
-    if not labels:
-        return {}
-    due, said = Counter(pair[0] for pair in labels), Counter(pair[1] for pair in labels)
-    right = Counter(expected for expected, predicted in labels if expected == predicted)
-    macro_f1 = fmean(2 * right[label] / (due[label] + said[label]) for label in due)
-    return {"macro_f1": macro_f1} | {f"recall_{label}": right[label] / due[label] for label in sorted(due)}
 
 
 def _baseline(
@@ -143,33 +110,6 @@ def _baseline(
         name: {v: counts(part) for v, part in sorted(parts.items())} for name, parts in slices.items()
     }
     return {"name": name, **counts(list(scores.values())), "slices": by_slice}
-
-
-def _compare(
-    baseline: str,
-    before: Mapping[str, float],
-    candidate: str,
-    after: Mapping[str, float],
-    metric: str,
-    examples: Mapping[str, Example],
-) -> dict[str, Any]:
-    joint = [key for key in examples if key in before and key in after]
-    pairs = [(before[key], after[key]) for key in joint]
-    result: dict[str, Any] = {"baseline": baseline, "candidate": candidate, "metric": metric}
-    result |= {"pairs": len(joint), "coverage": len(joint) / len(examples)}
-    result |= {"delta": None, "ci95": None, "p_value": 1.0, "method": None}
-    if joint:
-        clusters = [_cluster(examples[key]) for key in joint]
-        test = paired_test([a for a, _ in pairs], [b for _, b in pairs], clusters)
-        result |= {"delta": test.delta, "ci95": list(test.ci95) if test.ci95 else None}
-        result |= {"p_value": test.p_value, "method": test.method, "clusters": len(set(clusters))}
-    # For scores other than 0 and 1, "only" counts who scored higher, and ties are split at zero.
-    return result | {
-        "both": sum(a == b > 0 for a, b in pairs),
-        "only_candidate": sum(b > a for a, b in pairs),
-        "only_baseline": sum(a > b for a, b in pairs),
-        "neither": sum(a == b <= 0 for a, b in pairs),
-    }
 
 
 def _with_verdicts(comparisons: list[dict[str, Any]]) -> list[dict[str, Any]]:

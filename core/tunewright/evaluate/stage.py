@@ -2,30 +2,37 @@
 
 import logging
 import shutil
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.models import find_model
 from tunewright.adapters.store import load_adapter
 from tunewright.base.episodes import Episode, Example
-from tunewright.base.errors import InputError
+from tunewright.base.errors import InputError, TunewrightError
 from tunewright.base.files import write_json
 from tunewright.base.journal import Journal
-from tunewright.base.progress import progress_bar
-from tunewright.chat.model import Sampling
+from tunewright.base.text import as_text
+from tunewright.chat.constraints import write_constraint
+from tunewright.compute.world import WorkerLost
+from tunewright.evaluate.arms import BASE, Arm, list_arms
+from tunewright.evaluate.contest import Contest
+from tunewright.evaluate.lesson import read_lesson
+from tunewright.evaluate.predictions import Predictions
 from tunewright.evaluate.report import write_report
-from tunewright.evaluate.results import summarize_evaluation
+from tunewright.evaluate.results import choose_headline, summarize_evaluation
+from tunewright.evaluate.rival import Lesson, Rival, answered
 from tunewright.host.context import Context
-from tunewright.play.groups import PlayOptions, check_ungraded, failures
-from tunewright.play.player import Player
+from tunewright.host.job import Job
+from tunewright.play.groups import PlayOptions
 from tunewright.run.run import Run, StageResult
 
 log = logging.getLogger(__name__)
-
-BASE = "base"
+DEFAULT_RIVALS = ("tfidf", "prompted")
 
 
 class EvalOptions(PlayOptions):
@@ -35,16 +42,14 @@ class EvalOptions(PlayOptions):
     """Full models to compare, by name."""
     split: Literal["validation", "test"] = "test"
     """Choose between settings on `validation`; keep `test` for the report."""
-
-
-@dataclass(frozen=True)
-class Arm:
-    """One contestant: a model, perhaps with an adapter and a prompt."""
-
-    name: str
-    model: str
-    adapter: str | None = None
-    system_prompt: str | None = None
+    rivals: list[str] = []
+    """Rivals to run besides tfidf and prompted. With `none` among them, those two do not run."""
+    predictions: dict[str, str] = {}
+    """Files with other systems' answers, by name. Each is a rival."""
+    train_data: str | None = None
+    """The rows that the rivals learn from. By default, those that the last adapter was trained on."""
+    metric: str | None = None
+    """The headline metric, such as macro_f1. By default the task's."""
 
 
 class EvalStage:
@@ -54,10 +59,17 @@ class EvalStage:
         self.options = options
         self.context = context
         self.adapter_sources = list(options.adapters.values())
+        defaults = () if "none" in options.rivals else DEFAULT_RIVALS
+        self.rival_names = [name for name in dict.fromkeys([*defaults, *options.rivals]) if name != "none"]
+        self._rivals: dict[str, Rival] = {}
+        self._predictions: dict[str, Predictions] = {}
 
     def check(self, run: Run, name: str) -> None:
         options, context = self.options, self.context
         names = [BASE, *options.candidates, *options.adapters, *run.planned_adapters(before=name)]
+        names += options.predictions
+        # A model that already has a rival's name keeps it.
+        titles = {f"{rival} (rival)" if rival in names else rival: rival for rival in self.rival_names}
         for repeated in {name for name in names if names.count(name) > 1}:
             raise InputError(f"Two models are called '{repeated}'. Name them apart, as NAME=PATH.")
         run.job.examples(options.split)
@@ -67,129 +79,124 @@ class EvalStage:
         for source in options.adapters.values():
             context.check_adapter(source)
         run.job.prepare()
+        for key in context.settings.section("rival"):
+            if (rival := key.split(".")[0]) not in self.rival_names:
+                raise InputError(f"The option 'rival.{key}' names no rival in use. Add --rival {rival}.")
+        for title, rival in titles.items():
+            self._rivals[title] = context.build("rival", rival, context.settings.section(f"rival.{rival}"))
+        for title, source in options.predictions.items():
+            self._predictions[title] = self._read_predictions(run.job, context.settings.locate(source))
+
+    def _read_predictions(self, job: Job, source: str) -> Predictions:
+        predictions = Predictions(source, job.task, job.examples(self.options.split))
+        examples = job.examples(self.options.split, self.options.limit)
+        missing = [example.id for example in examples if not predictions.covers(example)]
+        if len(missing) > self.options.max_ungraded * len(examples):
+            raise InputError(
+                f"{source} has no answer to {len(missing):,} of the {len(examples):,} examples, such as "
+                f"{missing[0]}. Add them, or evaluate on the rows that it has."
+            )
+        return predictions
 
     def run(self, run: Run, name: str) -> StageResult:
-        options, job = self.options, run.job
+        options, job, context = self.options, run.job, self.context
         examples = job.examples(options.split, options.limit)
-        sampling = options.sampling(job.task)
-        arms, adapters = self._arms(run)
-        played: dict[str, list[Episode]] = {}
-        journal = Journal(run.stage_folder(name) / "unfinished.jsonl")
-        for arm in arms:
-            played[arm.name] = self._play(run, arm, examples, sampling, played.get(BASE), journal)
+        sources = {name: job.settings.locate(source) for name, source in options.adapters.items()}
+        sources |= {name: str(path) for name, path in run.adapters().items()}
+        adapters = {name: load_adapter(source) for name, source in sources.items() if context.backend().local}
+        lesson, derived = read_lesson(
+            job, next(reversed(adapters.values()), None), options.train_data, examples
+        )
+        arms = list_arms(run, sources, adapters, options.candidates, options.split, examples, derived)
+        metrics = {metric: context.build("metric", metric, {}) for metric in context.registry.names("metric")}
+        contest = Contest(run, options, Journal(run.stage_folder(name) / "unfinished.jsonl"))
+
+        played = {BASE: contest.play(arms[0])}
+        contest.base = played[BASE]
+        choose_headline(job.task, played[BASE], options.metric, metrics)  # a wrong name stops it early
+        for arm in arms[1:]:
+            played[arm.name] = contest.play(arm)
             if arm.model != arms[0].model:
-                self.context.unload_model(arm.model)
-        result = summarize_evaluation(job.name, job.task, played)
-        result |= {"base_model": arms[0].model, "split": options.split, "seed": job.settings.seed}
-        result |= {"samples": options.samples, "sampling": asdict(sampling)}
-        for arm, entry in zip(arms, result["models"], strict=True):
-            entry |= _provenance(arm, adapters.get(arm.name), examples, played)
-        lines = ({"model": model, **episode.to_json()} for model in played for episode in played[model])
-        Journal(run.folder / "episodes.jsonl").replace(lines)
-        remedy = "Fix that and evaluate again; with --out, --resume plays only those."
+                context.unload_model(arm.model)
+        _write_episodes(run.folder / "episodes.jsonl", played)
         for model, episodes in played.items():
-            what = f"episodes of '{model}'"
-            if warning := check_ungraded(
-                failures(episodes), len(episodes), options.max_ungraded, what, remedy
-            ):
+            if warning := contest.check(model, episodes):
                 log.warning(warning)
+        free = {
+            arm.name: contest.play(replace(arm, name=f"{arm.name} unconstrained", constraint=None))
+            for arm in arms
+            if arm.adapter
+            and arm.constraint
+            and (arm.constraint != "auto" or job.task.constraint(examples[0]))
+        }
+        constraint = None if arms[0].constraint == "auto" else arms[0].constraint
+        rivals, failed, suspects = self._play_rivals(contest, arms[0], replace(lesson, constraint=constraint))
+        _write_episodes(
+            run.folder / "rivals.jsonl", rivals | {f"{n} unconstrained": e for n, e in free.items()}
+        )
+
+        summarize = partial(summarize_evaluation, job.name, job.task, metric=options.metric, metrics=metrics)
+        result = summarize(played, rivals=rivals, failed_rivals=failed)
+        result |= {"base_model": arms[0].model, "split": options.split, "seed": job.settings.seed}
+        sampling = asdict(options.sampling(job.task)) | {"constraint": write_constraint(arms[0].constraint)}
+        result |= {"samples": options.samples, "sampling": sampling, "rival_rows": len(lesson.examples)}
+        taught = {reply for _, reply in lesson.examples} if lesson.labels else None
+        unseen = (e.target for e, reply in answered(job.task, examples) if taught and reply not in taught)
+        result["unseen_labels"] = dict(Counter(map(as_text, unseen)).most_common())
+        for arm, entry in zip(arms, result["models"], strict=True):
+            entry |= _provenance(arm, adapters.get(arm.name), played)
+            if arm.name in free:
+                [alone] = summarize({arm.name: free[arm.name]})["models"]
+                entry["unconstrained"] = {
+                    key: alone[key] for key in ("graded", "metrics", "ci95", "truncated_rate")
+                }
         write_json(run.folder / "eval.json", result)
         if not run.world.rank:
-            write_report(run.folder, result, played)
-        shutil.rmtree(journal.path.parent)
+            write_report(run.folder, result, played, job.task, rivals, suspects)
+        shutil.rmtree(contest.journal.path.parent)
         return StageResult(details={"examples": len(examples)})
 
-    def _arms(self, run: Run) -> tuple[list[Arm], dict[str, Adapter]]:
-        """The base model first, the run's final adapter last. An adapter keeps the prompt it learned with."""
-        settings, model = self.context.settings, self.context.model_name()
-        sources = {name: settings.locate(source) for name, source in self.options.adapters.items()}
-        sources |= {name: str(path) for name, path in run.adapters().items()}
-        local = self.context.backend().local
-        adapters = {name: load_adapter(source) for name, source in sources.items()} if local else {}
-        prompts = {
-            name: settings.system_prompt or adapter.record.get("settings", {}).get("system_prompt")
-            for name, adapter in adapters.items()
-        }
-        prompt = next(reversed(prompts.values()), settings.system_prompt)
-        base = Arm(BASE, model, None, prompt)
-        full = [Arm(name, settings.locate(m), None, prompt) for name, m in self.options.candidates.items()]
-        tuned = [Arm(name, model, source, prompts.get(name, prompt)) for name, source in sources.items()]
-        prompted = []
-        for stage, better in run.prompts().items():
-            for arm in [base, *tuned[-1:]]:
-                name = stage if arm is base else f"{arm.name}+{stage}"
-                prompted.append(replace(arm, name=name, system_prompt=better or arm.system_prompt))
-        return [base, *full, *prompted, *tuned], adapters
-
-    def _play(
-        self,
-        run: Run,
-        arm: Arm,
-        examples: Sequence[Example],
-        sampling: Sampling,
-        base: list[Episode] | None,
-        journal: Journal,
-    ) -> list[Episode]:
-        """Each graded group goes into the journal as it ends, and a resumed run plays only the others."""
-        job, options = run.job, self.options
-        groups = _saved_groups(journal, arm, examples)
-        against: dict[str, list[Episode]] = defaultdict(list)
-        for episode in base or ():
-            against[episode.example.id].append(episode)
-
-        def keep(example: Example, group: list[Episode]) -> None:
-            groups[example.id] = group
-            if not failures(group):
-                journal.append({"model": arm.name, "episodes": [episode.to_json() for episode in group]})
-            advance()
-
-        if missing := [example for example in examples if example.id not in groups]:
-            model = self.context.load_model(arm.model)
-            if arm.adapter is not None:
-                model.add_adapter(arm.name, arm.adapter)
-            player = Player(job.task, model, sampling, arm.adapter and arm.name, arm.system_prompt)
-            how = {
-                "concurrency": options.concurrency,
-                "on_group": keep,
-                "baseline": lambda e: against.get(e.id),
-            }
-            with progress_bar(f"eval {arm.name}", len(examples), len(groups)) as advance:
-                mine = job.play(player, run.world.share(missing), job.settings.seed, options.samples, **how)
-                for example, group in zip(missing, run.world.join(mine), strict=True):
-                    if example.id not in groups:
-                        keep(example, group)
-        return [episode for example in examples for episode in groups[example.id]]
+    def _play_rivals(
+        self, contest: Contest, base: Arm, lesson: Lesson
+    ) -> tuple[dict[str, list[Episode]], dict[str, str], Sequence[tuple[Example, str]]]:
+        """The rivals' episodes, why any failed, and the training rows that they doubt."""
+        played, failed, suspects = {}, {}, []
+        for name in [*self._rivals, *self._predictions]:
+            try:
+                model = self._predictions.get(name) or self._rivals[name].fit(lesson)
+                if model is not None:
+                    episodes = contest.play(replace(base, name=name), model)
+                    contest.check(name, episodes)
+                    played[name] = episodes
+                    suspects += getattr(model, "suspects", ())
+            except WorkerLost:
+                raise
+            except Exception as error:
+                known = isinstance(error, TunewrightError)
+                failed[name] = str(error).rstrip(".") if known else f"{type(error).__name__}: {error}"
+                log.debug(f"The rival '{name}' failed.", exc_info=True)
+        return played, failed, suspects
 
 
-def _saved_groups(journal: Journal, arm: Arm, examples: Sequence[Example]) -> dict[str, list[Episode]]:
-    journal.replace(lines := journal.read())
-    saved = {line["episodes"][0]["example"]["id"]: line for line in lines if line["model"] == arm.name}
-    groups = {}
-    for example in examples:
-        if line := saved.get(example.id):
-            episodes = map(Episode.from_json, line["episodes"])
-            groups[example.id] = [
-                replace(e, example=replace(example, tools=e.example.tools)) for e in episodes
-            ]
-    return groups
-
-
-def _provenance(
-    arm: Arm, adapter: Adapter | None, examples: Sequence[Example], played: Mapping[str, Sequence[Episode]]
-) -> dict[str, Any]:
+def _provenance(arm: Arm, adapter: Adapter | None, played: Mapping[str, Sequence[Episode]]) -> dict[str, Any]:
     """What ties a result to its model, and two reasons to distrust it."""
     entry: dict[str, Any] = {"model": arm.model, "adapter": arm.adapter, "system_prompt": arm.system_prompt}
+    entry["constraint"] = write_constraint(arm.constraint)
     if arm.adapter is not None:
         pairs = zip(played[arm.name], played[BASE], strict=True)
         entry["same_as_base"] = all((a.messages, a.info) == (b.messages, b.info) for a, b in pairs)
         if entry["same_as_base"]:
             log.warning(f"'{arm.name}' answered exactly as the base model did. Is the adapter being applied?")
     if adapter is not None:
-        seen = sum(map(adapter.has_seen, examples))
+        seen = sum(map(adapter.has_seen, arm.examples))
         entry |= {"adapter_hash": adapter.digest(), "trained_on": seen}
         if seen:
             log.warning(
-                f"'{arm.name}' was trained on {seen} of the {len(examples)} evaluation rows, "
+                f"'{arm.name}' was trained on {seen} of the {len(arm.examples)} evaluation rows, "
                 "so its score is too high. Evaluate on rows that it has not seen."
             )
     return entry
+
+
+def _write_episodes(path: Path, played: Mapping[str, Sequence[Episode]]) -> None:
+    Journal(path).replace({"model": name, **episode.to_json()} for name in played for episode in played[name])

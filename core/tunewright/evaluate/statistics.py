@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,9 @@ from numpy.typing import NDArray
 ALPHA = 0.05
 Z = 1.959963984540054
 PERMUTATIONS = 9999
+RESAMPLES = 999  # for a metric that is computed anew each time
+Counts = Sequence[Mapping[Any, float]]  # one for each cluster
+Value = Callable[[Mapping[Any, float]], float]
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,40 @@ def mean_interval(
     from scipy.stats import binomtest
 
     low, high = binomtest(round(sum(scores)), len(scores)).proportion_ci(method="wilson")
+    return float(low), float(high)
+
+
+def paired_counts_test(baseline: Counts, candidate: Counts, value: Value) -> PairedTest:
+    """Test a difference in a metric of summed counts, by swapping and by resampling whole clusters."""
+    (before, after), of = _as_matrices([baseline, candidate], value)
+    delta, random, size = of(after.sum(0)) - of(before.sum(0)), np.random.default_rng(0), len(before)
+    moved = random.integers(0, 2, (RESAMPLES, size)) @ (after - before)
+    swapped = np.array([of(after.sum(0) - part) - of(before.sum(0) + part) for part in moved])
+    p_value = (int((np.abs(swapped) >= abs(delta) - 1e-12).sum()) + 1) / (RESAMPLES + 1)
+    weights = _resamples(size)
+    deltas = [of(b) - of(a) for a, b in zip(weights @ before, weights @ after, strict=True)]
+    return PairedTest(delta, _percentiles(deltas) if size > 1 else None, p_value, "permutation")
+
+
+def counts_interval(counts: Counts, value: Value) -> tuple[float, float] | None:
+    """A 95% bootstrap interval for one model's metric of summed counts."""
+    [matrix], of = _as_matrices([counts], value)
+    return _percentiles([of(row) for row in _resamples(len(matrix)) @ matrix]) if len(matrix) > 1 else None
+
+
+def _as_matrices(sides: Sequence[Counts], value: Value) -> tuple[list[NDArray[Any]], Callable[[Any], float]]:
+    """Each side's counts with a row for each cluster, and the metric as a function of such a row."""
+    keys = list(dict.fromkeys(key for side in sides for counts in side for key in counts))
+    matrices = [np.array([[counts.get(key, 0) for key in keys] for counts in side], float) for side in sides]
+    return matrices, lambda row: value(dict(zip(keys, row.tolist(), strict=True)))
+
+
+def _resamples(size: int) -> NDArray[Any]:
+    return np.random.default_rng(1).multinomial(size, np.full(size, 1 / size), RESAMPLES)
+
+
+def _percentiles(values: Sequence[float]) -> tuple[float, float]:
+    low, high = np.quantile(values, [ALPHA / 2, 1 - ALPHA / 2])
     return float(low), float(high)
 
 

@@ -26,6 +26,14 @@ class Hooks(Protocol):
         """Factories of `Judge`, named by provider."""
 
     @hookspec
+    def register_rivals(self) -> Iterable[Plugin]:
+        """Factories of `tunewright.evaluate.Rival`."""
+
+    @hookspec
+    def register_metrics(self) -> Iterable[Plugin]:
+        """Factories of `tunewright.evaluate.Metric`."""
+
+    @hookspec
     def register_backends(self) -> Iterable[Plugin]:
         """Factories of `Backend`."""
 

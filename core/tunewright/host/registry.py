@@ -16,6 +16,8 @@ HOOKS = {
     "task": "register_tasks",
     "reward": "register_rewards",
     "judge": "register_judges",
+    "rival": "register_rivals",
+    "metric": "register_metrics",
     "backend": "register_backends",
     "sandbox": "register_sandboxes",
     "tracker": "register_trackers",

@@ -7,6 +7,7 @@ from typing import Any
 
 from tunewright.base.errors import InputError
 from tunewright.base.options import parse_options
+from tunewright.base.settings import Settings
 from tunewright.host.registry import Registry
 from tunewright.operations.keywords import Sources, name_sources, read_keywords
 from tunewright.run.execute import advising_resume, execute, trains
@@ -85,6 +86,9 @@ def evaluate_models(
     named = name_sources(adapters)
     last = next(reversed(named.values()), None)
     settings, stage = read_keywords(values, registry, last, keep_prompt=False, judge_grades=True)
+    stage["predictions"] = name_sources(stage.get("predictions", ()))
+    if "train_data" in stage:
+        stage["train_data"] = Settings().locate(stage["train_data"])
     stage |= {"kind": "eval", "adapters": named, "candidates": name_sources(candidates)}
     recipe = parse_options(Recipe, {**settings, "stages": [stage]}, "eval")
     if out is None:

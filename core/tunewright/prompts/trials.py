@@ -5,7 +5,7 @@ from statistics import fmean
 
 from tunewright.base.episodes import Episode, Example
 from tunewright.chat.model import Sampling
-from tunewright.evaluate.results import headline
+from tunewright.evaluate.scoring import headline
 from tunewright.host.job import Job
 from tunewright.play.groups import check_ungraded, failures
 from tunewright.play.player import Player

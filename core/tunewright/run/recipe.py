@@ -122,7 +122,7 @@ def _override(values: dict[str, Any], key: str, value: Any) -> None:
     elif head in stages:
         stages[head].pop({"steps": "epochs", "epochs": "steps"}.get(rest), None)
         stages[head][rest] = value
-    elif head == "options" or head in ("train", "backend", "judge", "sandbox", "reward", "tracker"):
+    elif head == "options" or head in ("train", "backend", "judge", "sandbox", "reward", "rival", "tracker"):
         values.setdefault("options", {})[key.removeprefix("options.")] = value
     else:
         raise InputError(f"--set {key}: there is no stage '{head}'. {suggest(head, [*stages, 'options'])}")

@@ -21,6 +21,11 @@ def register_rewards() -> list[Plugin]:
             f"{numbers}:NumberOptions",
             "1 if the reply's final answer has the value of the target's, which may be a formula.",
         ),
+        Plugin(
+            "json-value",
+            f"{__name__}.fields:JsonValue",
+            summary="The F1 of a JSON reply's fields, compared by value.",
+        ),
         Plugin("regex", f"{shape}:regex", f"{shape}:RegexOptions", "1 if the reply matches a pattern."),
         Plugin(
             "json-schema",

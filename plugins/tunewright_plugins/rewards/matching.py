@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Container
 
 from tunewright import Context, Options, Score, fold_answer
-from tunewright.play import fold_items, fold_label, split_words
-from tunewright_plugins.rewards.replies import ComparingReward, read_json, unfenced
+from tunewright.play import fold_items, fold_label, read_json, split_words, unfenced
+from tunewright_plugins.rewards.replies import ComparingReward
 
 
 class ExactOptions(Options):

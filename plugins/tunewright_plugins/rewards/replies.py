@@ -2,14 +2,12 @@
 
 import asyncio
 import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from tunewright import Episode, InputError, Score, per_episode
-
-FENCED = re.compile(r"```\w*\s*\n(.*)\n\s*```", re.DOTALL)
+from tunewright.play import read_json
 
 
 class ComparingReward(ABC):
@@ -53,24 +51,6 @@ def expected(episode: Episode, reward: str) -> str:
             "Name the column with -o target=COLUMN, or pick another --reward."
         )
     return ComparingReward.target_text(target)
-
-
-def unfenced(text: str) -> str:
-    """The text inside a code fence, if one is around it."""
-    fenced = FENCED.fullmatch(text.strip())
-    return fenced[1] if fenced else text
-
-
-def read_json(text: str) -> Any:
-    """Raises ValueError. A code fence around the value is allowed."""
-    try:
-        return json.loads(unfenced(text), parse_constant=_refuse)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-
-
-def _refuse(constant: str) -> None:
-    raise ValueError(f"{constant} is not JSON")
 
 
 def _call(function: dict[str, Any]) -> dict[str, Any]:

@@ -17,8 +17,8 @@ from tunewright import (
     per_episode,
     read_text,
 )
-from tunewright.play import count_words
-from tunewright_plugins.rewards.replies import expected, read_json, said
+from tunewright.play import count_words, read_json
+from tunewright_plugins.rewards.replies import expected, said
 
 
 class RegexOptions(Options):

@@ -1,9 +1,10 @@
 """The model card."""
 
+import json
 import logging
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData, hf_hub_downloa
 from huggingface_hub.repocard import metadata_load
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from tunewright import Adapter, InputError, RunError
+from tunewright import Adapter, Choices, Example, InputError, JsonSchema, Regex, RunError
+from tunewright.chat import read_constraint
 from tunewright_publish.release.evidence import Evidence
+from tunewright_publish.release.markdown import cell, code, fence
 from tunewright_publish.release.privacy import public_name, scrub
 from tunewright_publish.release.prompt import GAP, Prompt
 from tunewright_publish.release.vllm import vllm_command
@@ -74,6 +77,7 @@ class Card:
     base: Base
     evidence: Evidence
     prompt: Prompt
+    examples: Sequence[Example] = ()  # the user's own rows, shown only on request
 
     def render(self, files: Collection[str]) -> str:
         """The card of a bundle with these files. It is read back, so that broken metadata stops here."""
@@ -84,7 +88,7 @@ class Card:
             lstrip_blocks=True,
             keep_trailing_newline=True,
         )
-        environment.filters |= {"code": _code, "cell": _cell, "fence": _fence, "number": _number}
+        environment.filters |= {"code": code, "cell": cell, "fence": fence, "number": _number}
         environment.filters |= {"py": repr, "sh": shlex.quote}
         metadata, prompt = self._metadata(), self.prompt
         messages = [{"role": "system", "content": prompt.system}] if prompt.system else []
@@ -93,6 +97,7 @@ class Card:
             **vars(self),
             metadata=metadata.to_yaml(),
             files=files,
+            answers=self._answers(),
             record=scrub(self.adapter.record),
             result=scrub(self.evidence.result),
             messages="".join(["messages = [\n", *(f"    {message!r},\n" for message in messages), "]"]),
@@ -101,6 +106,18 @@ class Card:
         if yaml.safe_load(ModelCard(text).data.to_yaml()) != yaml.safe_load(metadata.to_yaml()):
             raise RunError("The model card's metadata does not read back as it was written.")
         return text
+
+    def _answers(self) -> dict[str, Any]:
+        """What the adapter may answer: `labels`, a `schema` or a `pattern`, as far as it recorded that."""
+        match read_constraint(self.adapter.record.get("constraint", "none")):
+            case Choices(labels):
+                return {"labels": labels}
+            case JsonSchema(schema):
+                shown = {key: value for key, value in schema.items() if key != "x-guidance"}
+                return {"schema": json.dumps(shown, indent=2, ensure_ascii=False)}
+            case Regex(pattern):
+                return {"pattern": pattern}
+        return {}
 
     def _metadata(self) -> ModelCardData:
         entry = self.evidence.entry
@@ -137,26 +154,6 @@ def _dataset(evidence: Evidence) -> dict[str, Any]:
         name = public_name(source) if source else f"Examples of the task {evidence.result['task']}"
         fields = {"type": "custom", "name": name, "split": split}
     return {f"dataset_{key}": value for key, value in fields.items()}
-
-
-def _ticks(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
-
-
-def _code(value: Any) -> str:
-    """Users' text goes into code spans and fences, where Markdown and HTML mean nothing."""
-    text = " ".join(str(value).split())
-    ticks, pad = _ticks(text, 1), " " if "`" in text else ""
-    return f"{ticks}{pad}{text}{pad}{ticks}"
-
-
-def _cell(value: Any) -> str:
-    return _code(value).replace("|", r"\|")
-
-
-def _fence(text: str, language: str = "text") -> str:
-    ticks = _ticks(text, 3)
-    return f"{ticks}{language}\n{text.rstrip()}\n{ticks}"
 
 
 def _number(value: float | None, sign: str = "") -> str:

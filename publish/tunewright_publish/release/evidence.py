@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from tunewright import Adapter, InputError, find_adapter
+from tunewright.evaluate import conclusion_sentence
+from tunewright_publish.release.markdown import code
 
 FORMAT_VERSION = 1
+WEAK, MOST_WEAK = 0.8, 10
 FLAWS = {
     "none": "it has not been evaluated against its base model",
     "stale": "the evaluation at hand measured other weights",
@@ -16,11 +19,11 @@ FLAWS = {
 # Only what is listed here leaves the machine. The rest can hold paths, rows and error texts.
 RESULT_KEYS = (
     *("format_version", "task", "metric", "base_model", "split", "seed", "samples", "sampling"),
-    *("comparisons", "baselines", "baseline_comparisons"),
+    *("comparisons", "baselines", "baseline_comparisons", "conclusion", "example_metric", "rival_rows"),
 )
 MODEL_KEYS = (
     *("name", "n", "graded", "metrics", "ci95", "episodes", "ungraded_rate", "truncated_rate", "slices"),
-    *("adapter_hash", "trained_on", "same_as_base", "system_prompt"),
+    *("adapter_hash", "trained_on", "same_as_base", "system_prompt", "unconstrained", "fields"),
 )
 
 
@@ -35,6 +38,25 @@ class Evidence:
     @property
     def flaw(self) -> str | None:
         return FLAWS.get(self.status)
+
+    @property
+    def conclusion(self) -> str | None:
+        """The evaluation's conclusion. Only its last model is compared with the rivals."""
+        if not self.result or self.result["models"][-1]["name"] != self.entry["name"]:
+            return None
+        return conclusion_sentence(self.result, "This adapter", code)
+
+    @property
+    def weakest(self) -> list[tuple[str, float]]:
+        """The labels with the lowest recall, or the fields with the lowest F1, as far as they are weak."""
+        metrics = self.entry.get("metrics", {})
+        scores = {name: figures["f1"] for name, figures in self.entry.get("fields", {}).items()}
+        scores = scores or {
+            k.removeprefix("recall_"): v for k, v in metrics.items() if k.startswith("recall_")
+        }
+        return sorted((pair for pair in scores.items() if pair[1] < WEAK), key=lambda pair: pair[1])[
+            :MOST_WEAK
+        ]
 
     @property
     def data(self) -> str | None:
@@ -84,5 +106,6 @@ def _read(result: dict[str, Any], digest: str, path: Path) -> Evidence:
     for comparison in result["comparisons"]:
         if (comparison["baseline"], comparison["candidate"]) == pair and comparison["pairs"]:
             kept = {key: result[key] for key in RESULT_KEYS if key in result} | {"models": models}
+            kept["failed_rivals"] = dict.fromkeys(result.get("failed_rivals", ()), "It did not run")
             return Evidence(comparison["verdict"], path.parent, kept, measured[-1], comparison)
     return Evidence("none")

@@ -25,7 +25,7 @@ def scrub(value: Any) -> Any:
     """JSON values with paths cut to their last part, and without secrets or servers' addresses."""
     if isinstance(value, Mapping):
         return {
-            public_name(key): inner if key == "system_prompt" else scrub(inner)
+            public_name(key): inner if _is_interface(key, inner) else scrub(inner)
             for key, inner in value.items()
             if not _is_private(key, inner)
         }
@@ -41,6 +41,11 @@ def public_name(text: str) -> str:
     cached = SNAPSHOT.search(text)
     name = f"{cached[1]}/{cached[2]}" if cached else PureWindowsPath(match["path"]).name
     return (match["prefix"] or "") + name
+
+
+def _is_interface(key: str, value: Any) -> bool:
+    """An adapter needs its prompt and its constraint whole, even where they look like paths."""
+    return key == "system_prompt" or (key == "constraint" and isinstance(value, Mapping))
 
 
 def _is_private(key: str, value: Any) -> bool:

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from tunewright import Context, InputError, Options, Publisher, Run, StageResult, load_adapter
 from tunewright_publish.release.bundle import CARD, Bundle
@@ -13,6 +13,7 @@ from tunewright_publish.release.card import Card, base_of
 from tunewright_publish.release.evidence import find_evidence
 from tunewright_publish.release.hub import check_repo_id
 from tunewright_publish.release.prompt import expected_prompt
+from tunewright_publish.trained import task_examples
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ class PublishOptions(Options):
     """Publish with no evaluation, a stale one or a `worse` verdict. The card says so."""
     evidence: Path | None = None
     """A folder from `eval --out`. By default the run's own evaluation."""
+    examples: NonNegativeInt = 0
+    """Show this many training rows on the card. By default none of your rows is published."""
     base_model: str | None = None
     """The Hub id of a base model that was used from a folder."""
     license: str | None = None
@@ -78,9 +81,13 @@ class PublishStage:
         name = options.repo if options.publisher == "hub" else Path(options.repo).resolve().name
         base = base_of(adapter, options.base_model, options.license)
         prompt = expected_prompt(adapter, source, evidence, self.context.registry)
+        shown = task_examples(source, options.examples, self.context.registry) if options.examples else []
+        examples = [example for example in shown if example.messages and example.target is not None]
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch, "bundle")
-            Bundle(adapter, source, evidence, Card(name, adapter, base, evidence, prompt)).write(folder)
+            Bundle(adapter, source, evidence, Card(name, adapter, base, evidence, prompt, examples)).write(
+                folder
+            )
             files = sorted(path for path in folder.rglob("*") if path.is_file())
             listed = [{"path": p.relative_to(folder).as_posix(), "bytes": p.stat().st_size} for p in files]
             card = (folder / CARD).read_text(encoding="utf-8")

@@ -10,6 +10,7 @@ from typing import Any, cast
 from tunewright import (
     TRAINABLE,
     Chat,
+    Choices,
     Context,
     Demonstration,
     Episode,
@@ -30,8 +31,9 @@ from tunewright import (
     split_sources,
     with_system_prompt,
 )
-from tunewright.play import TargetReward
-from tunewright_tasks.dataset import answers
+from tunewright.chat import Constraint
+from tunewright.play import TargetReward, json_fields
+from tunewright_tasks.dataset import answers, shapes
 from tunewright_tasks.dataset.checks import grading_warnings
 from tunewright_tasks.dataset.files import Files
 from tunewright_tasks.dataset.labels import Labels
@@ -41,6 +43,7 @@ log = logging.getLogger(__name__)
 
 OTHER = "(no label)"
 ROOM_TO_REASON = 256
+REPLIES_CHECKED = 100
 
 
 class Dataset(Task):
@@ -84,11 +87,16 @@ class Dataset(Task):
     @cached_property
     def max_tokens(self) -> int:  # type: ignore[override]
         limit = answers.reply_limit(self._targets)
-        return limit if self._reward_names in (["exact"], ["f1"]) else max(limit, ROOM_TO_REASON)
+        return (
+            limit if self._reward_names in (["exact"], ["f1"], ["json-value"]) else max(limit, ROOM_TO_REASON)
+        )
 
     def ask(self, text: str) -> Example:
         prompt = self.options.system_prompt
         return Example("typed", with_system_prompt([{"role": "user", "content": text}], prompt))
+
+    def constraint(self, example: Example) -> Constraint | None:
+        return self._constraint
 
     async def play(self, example: Example, chat: Chat) -> None:
         if not example.messages:
@@ -147,6 +155,10 @@ class Dataset(Task):
             return None
         target, said = str(episode.example.target), episode.completion.rpartition("</think>")[2]
         return self.labels.named_by(target) or target, self.labels.named_by(said) or OTHER
+
+    def fields(self, episode: Episode) -> tuple[Mapping[str, Any], Mapping[str, Any]] | None:
+        due = json_fields(str(episode.example.target)) if "json-value" in self._reward_names else None
+        return None if due is None else (due, json_fields(episode.completion) or {})
 
     def baselines(self, examples: Sequence[Example]) -> Mapping[str, Sequence[float]]:
         if not self.labels or self.metric != "accuracy":
@@ -209,8 +221,29 @@ class Dataset(Task):
     def _reward_names(self) -> list[str]:
         if self.settings.rewards:
             return [spec.partition("@")[0] for spec in self.settings.rewards]
+        if self._format not in ("text", "preference") and shapes.are_objects(self._targets):
+            return ["json-value"]
         fitting = answers.fitting_reward(self._targets, bool(self.labels))
         return [fitting] if fitting else []
+
+    @cached_property
+    def _constraint(self) -> Constraint | None:
+        """From the training targets alone. The user's own reward may want other replies."""
+        train = self._splits.get("train", ())
+        if self.settings.rewards or self._format in ("text", "preference") or any(e.tools for e in train):
+            return None
+        # A reply that reasons first is more than its target.
+        shown = (self.demonstration(example) for example in seeded_sample(train, REPLIES_CHECKED, 0))
+        targets = [example.target for example in train]
+        if not all(
+            d and d.messages[-1]["content"] in targets and not d.messages[-1].get("reasoning_content")
+            for d in shown
+        ):
+            return None
+        if self._reward_names == ["json-value"]:
+            return shapes.target_schema(targets)
+        labels = sorted(set(targets)) if self.labels and not self.labels.unordered else []
+        return Choices(labels) if len(labels) > 1 else None
 
     @cached_property
     def _unordered(self) -> bool:

@@ -1,0 +1,73 @@
+"""Playing the contestants of an evaluation, with a journal from which a stopped one goes on."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tunewright.base.episodes import Episode, Example
+from tunewright.base.journal import Journal
+from tunewright.base.progress import progress_bar
+from tunewright.chat.model import ChatModel
+from tunewright.evaluate.arms import Arm
+from tunewright.play.groups import PlayOptions, check_ungraded, failures
+from tunewright.play.player import Player
+from tunewright.run.run import Run
+
+REMEDY = "Fix that and evaluate again; with --out, --resume plays only those."
+
+
+@dataclass
+class Contest:
+    run: Run
+    options: PlayOptions
+    journal: Journal
+    base: Sequence[Episode] = ()  # the base model's episodes, for rewards that compare with them
+
+    def play(self, arm: Arm, model: ChatModel | None = None) -> list[Episode]:
+        """Each graded group goes into the journal as it ends, and a resumed run plays only the others."""
+        job, world, options = self.run.job, self.run.world, self.options
+        groups = self._saved_groups(arm)
+        against: dict[str, list[Episode]] = defaultdict(list)
+        for episode in self.base:
+            against[episode.example.id].append(episode)
+
+        def keep(example: Example, group: list[Episode]) -> None:
+            groups[example.id] = group
+            if not failures(group):
+                self.journal.append({"model": arm.name, "episodes": [episode.to_json() for episode in group]})
+            advance()
+
+        if missing := [example for example in arm.examples if example.id not in groups]:
+            model = model or job.context.load_model(arm.model)
+            if arm.adapter and arm.adapter_name:
+                model.add_adapter(arm.adapter_name, arm.adapter)
+            sampling = options.sampling(job.task, arm.constraint)
+            player = Player(job.task, model, sampling, arm.adapter_name, arm.system_prompt)
+            how = {
+                "concurrency": options.concurrency,
+                "on_group": keep,
+                "baseline": lambda e: against.get(e.id),
+            }
+            with progress_bar(f"eval {arm.name}", len(arm.examples), len(groups)) as advance:
+                mine = job.play(player, world.share(missing), job.settings.seed, options.samples, **how)
+                for example, group in zip(missing, world.join(mine), strict=True):
+                    if example.id not in groups:
+                        keep(example, group)
+        return [episode for example in arm.examples for episode in groups[example.id]]
+
+    def check(self, name: str, episodes: Sequence[Episode]) -> str | None:
+        """Fail if too many of the episodes are ungraded. Returns a warning if a few are."""
+        what = f"episodes of '{name}'"
+        return check_ungraded(failures(episodes), len(episodes), self.options.max_ungraded, what, REMEDY)
+
+    def _saved_groups(self, arm: Arm) -> dict[str, list[Episode]]:
+        self.journal.replace(lines := self.journal.read())
+        saved = {line["episodes"][0]["example"]["id"]: line for line in lines if line["model"] == arm.name}
+        return {
+            example.id: [
+                replace(episode, example=replace(example, tools=episode.example.tools))
+                for episode in map(Episode.from_json, saved[example.id]["episodes"])
+            ]
+            for example in arm.examples
+            if example.id in saved
+        }

@@ -1,0 +1,111 @@
+"""Finding the rows that an adapter was trained on, so that its rivals learn from the same."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, cast
+
+from tunewright.adapters.adapter import Adapter
+from tunewright.base.episodes import Example, Split
+from tunewright.base.errors import InputError, TunewrightError
+from tunewright.base.labels import label_set
+from tunewright.base.seeds import seeded_sample
+from tunewright.base.settings import Settings
+from tunewright.chat.constraints import Choices, ConstraintSetting
+from tunewright.evaluate.rival import Lesson, answered
+from tunewright.host.context import Context
+from tunewright.host.interface import settled
+from tunewright.host.job import Job
+
+log = logging.getLogger(__name__)
+LEAST_SHARE_FOUND = 0.9  # with fewer of the adapter's rows, a rival would be a straw man
+MOST_VALIDATION_ROWS = 1000
+RECORDED = ("task", "seed", "split_seed", "skip_bad_rows")
+
+
+def training_job(job: Job, adapter: Adapter | None, train_data: str | None) -> Job:
+    """The job that trained the adapter, with `train_data` as its data if that is given."""
+    recorded = adapter.record.get("settings", {}) if adapter else {}
+    if train_data is None and (not recorded or recorded | {"system_prompt": None} == job.resolved_settings()):
+        return job
+    changes: dict[str, Any] = {
+        "data": train_data or job.settings.data or recorded.get("data"),
+        "test_data": None,
+    }
+    if recorded.get("task") == job.name:
+        changes |= {key: recorded[key] for key in RECORDED if key in recorded}
+        changes["options"] = with_task_options(job.settings, adapter_task_options(adapter))
+    return related_job(job, changes)
+
+
+def adapter_task_options(adapter: Adapter | None) -> dict[str, Any]:
+    recorded = adapter.record.get("settings", {}) if adapter else {}
+    return Settings(options=recorded.get("options", {})).task_options()
+
+
+def with_task_options(settings: Settings, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings' options, with these in place of the task's."""
+    return {k: v for k, v in settings.options.items() if k not in settings.task_options()} | dict(options)
+
+
+def related_job(job: Job, changes: Mapping[str, Any]) -> Job:
+    settings = job.settings.model_copy(update={"task": job.name, **changes})
+    return Job(job.context.owned(Context(settings, job.context.registry)))
+
+
+def read_lesson(
+    job: Job, adapter: Adapter | None, train_data: str | None, tested: Sequence[Example]
+) -> tuple[Lesson, ConstraintSetting]:
+    """What the rivals learn from, and the constraint that the task derives from those rows."""
+    lesson, replies = Lesson(shots=job.task.shots()), [reply for _, reply in answered(job.task, tested)]
+    if not replies:
+        return lesson, "auto"
+    try:
+        with quietly():
+            teacher = training_job(job, adapter, train_data)
+            taught, spare = _rows(teacher, adapter, tested, whole=train_data is not None)
+    except (TunewrightError, OSError) as error:
+        cause = "No training rows are known." if not (adapter and adapter.record or train_data) else None
+        cause = cause or f"The adapter's training rows were not found: {error}"
+        return replace(lesson, labels=label_set(replies), missing=cause), "auto"
+    examples, constraint = answered(teacher.task, taught), settled("auto", teacher.task, taught)
+    labels = label_set([reply for _, reply in examples])
+    labels = labels or list(constraint.labels if isinstance(constraint, Choices) else ())
+    validation = answered(teacher.task, seeded_sample(spare, MOST_VALIDATION_ROWS, 0))
+    return replace(lesson, examples=examples, validation=validation, labels=labels), constraint
+
+
+def _rows(
+    teacher: Job, adapter: Adapter | None, tested: Sequence[Example], whole: bool
+) -> tuple[list[Example], list[Example]]:
+    """The examples to learn from, and those to choose settings on."""
+    splits = {"train": teacher.examples("train")}
+    for split in ("validation", "test") if whole or teacher.settings.data else ("validation",):
+        with suppress(InputError):  # a file may be all training rows
+            splits[split] = teacher.examples(cast(Split, split))
+    rows = [example for examples in splits.values() for example in examples]
+    held_out = {example.prompt_key() for example in tested}
+    if adapter and adapter.trained_rows:
+        taught = [example for example in splits["train"] if adapter.has_seen(example)]
+        if len(taught) < len(adapter.trained_rows):  # the file has changed, and its split with it
+            taught = list(filter(adapter.has_seen, rows))
+        if (found := len({e.fingerprint() for e in taught})) < LEAST_SHARE_FOUND * len(adapter.trained_rows):
+            raise InputError(f"only {found:,} of its {len(adapter.trained_rows):,} prompts are in the data.")
+    else:
+        limit = adapter.record.get("train", {}).get("limit") if adapter else None
+        listed = rows if whole and not (adapter and adapter.record) else teacher.examples("train", limit)
+        taught = [example for example in listed if example.prompt_key() not in held_out]
+    used = held_out | {example.prompt_key() for example in taught}
+    return taught, [example for example in splits.get("validation", ()) if example.prompt_key() not in used]
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """What there is to say of a file was said when the adapter was trained on it."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)

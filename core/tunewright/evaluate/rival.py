@@ -1,0 +1,79 @@
+"""What a rival is: another way to do the job, which learns from the same rows as the adapter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from tunewright.base.episodes import Demonstration, Example, Message
+from tunewright.base.errors import InputError
+from tunewright.chat.constraints import Constraint
+from tunewright.chat.model import ChatModel, ChatRequest, Completion
+from tunewright.evaluate.changes import message_text
+from tunewright.play.task import Task
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What a rival may learn from. It holds no test row."""
+
+    examples: Sequence[tuple[Example, str]] = ()  # the adapter's training examples, each with its reply
+    validation: Sequence[tuple[Example, str]] = ()  # others, on which to choose settings
+    labels: Sequence[str] = ()  # the possible replies, where they are a set of labels
+    constraint: Constraint | None = None
+    shots: Sequence[Demonstration] = ()  # worked examples that the task gives
+    missing: str | None = None  # why the training rows are not here, if there should be some
+
+    def require_rows(self) -> None:
+        """Raise InputError if there were training rows and they could not be found."""
+        if self.missing:
+            raise InputError(f"{self.missing} Name them with --train-data FILE")
+
+
+class Rival(Protocol):
+    """A plugin that sees the training rows and answers the test rows. The task grades it like any model."""
+
+    def fit(self, lesson: Lesson) -> ChatModel | None:
+        """A model that gives the rival's answers, or None if the rival does not suit this job.
+
+        If the model has `suspects`, pairs of a training example and a likelier reply, the report lists them.
+        """
+
+
+class TextClassifier(ABC):
+    """The base of a rival's model that maps a prompt's text to a reply."""
+
+    name = "rival"
+
+    @abstractmethod
+    def predict(self, text: str) -> str:
+        """The reply to a prompt, given as `prompt_text` writes it."""
+
+    def add_adapter(self, name: str, source: str) -> None:
+        """A rival takes no adapter."""
+        raise InputError("A rival takes no adapter.")
+
+    async def complete(self, request: ChatRequest) -> Completion:
+        """Answer with `predict`."""
+        return Completion(
+            {"role": "assistant", "content": self.predict(prompt_text(request.messages))}, "stop"
+        )
+
+
+def prompt_text(messages: Sequence[Message]) -> str:
+    """What a conversation asks, without its system prompt."""
+    return "\n".join(message_text(message) for message in messages if message["role"] != "system")
+
+
+def answered(task: Task, examples: Iterable[Example]) -> list[tuple[Example, str]]:
+    """The examples that have a target and are answered in one reply of text, each with that reply."""
+    pairs = []
+    for example in examples:
+        shown = task.demonstration(example) if example.target is not None and example.messages else None
+        if (
+            shown
+            and len(shown.messages) == len(example.messages) + 1
+            and "tool_calls" not in shown.messages[-1]
+        ):
+            pairs.append((example, str(shown.messages[-1].get("content") or "")))
+    return pairs

@@ -1,0 +1,24 @@
+"""What a user would reach for in place of an adapter."""
+
+from tunewright import Plugin, hookimpl
+
+
+@hookimpl
+def register_rivals() -> list[Plugin]:
+    return [
+        Plugin("tfidf", f"{__name__}.tfidf:Tfidf", summary="Word and character n-grams with a linear SVM."),
+        Plugin(
+            "prompted",
+            f"{__name__}.prompted:Prompted",
+            f"{__name__}.prompted:PromptedOptions",
+            "The base model, told the labels or the schema, with a few training rows as examples.",
+        ),
+        Plugin(
+            "embeddings",
+            f"{__name__}.embeddings:Embeddings",
+            f"{__name__}.embeddings:EmbeddingsOptions",
+            "A sentence encoder with logistic regression.",
+            requires=("sentence_transformers",),
+            extra="embeddings",
+        ),
+    ]

@@ -1,0 +1,23 @@
+import pytest
+
+from tunewright import Example, load_adapter, train_adapter
+from tunewright.train.defaults import fitting_options
+
+
+@pytest.mark.parametrize(
+    ("rows", "labels", "expected"),
+    [(3000, 77, (4, 16, 32)), (8500, 77, (3, 16, 32)), (5000, 2, (1, 8, 16)), (2000, 2000, (2, 8, 16))],
+)
+def test_the_fewer_rows_a_label_has_the_more_passes_it_gets(rows, labels, expected):
+    assert (
+        tuple(fitting_options([Example(str(n), target=str(n % labels)) for n in range(rows)]).values())
+        == expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "steps"), [({}, 4), ({"epochs": 1}, 1), ({"batch_size": 4}, 8), ({"steps": 3}, 3)]
+)
+def test_options_that_are_given_keep_their_meaning(tiny_model, registry, tmp_path, given, steps):
+    run = train_adapter(tmp_path / "run", task="echo", model=tiny_model, limit=8, registry=registry, **given)
+    assert run.record["stages"][0]["steps"] == steps and load_adapter(run.folder).rank == 16
