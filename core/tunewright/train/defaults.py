@@ -18,7 +18,7 @@ def fitting_options(examples: Sequence[Example], epochs: float | None = None) ->
     """
     labels = len(label_set([example.target for example in examples]))
     if labels:
-        fitting = min(round(30 / math.sqrt(len(examples) / labels)), MOST_LABEL_EPOCHS)
+        fitting = min(round(25 / math.sqrt(len(examples) / labels)), MOST_LABEL_EPOCHS)
     else:
         fitting = min(round(100 / math.sqrt(len(examples))), MOST_TEXT_EPOCHS)
     epochs = epochs or max(fitting, 1)

@@ -6,7 +6,7 @@ from tunewright.train.defaults import fitting_options
 
 @pytest.mark.parametrize(
     ("rows", "labels", "expected"),
-    [(3000, 77, (4, 16, 32)), (8500, 77, (3, 16, 32)), (5000, 2, (1, 8, 16)), (2000, 2000, (2, 8, 16))],
+    [(3000, 77, (4, 16, 32)), (8500, 77, (2, 16, 32)), (5000, 2, (1, 8, 16)), (2000, 2000, (2, 8, 16))],
 )
 def test_the_fewer_rows_a_label_has_the_more_passes_it_gets(rows, labels, expected):
     assert (
