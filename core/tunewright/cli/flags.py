@@ -21,11 +21,12 @@ def combine(*flags: Callable[[F], F]) -> Callable[[F], F]:
 
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+"""A click decorator that adds `--json`, passed to the command as `as_json`."""
 
-resume_flag = click.option("--resume", is_flag=True, help="Finish the stopped run in --out.")
+resume_flag = click.option("--resume", is_flag=True, help="Continue the interrupted run in the --out folder.")
 
 skip_bad_rows_flag = click.option(
-    "--skip-bad-rows", is_flag=True, default=None, help="Count bad rows and go on without them."
+    "--skip-bad-rows", is_flag=True, default=None, help="Leave out and count the rows that cannot be read."
 )
 
 options_flag = click.option(
@@ -35,25 +36,36 @@ options_flag = click.option(
     multiple=True,
     metavar="KEY=VALUE",
     callback=lambda _context, _flag, values: parse_assignments(values),
-    help="An option of the task, or of train., backend., judge., sandbox. or reward.NAME.",
+    help="Set an option of the task, or of another part with a prefix such as train. or backend.",
 )
+"""A click decorator that adds `-o KEY=VALUE`, passed to the command as the dict `options`."""
 
 model_flags = combine(
     click.option("--model", metavar="ID", help="The base model: a Hub id or a folder."),
-    click.option("--backend", metavar="NAME", help="By default mlx on Apple Silicon and torch elsewhere."),
+    click.option(
+        "--backend",
+        metavar="NAME",
+        help="What runs the model. By default mlx on Apple Silicon and torch elsewhere.",
+    ),
 )
+"""A click decorator that adds `--model` and `--backend`."""
 
 judge_flags = combine(
-    click.option("--judge", metavar="PROVIDER:MODEL", help="Such as local:MODEL or openai:MODEL."),
-    click.option("--judge-url", metavar="URL", help="Where an openai-compatible judge listens."),
+    click.option(
+        "--judge",
+        metavar="PROVIDER:MODEL",
+        help="The model that acts as the judge, such as local:MODEL or openai:MODEL.",
+    ),
+    click.option("--judge-url", metavar="URL", help="The address of an openai-compatible judge."),
 )
+"""A click decorator that adds `--judge` and `--judge-url`."""
 
 system_prompt_flag = click.option(
     "--system-prompt-file",
     "system_prompt",
     metavar="FILE",
     callback=lambda _context, _flag, path: read_text(path).strip() if path else None,
-    help="Use this in place of the task's system prompt.",
+    help="Use the text of this file in place of the task's system prompt.",
 )
 
 constraint_flag = click.option(
@@ -62,12 +74,20 @@ constraint_flag = click.option(
     help="Which replies are possible: auto (the default), none, choices:A,B, regex:PATTERN or SCHEMA.json.",
 )
 settings_flags = combine(
-    click.option("--task", metavar="NAME", help="See `tunewright plugins`. With --data alone: dataset."),
-    click.option("--data", metavar="FILE", help="Your own rows."),
-    model_flags,
-    click.option("--seed", type=int, help="Default 0."),
     click.option(
-        "--reward", "rewards", multiple=True, metavar="SPEC[@WEIGHT]", help="A name or FILE.py:NAME."
+        "--task",
+        metavar="NAME",
+        help="The task, as `tunewright plugins` lists it. With --data alone it is dataset.",
+    ),
+    click.option("--data", metavar="FILE", help="A data file, a folder of them or a Hub dataset."),
+    model_flags,
+    click.option("--seed", type=int, help="The random seed. Default 0."),
+    click.option(
+        "--reward",
+        "rewards",
+        multiple=True,
+        metavar="SPEC[@WEIGHT]",
+        help="Grade with this reward in place of the task's own: a name or FILE.py:FUNCTION.",
     ),
     judge_flags,
     system_prompt_flag,
@@ -75,6 +95,7 @@ settings_flags = combine(
     skip_bad_rows_flag,
     options_flag,
 )
+"""A click decorator that adds the flags for `Settings`, such as `--task`, `--data` and `--model`."""
 
 file_flags = combine(
     click.option("--task", metavar="NAME", help="The task whose rows these are. By default, one that fits."),

@@ -9,22 +9,23 @@ from tunewright.compute.world import World
 
 
 class Backend(ABC):
-    """Where models run: a library on this machine, or a server."""
+    """The base class of backends. A backend runs models, with a local library or on a server."""
 
     local: bool = True  # False where models and adapters are names on a server, not files
     obeys_constraints: bool = False  # whether its models sample and score under token masks
 
     @abstractmethod
     def default_model(self) -> str:
-        """The base model for users who name none."""
+        """Return the base model to use when the user names none."""
 
     @abstractmethod
     def load(self, model: str) -> Policy | ChatModel:
         """Load the weights. A ChatModel can be evaluated but not trained."""
 
     def describe(self) -> dict[str, Any]:
-        """Device, precision and the like, for run.json and `doctor`."""
+        """Return the device, the precision and similar facts, for run.json and `doctor`."""
         return {}
 
     def world(self) -> World:
+        """Return the group of processes that share the run. By default this process is alone."""
         return World()

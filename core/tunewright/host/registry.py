@@ -36,13 +36,15 @@ class Entry:
 
 
 class Registry:
+    """The available plugins, by kind and name. `Registry.discover()` finds the installed ones."""
+
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.broken: dict[str, str] = {}
 
     @classmethod
     def discover(cls) -> "Registry":
-        """Every installed plugin. A broken one is named in a warning and left out."""
+        """Return a registry of all installed plugins. A broken one is named in a warning and left out."""
         registry = cls()
         for point in entry_points(group="tunewright"):
             distribution = point.dist.name if point.dist else point.module
@@ -81,6 +83,7 @@ class Registry:
         self.entries.append(Entry(kind, plugin, distribution))
 
     def names(self, kind: str) -> list[str]:
+        """Return the sorted names of the plugins of one kind."""
         return sorted({entry.plugin.name for entry in self.entries if entry.kind == kind})
 
     def find(self, kind: str, name: str) -> Entry:
