@@ -73,7 +73,9 @@ class MlxBackend(Backend):
 
 
 def older_keys(config: Mapping[str, Any]) -> dict[str, Any]:
-    """What transformers 5 writes under new keys, under the old ones too.
+    """Add the older names of a model config's keys.
+
+    What transformers 5 writes under new keys, under the old ones too.
 
     Most of mlx-lm's models read only the old keys, and fall back on a default without a word.
     """

@@ -134,7 +134,10 @@ class Chat:
         return "turns"
 
     async def _reply_within(self, limit: int, stop: Sequence[str], first: bool) -> bool:
-        """False if there is no room. A context that the model's own turns have filled is not an outage."""
+        """Let the model reply, or return False if there is no room left.
+
+        A context that the model's own turns have filled is not an outage.
+        """
         try:
             if limit > 0:
                 await self.reply(max_tokens=limit, stop=stop)

@@ -51,7 +51,7 @@ def _describe(entry: Entry) -> dict[str, Any]:
 
 
 def _is_own_command(plugin: dict[str, Any]) -> bool:
-    """These are what --help lists."""
+    """Whether this is a built-in command, which --help lists already."""
     return (plugin["kind"], plugin["distribution"]) == ("command", "tunewright")
 
 

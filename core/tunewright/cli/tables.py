@@ -53,7 +53,7 @@ def print_line(text: str, style: str | None = None) -> None:
 
 
 def print_table(table: display.Table, text_columns: Collection[int] = (0,)) -> None:
-    """Figures are set to the right and never wrapped. A verdict or a status is coloured."""
+    """Print a table. Figures are right-aligned and never wrapped, and verdicts and statuses are coloured."""
     shown = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, name in enumerate(table.header):
         if index in text_columns:

@@ -15,15 +15,15 @@ hookimpl = pluggy.HookimplMarker("tunewright")
 class Hooks(Protocol):
     @hookspec
     def register_tasks(self) -> Iterable[Plugin]:
-        """Factories of `Task`."""
+        """Register tasks. Each target is a factory of `Task`."""
 
     @hookspec
     def register_rewards(self) -> Iterable[Plugin]:
-        """Factories of `Reward`."""
+        """Register rewards. Each target is a factory of `Reward`."""
 
     @hookspec
     def register_judges(self) -> Iterable[Plugin]:
-        """Factories of `Judge`, named by provider."""
+        """Register judge providers. Each target is a factory of `Judge`."""
 
     @hookspec
     def register_rivals(self) -> Iterable[Plugin]:
@@ -35,28 +35,28 @@ class Hooks(Protocol):
 
     @hookspec
     def register_backends(self) -> Iterable[Plugin]:
-        """Factories of `Backend`."""
+        """Register backends. Each target is a factory of `Backend`."""
 
     @hookspec
     def register_sandboxes(self) -> Iterable[Plugin]:
-        """Factories of `Sandbox`."""
+        """Register sandboxes. Each target is a factory of `Sandbox`."""
 
     @hookspec
     def register_trackers(self) -> Iterable[Plugin]:
-        """Factories of `Tracker`."""
+        """Register experiment trackers. Each target is a factory of `Tracker`."""
 
     @hookspec
     def register_publishers(self) -> Iterable[Plugin]:
-        """Factories of `Publisher`."""
+        """Register publishers. Each target is a factory of `Publisher`."""
 
     @hookspec
     def register_stages(self) -> Iterable[Plugin]:
-        """Factories of `Stage`, named by a recipe's `kind`."""
+        """Register stages and training methods. Each target is a factory of `Stage`."""
 
     @hookspec
     def register_recipes(self) -> Iterable[Plugin]:
-        """Recipes that `run` knows by name. The target is the path of a TOML file."""
+        """Register recipes that `run` knows by name. Each target is the path of a TOML file."""
 
     @hookspec
     def register_commands(self) -> Iterable[Plugin]:
-        """Commands. The target is a click command; a name of two words makes a subcommand."""
+        """Register commands. Each target is a click command, and a name of two words makes a subcommand."""

@@ -80,7 +80,7 @@ class Bundle:
 
 
 def _without_blanks(value: Any) -> Any:
-    """TOML has no null."""
+    """Drop the values that are None, since TOML has no null."""
     if isinstance(value, Mapping):
         return {key: _without_blanks(inner) for key, inner in value.items() if inner not in (None, {})}
     return [_without_blanks(inner) for inner in value] if isinstance(value, list) else value

@@ -55,7 +55,7 @@ def _is_private(key: str, value: Any) -> bool:
 
 
 def check_clean(bundle: Path, folders: list[Path]) -> None:
-    """Refuse what scrubbing cannot mend, such as a key or one of these folders inside a prompt."""
+    """Refuse files that still hold a secret after scrubbing, such as a key or a private path in a prompt."""
     secrets = {f"the value of {k}": v for k, v in os.environ.items() if SECRET_NAME.search(k)}
     secrets["your Hugging Face token"] = get_token() or ""
     private = {what: value for what, value in secrets.items() if len(value) >= SHORTEST_SECRET}

@@ -115,7 +115,7 @@ class SalesTask(Task):
         return {name: [replay(p, moves).succeeded for p in prospects] for name, moves in scripts.items()}
 
     def _promotions(self, history: Sequence[Mapping[str, Any]]) -> int:
-        """Read off the history, so that a resumed run is at the same level."""
+        """Derive the curriculum's progress from the history, so that a resumed run is at the same level."""
         window, promotions = self.options.window, 0
         recent: list[float] = []
         for step in history:

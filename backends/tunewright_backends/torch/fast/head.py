@@ -33,7 +33,10 @@ class Head:
 
 
 class _Logprobs(torch.autograd.Function):
-    """The gradient is the token's output weights less their expectation, known after the forward pass."""
+    """Target log-probabilities as an autograd function.
+
+    The gradient is the token's output weights less their expectation, known after the forward pass.
+    """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, rows: Tensor, tokens: Tensor, head: Head, masks: Masks) -> Tensor:
