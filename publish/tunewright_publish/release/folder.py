@@ -8,7 +8,7 @@ from tunewright_publish.release.bundle import ALWAYS, SOMETIMES
 
 
 class FolderPublisher:
-    """Who can see a folder is up to its permissions, so `public` changes nothing."""
+    """Copies a release to a local folder. `public` has no effect, since the folder's permissions decide."""
 
     def __init__(self, options: Options, context: Context) -> None:
         self.root = context.settings.folder or Path()
