@@ -8,6 +8,7 @@ from tunewright.base.errors import InputError
 from tunewright.base.terminal import print_json, printable, stdout
 from tunewright.cli.flags import file_flags, json_flag
 from tunewright.cli.tables import print_line
+from tunewright.data.examples import describe_reading
 from tunewright.host.registry import Registry
 from tunewright.operations.inspection.check import check_data
 
@@ -67,6 +68,8 @@ def _print_report(report: Mapping[str, Any]) -> None:
         )
     for name, value in facts.items():
         print_line(f"{name:<12}{value}")
+    for line in ["", *describe_reading(report["columns"], [] if tokens else report["first_row"])]:
+        print_line(line)
     if tokens:
         _print_example(tokens["example"])
     for warning in report["warnings"]:

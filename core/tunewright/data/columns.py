@@ -20,3 +20,19 @@ METADATA = (
     *("language", "lang", "license", "split", "slice", "column_1"),
 )
 FAMILIAR = frozenset({*INPUTS, *TARGETS, *CONVERSATIONS, *PAIRS, *PAIRS.values(), "id", "system", "history"})
+
+# A prompt that lacked one of these would be incomplete, so they are never left out unasked.
+CONTEXTS = ("context", "passage", "choices", "options", "premise", "hypothesis", "schema")
+TITLES = ("title", "subject", "headline", "body")
+SOURCES = ("source", "src", "source_text", "title")  # the input, where nothing else is
+TRANSLATIONS = ("tgt", "target_text")
+CALLS = ("answers", "tool_calls", "function_call")  # the target, beside tools
+KEYS = ("answerkey", "answer_key", "correct_answer", "correct_option", "answer_idx")  # beside options
+REPLIES = ("completion", "output", "response", "reply", "assistant")
+REJECTED = ("rejected_response", "rejected_messages", "rejected")  # beside a reply that is not called chosen
+REASONING = ("reasoning", "reasoning_content", "thinking", "thought", "rationale", "cot", "complex_cot")
+MARKS = ("label", "desirable", "is_good", "good", "thumbs_up", "feedback", "rating", "correct", "is_correct")
+SYSTEM = ("system", "system_prompt", "systeminstruction", "system_instruction")
+TOOLS = ("tools", "functions", "toolconfig.tools")
+MEDIA = ("images", "image", "videos", "audios")
+REQUESTS = ("input", "request", "body", "request.body")  # where a log keeps what was sent

@@ -1,26 +1,41 @@
 """Telling a file's format and columns from its first rows. What is ambiguous is asked, never guessed."""
 
+import re
+import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from tunewright.base.errors import InputError, suggest
-from tunewright.data import columns
-from tunewright.data.messages import is_message, nested, read_messages
+from tunewright.data import columns, providers
+from tunewright.data.cells import Row, cell, is_blank, nested
+from tunewright.data.choices import Choices, fit_choices, option_columns
+from tunewright.data.messages import is_message, read_messages
 from tunewright.data.reader import sound_rows
-from tunewright.data.records import MEDIA, Layout, Row, cell, is_blank
-from tunewright.data.rows import BadRow, fold_name
+from tunewright.data.records import MARKS, Layout
+from tunewright.data.roles import column_of, with_roles
+from tunewright.data.rows import DETECT, BadRow, ReadOptions, fold_name
+from tunewright.data.templated import END_ONLY, MARKUPS, has_end
 from tunewright.data.trajectories import are_trajectories
+from tunewright.data.written_calls import calls_in
 
 SAMPLE_ROWS = 500
 USUAL_PAIRS = (("prompt", "completion"), ("instruction", "output"), ("instruction", "response"))
 NO_TARGET = "none"
-EXTRAS = ("system", "system_prompt", "tools", "functions", "history", *MEDIA)
-NESTED_TOOLS = ("input.tools", "example.tools")  # in OpenAI's pairs, and in our own episodes
-# A prompt that lacked one of these would be incomplete, so they are never left out unasked.
-CONTEXTS = ("context", "passage", "choices", "options", "premise", "hypothesis", "schema")
+EXTRAS = (*columns.SYSTEM, *columns.TOOLS, "history", *columns.MEDIA)
+TALKS = (
+    *columns.CONVERSATIONS,
+    "contents",
+    *(f"{r}.{t}" for r in columns.REQUESTS for t in ("messages", "contents")),
+)
+NESTED_EXTRAS = (
+    "example.tools",
+    *(f"{r}.{e}" for r in columns.REQUESTS for e in (*columns.SYSTEM, *columns.TOOLS)),
+)
+ROW_NUMBERS = ("id", "idx", "index", "uuid", "column_1", "unnamed:_0")
 
 
 class UnknownLayout(InputError):
@@ -33,119 +48,215 @@ def find_layout(
     target: str | None = None,
     text: str | None = None,
     scored: bool = False,
+    *,
+    rejected: str | None = None,
+    reasoning: str | None = None,
+    system: str | None = None,
+    score: str | None = None,
+    choices: Sequence[str] = (),
+    unused: Sequence[str] = (),
+    strict: bool = True,
+    options: ReadOptions = DETECT,
 ) -> Layout:
-    """The arguments name columns; `scored` demands a `score` column where that is not the custom."""
-    sample = _Sample(source)
+    """Find the format of a file and the role of each column, or stop where two readings are plausible.
+
+    The arguments name the columns that have a role, or none. `scored` demands a `score` column where that
+    is not the custom. Without `strict`, columns and cells that are in doubt are taken as they stand.
+    """
+    sample = _Sample(source, unused, strict, options)
     if not sample.rows:
         return Layout("unknown")  # every row is bad, which reading them reports
-    for name in [*inputs, *filter(None, [text, target])]:
-        if name != NO_TARGET and not sample.holds(name):
-            raise InputError(f"{source} has no column '{name}'. {suggest(fold_name(name), sample.names)}")
-    layout = Layout("text", [text]) if text else sample.layout(inputs, target)
-    used = {*layout.inputs, layout.conversation, layout.target, layout.rejected}
-    used = {fold_name(name).partition(".")[0] for name in used if name}
-    extras = {name for name in EXTRAS if name not in used} | set(filter(sample.holds, NESTED_TOOLS))
+    for name in filter(None, [*inputs, text, target, rejected, reasoning, system, score, *choices, *unused]):
+        if name != NO_TARGET and not (fold_name(name) in sample.every_name or sample.values(name)):
+            raise InputError(
+                f"{source} has no column '{name}'. {suggest(fold_name(name), sample.every_name)}"
+            )
+    sample.set_aside(rejected, reasoning, system, score, *choices)
+    layout = Layout("text", [text]) if text else sample.layout(inputs, target, rejected, choices)
+    if reasoning and (layout.format in ("text", "prompts", "preference", "trajectory")):
+        raise InputError(
+            f"-o reasoning needs one reply to go before, and {source} is read as {layout.format}."
+        )
+    system = system and fold_name(system)
+    used = {
+        column_of(name)
+        for name in (*layout.inputs, layout.conversation, layout.target, layout.rejected)
+        if name
+    }
     # Only the sample has been seen, so a column that it lacks may still come.
+    extras = {name for name in EXTRAS if column_of(name) not in used | sample.aside}
+    extras |= {*filter(sample.values, NESTED_EXTRAS), *filter(None, [system])}
     extras -= {"history"} if layout.conversation or "history" not in sample.names else set()
-    score = None if "score" in used else sample.score_column(layout, scored)
-    layout = replace(layout, extras=frozenset(extras), score=score, structured=sample.structured(layout))
-    known = {*used, *extras, *columns.METADATA, score, "isscored", "reasoning" if score else None}
-    unused = [name for name in sample.names if name not in known]
-    if unused and layout.format not in ("trajectory", "episodes"):
-        layout.notes[f"Columns that the model does not see: {', '.join(unused[:20])}."] = None
-    if layout.structured:
-        layout.notes[f"'{layout.target}' holds JSON values, which the model learns to write as text."] = None
-    return layout
+    layout = replace(layout, extras=frozenset(extras), reasoning=reasoning, system=system, strict=strict)
+    layout = layout if text else sample.with_contents(layout)
+    layout = replace(
+        layout, score=score or (None if "score" in used else sample.score_column(layout, scored))
+    )
+    return with_roles(layout, sample.every_name, unused)
 
 
 class _Sample:
-    def __init__(self, source: str) -> None:
-        self.source = source
-        self.rows: list[Row] = list(islice(sound_rows(source, lambda row, _: row), SAMPLE_ROWS))
+    def __init__(self, source: str, unused: Sequence[str], strict: bool, options: ReadOptions) -> None:
+        self.source, self.strict = source, strict
+        self.rows: list[Row] = list(islice(sound_rows(source, lambda row, _: row, options), SAMPLE_ROWS))
         counts = Counter(fold_name(key) for row in self.rows for key in row)
-        self.names = list(counts)
+        self.every_name = self.names = list(counts)
         # A stray key in a few rows says nothing about the format.
         self.common = [name for name, count in counts.items() if 2 * count >= max(counts.values())]
+        self.aside: set[str] = set()
+        self.set_aside(*unused)
+
+    def set_aside(self, *names: str | None) -> None:
+        """These columns have their role, and are not considered for another."""
+        self.aside |= {fold_name(name) for name in names if name}
+        self.names, self.common = (
+            [n for n in each if n not in self.aside] for each in (self.names, self.common)
+        )
 
     def values(self, name: str) -> list[Any]:
         found = []
-        for row in self.rows:
-            try:
+        for row in self.rows if {fold_name(name), column_of(name)} & set(self.every_name) else ():
+            with suppress(BadRow):
                 found.append(cell(row, name))
-            except BadRow:
-                continue
         return [value for value in found if not is_blank(value)]
 
-    def holds(self, name: str) -> bool:
-        return fold_name(name) in self.names or bool(self.values(name))
+    def mostly(self, name: str, test: Callable[[Any], object]) -> bool:
+        values, count = self.values(name), 0
+        for value in values:
+            with suppress(BadRow):
+                count += bool(test(value))
+        return 2 * count > len(values)
 
-    def layout(self, inputs: Sequence[str], target: str | None) -> Layout:
+    def layout(
+        self, inputs: Sequence[str], target: str | None, rejected: str | None, choices: Sequence[str]
+    ) -> Layout:
         names = self.common
-        talks = (
-            [*inputs] if len(inputs) == 1 else [] if inputs else [*columns.CONVERSATIONS, "input.messages"]
-        )
+        talks = [*inputs] if len(inputs) == 1 else [] if inputs else [t for t in TALKS if t not in self.aside]
         conversation = next((name for name in talks if self._holds_messages(name)), None)
         chosen = next((key for key, other in columns.PAIRS.items() if {key, other} <= set(names)), None)
-        if chosen and target is None:
-            asked = [] if conversation else inputs or self._inputs(optional=True)
-            return Layout("preference", asked, conversation, chosen, columns.PAIRS[chosen])
+        if chosen and target is None and not rejected:
+            target, rejected = chosen, columns.PAIRS[chosen]
+        elif self.strict and not rejected and target is None:
+            rejected = next(filter(self._holds_replies, columns.REJECTED), None)
+        if rejected:
+            target = target or next((n for n in ("chosen", "chosen_response") if n in names), None)
+            target = target or (
+                self._chat(conversation, None).target if conversation else self._target(inputs)
+            )
+            if not (target or conversation):
+                raise self._unclear(
+                    f"no column holds the reply that is better than '{rejected}'",
+                    [],
+                    self._others(rejected)[::-1],
+                )
+            asked = [] if conversation else inputs or self._inputs(target, optional=True)
+            return Layout("preference", asked, conversation, target, rejected)
         if conversation:
             return self._chat(conversation, target)
         if not inputs and target is None and are_trajectories(names):
             return Layout("trajectory")
-        target = target or self._target(inputs)
-        inputs = inputs or self._inputs(besides=target)
-        if target is None and list(inputs) == ["text"]:
-            if (others := self._others("text")) and "isscored" not in names:
-                raise self._unclear("it is unclear whether `text` is an input", ["text"], others, "text")
-            return Layout("text", inputs)
-        if target in (None, NO_TARGET):
-            return Layout("prompts", inputs, answered=False)
-        named = {"instruction": "alpaca", "prompt": "prompt-completion"}
-        return Layout(named.get(inputs[0], "columns"), inputs, target=target)
+        return self._table(inputs, target or self._target(inputs), choices)
 
-    def structured(self, layout: Layout) -> bool:
-        values = self.values(layout.target) if layout.target else []
-        firsts = [
-            value[0] if isinstance(value, list) else value for value in values if type(value) is not str
-        ]
-        talk = any(is_message(first) or (isinstance(first, dict) and "role" in first) for first in firsts)
-        return not talk and 2 * sum(isinstance(value, dict | list) for value in values) > len(values)
+    def with_contents(self, layout: Layout) -> Layout:
+        """The layout, with what its cells hold: a chat template, whole responses, tool calls or JSON."""
+        first = next(iter(layout.inputs), layout.target) if self.strict and not layout.conversation else None
+        if first and (markup := next((m for m in MARKUPS if self.mostly(first, m.opens)), None)):
+            layout = replace(layout, markup=markup)
+            if layout.format in ("text", "prompts") and self.mostly(
+                first,
+                lambda text: (
+                    markup.opens(text) and [t["role"] for t in markup.turns(text)[-1:]] == ["assistant"]
+                ),
+            ):
+                layout = replace(layout, format="chat", answered=True)
+            elif layout.format == "text":
+                layout = replace(layout, format="prompts", answered=False)
+        if not (target := layout.target):
+            return layout
+        if self.strict and not layout.markup and self.mostly(target, has_end):
+            return replace(layout, markup=END_ONLY)
+        for path in (f"{body}{path}" for body in ("", "body.") for path in providers.REPLIES if self.strict):
+            if (layout.conversation or self.values(f"{target}.model")) and 2 * len(
+                self.values(f"{target}.{path}")
+            ) > len(self.rows):
+                return replace(layout, reply_path=path)
+        if self.strict and self._has_tools() and any(map(calls_in, self.values(target))):
+            return replace(layout, calls=True, structured=True)
+        values = self.values(target)
+        talk = any(is_message(value[0] if isinstance(value, list) else value) for value in values)
+        return replace(
+            layout, structured=not talk and self.mostly(target, lambda v: isinstance(v, dict | list))
+        )
 
     def score_column(self, layout: Layout, demanded: bool) -> str | None:
         if "kto_tag" in self.names:
             return "kto_tag"
-        marks = (
-            self.values("label")
-            if layout.target == "completion" or layout.format in ("chat", "sharegpt") and not layout.target
-            else []
+        chat = layout.format in ("chat", "sharegpt")
+        replies = (
+            fold_name(layout.target) in columns.REPLIES and not layout.rejected if layout.target else chat
         )
-        if marks and all(str(mark).lower() in ("true", "false") for mark in marks):
+        if replies and (chat or layout.target == "completion") and self._is_true_or_false("label"):
             return "label"
         customary = layout.format in ("trajectory", "episodes") or "isscored" in self.names
-        chat = "score" in self.common and layout.format in ("chat", "sharegpt")
-        return "score" if demanded or customary or chat else None
+        if "score" not in self.aside and (demanded or customary or (chat and "score" in self.common)):
+            return "score"
+        for name in columns.MARKS if replies and self.strict else ():
+            if self._marks_some_bad(name) and name not in layout.inputs and not self._is_answer(name, layout):
+                raise UnknownLayout(
+                    f"{self.source} has the column '{name}', which may mark some replies as bad. "
+                    f"To learn from the good ones alone, add -o score={name}; "
+                    f"to learn from all, add -o unused={name}"
+                    + ("." if chat else f"; to learn the mark itself, add -o target={name}.")
+                )
+        return None
+
+    def _marks_some_bad(self, name: str) -> bool:
+        marks = {str(mark).removesuffix(".0") for mark in self.values(name) if name in self.common}
+        scores = {MARKS.get(fold_name(mark), {"1": 1, "0": 0, "-1": 0}.get(mark)) for mark in marks}
+        return 0 in scores and None not in scores
+
+    def _is_true_or_false(self, name: str) -> bool:
+        marks = {str(mark).strip().lower() for mark in self.values(name) if name in self.names}
+        return bool(marks) and marks <= {"true", "false"}
+
+    def _is_answer(self, name: str, layout: Layout) -> bool:
+        """Whether the column only repeats the reply, as where a labelled table was made into chats."""
+        pairs = []
+        for row in self.rows:
+            with suppress(BadRow):
+                pairs.append((str(row.get(name)), str(layout.record(row).target).casefold()))
+        return len(set(pairs)) == len(dict(pairs)) and (
+            len(pairs) > len(set(pairs)) or all(len(r.split()) == 1 for _, r in pairs)
+        )
+
+    def _holds_replies(self, name: str) -> bool:
+        """Whether every row has one. A column such as `rejected` may as well hold yes and no."""
+        values = self.values(name) if name in self.common else []
+        return len(values) == len(self.rows) and any(str(v).lower() not in (*MARKS, "0", "1") for v in values)
+
+    def _has_tools(self) -> bool:
+        return bool({"tools", "functions"} & set(self.names))
 
     def _holds_messages(self, name: str) -> bool:
-        values = self.values(name)
         if name in ("messages", "conversations"):
             return name in self.common
-        try:
-            firsts = [v[0] for value in values if isinstance(v := nested(value, name), list) and v]
-        except BadRow:
-            return False
-        return bool(firsts) and 2 * sum(map(is_message, firsts)) > len(values)
+        return self.mostly(
+            name, lambda value: isinstance(v := nested(value, name), list) and v and is_message(v[0])
+        )
 
     def _chat(self, name: str, target: str | None) -> Layout:
         talks = []
         for value in self.values(name):
-            try:
-                talks.append([m["role"] for m in read_messages(value, name, {}) if m["role"] != "tool"])
-            except BadRow:
-                continue
+            with suppress(BadRow):
+                talks.append([message["role"] for message in read_messages(value, name, {})])
         if talks and all(roles == ["assistant"] for roles in talks):
             return Layout("text", conversation=name)
-        answered = target != NO_TARGET and (not talks or any(roles[-1:] == ["assistant"] for roles in talks))
+        endings = {roles[-1] for roles in talks}
+        # A chat may end on a tool's result. A request does too, and then its reply is in another column.
+        replied = "assistant" in endings or (
+            "tool" in endings and not set(columns.REPLIES) & set(self.common)
+        )
+        answered = target != NO_TARGET and (replied or not talks)
         if target is None and not answered:
             target = self._target([name])
         if target == NO_TARGET or (target is None and not answered):
@@ -154,40 +265,165 @@ class _Sample:
         episodes = {"example", "format_version"} <= set(self.names)
         return Layout("episodes" if episodes else form, conversation=name, target=target)
 
-    def _inputs(self, besides: str | None = None, optional: bool = False) -> list[str]:
+    def _table(self, inputs: Sequence[str], target: str | None, options: Sequence[str]) -> Layout:
+        answered = target not in (None, NO_TARGET)
+        found = (
+            option_columns([n for n in self.common if n != target])
+            if answered and self.strict and not inputs
+            else []
+        )
+        choices = fit_choices(options or found, self.rows, target) if target and (options or found) else None
+        if options:
+            choices = choices or Choices(options)
+        elif choices and self._shows(choices):
+            choices, found = None, []
+        if choices:
+            self.set_aside(*choices.columns)
+        asked = inputs or self._inputs(target, options=choices.columns if choices else ())
+        if found and not choices and not {"prompt", "instruction"} & set(asked):
+            raise self._unclear(
+                "it is unclear whether the answers name options",
+                [*asked, *found],
+                [str(target)],
+                alone=asked[0],
+            )
+        if target is None and list(asked) == ["text"]:
+            if (others := self._others("text") or self._lone_companion()) and "isscored" not in self.common:
+                raise self._unclear("it is unclear whether `text` is an input", ["text"], others, text="text")
+            return Layout("text", asked)
+        if not answered:
+            return Layout("prompts", asked, answered=False, choices=choices)
+        named = {"instruction": "alpaca", "prompt": "prompt-completion"}
+        return Layout(named.get(asked[0], "columns"), asked, target=target, choices=choices)
+
+    def _shows(self, choices: Choices) -> bool:
+        """Whether a ready-made prompt lists the options already."""
+        with suppress(BadRow):
+            prompt = " ".join(str(self.rows[0].get(name)) for name in ("prompt", "instruction", "input"))
+            return all(option in prompt for option in choices.options(self.rows[0]).values())
+        return False
+
+    def _lone_companion(self) -> list[str]:
+        """A column that would be metadata among others, but may be the label if `text` has no other."""
+        others = [name for name in self.common if name not in ("text", *ROW_NUMBERS)]
+        lone = self.strict and others in (["language"], ["lang"], ["source"], ["title"], ["license"])
+        return others if lone and len(set(map(str, self.values(others[0])))) > 1 else []
+
+    def _inputs(self, besides: str | None, optional: bool = False, options: Sequence[str] = ()) -> list[str]:
         names = [name for name in self.common if name != fold_name(besides or "")]
         if "instruction" in names:
-            return ["instruction", "input", *(["context"] if "context" in self.names else [])]
-        found = [name for name in names if name in columns.INPUTS or name in CONTEXTS]
+            return [
+                "instruction",
+                *(n for n in ("input", "context") if n not in self.aside and n in ("input", *self.names)),
+            ]
+        found = [name for name in names if name in columns.INPUTS or name in columns.CONTEXTS]
         if "prompt" in found and "completion" in self.common:
             return ["prompt"]
-        found = found or (self._others(besides) if besides else [])
+        if besides and not optional:
+            if (
+                not found
+                and self.strict
+                and fold_name(besides) in ("target", "translation", *columns.TRANSLATIONS)
+            ):
+                found = [name for name in names if name in columns.SOURCES and self._is_prose(name)][:1]
+            found = found or self._others(besides) or [name for name in names if name in columns.SOURCES]
+            titles = [
+                name for name in names if name not in found and self.strict and self._is_title(name, found)
+            ]
+            if titles and len(found) == 1 and found != ["prompt"]:
+                both = [name for name in names if name in (*titles, *found)]
+                why = f"it is unclear whether the model should read '{titles[0]}' too"
+                raise self._unclear(why, both, [besides], alone=found[0], options=options)
         if len(found) == 1 or (optional and not found):
             return found
-        targets = [besides] if besides else [name for name in self._others() if name not in found[:1]][::-1]
-        raise self._unclear("it is unclear which column is the input", found, targets)
+        targets = (
+            [besides]
+            if besides
+            else [
+                name
+                for name in self._others()
+                if name not in found[:1] and (name not in found or not self._others(*found))
+            ][::-1]
+        )
+        raise self._unclear("it is unclear which column is the input", found, targets, options=options)
+
+    def _is_title(self, name: str, found: Sequence[str]) -> bool:
+        """A subject may also be a category, and beside a familiar input a source says where it is from."""
+        if name == "subject" or (name == "source" and not set(found) & set(columns.INPUTS)):
+            return self._is_prose(name)
+        return name in columns.TITLES and self._varies(name)
+
+    def _varies(self, name: str) -> bool:
+        texts = list(map(str, self.values(name)))
+        return 2 * len(set(texts)) > len(texts)
+
+    def _is_prose(self, name: str) -> bool:
+        return self._varies(name) and self.mostly(
+            name, lambda text: " " in str(text) or not str(text).isascii()
+        )
 
     def _target(self, inputs: Sequence[str]) -> str | None:
-        names = [name for name in self.common if name not in map(fold_name, inputs)]
+        taken = set(map(fold_name, inputs))
         for first, second in USUAL_PAIRS:
-            if first in self.names and second in self.names and second not in map(fold_name, inputs):
+            if first in self.names and second in self.names and second not in taken:
                 return second
-        found = [name for name in names if name in columns.TARGETS]
+        found = [name for name in self.common if name in columns.TARGETS and name not in taken]
+        if self.strict and set(found) & set(columns.REPLIES) and self._marks_some_bad("label"):
+            found = [name for name in found if name != "label"]  # it is asked about later, as a mark
         found = found or [name for name in self.names if name in columns.TARGETS and name not in inputs][:1]
         if len(found) > 1:
-            asked = list(inputs) or [name for name in names if name in columns.INPUTS]
-            raise self._unclear(f"the target could be {' or '.join(found)}", asked, found)
-        return found[0] if found else None
+            asked = list(inputs) or [name for name in self.common if name in columns.INPUTS]
+            raise self._unclear(f"the target could be {' or '.join(found)}", asked, found, each_target=True)
+        rarer = [
+            *columns.TRANSLATIONS,
+            *columns.CALLS * self._has_tools(),
+            *columns.KEYS * bool(option_columns(self.every_name)),
+        ]
+        return next(
+            iter(found or [n for n in rarer if n in self.common and n not in taken and self.strict]), None
+        )
 
     def _others(self, *besides: str | None) -> list[str]:
-        skipped = {*columns.METADATA, *EXTRAS, *(fold_name(name) for name in besides if name)}
+        skipped = {*columns.METADATA, *ROW_NUMBERS, *EXTRAS, *(fold_name(name) for name in besides if name)}
         return [name for name in self.common if name not in skipped]
 
-    def _unclear(self, why: str, inputs: list[str], targets: list[str], text: str = "") -> UnknownLayout:
-        asked = ",".join(inputs or self._others(*targets[:1])[:1]) or "COLUMN"
-        plain = f", or train on the text alone with -o text={text}" if text else ""
-        return UnknownLayout(
-            f"{self.source} has the columns {', '.join(self.names[:20]) or '(none)'}, and {why}. "
-            f"Name them, as in -o input={asked} -o target={next(iter(targets), 'COLUMN')}{plain}. "
-            "A table needs a header above its rows; the rows of another task need its --task."
+    def _text_path(self, name: str) -> str:
+        """The path to the answer in a column such as SQuAD's `answers`, which holds more than that."""
+        paths = (f"{name}.{path}" for path in ("text.0", "0.text", "text"))
+        return next(
+            (p for p in paths if name.startswith("answer") and self.mostly(p, lambda v: isinstance(v, str))),
+            name,
         )
+
+    def _unclear(
+        self,
+        why: str,
+        inputs: Sequence[str],
+        targets: Sequence[str],
+        *,
+        text: str = "",
+        alone: str = "",
+        options: Sequence[str] = (),
+        each_target: bool = False,
+    ) -> UnknownLayout:
+        asked = ",".join(inputs or self._others(*targets[:1])[:1]) or "COLUMN"
+        readings = [
+            f"-o input={_quoted(read)} -o target={_quoted(self._text_path(target))}"
+            + (f" -o choices={_quoted(','.join(options))}" if options else "")
+            for read in filter(None, [asked, alone])
+            for target in (targets if each_target else targets[:1]) or ["COLUMN"]
+        ]
+        plain = f", or train on the text alone with -o text={text}" if text else ""
+        hint = (
+            ""
+            if inputs
+            else " A table needs a header above its rows; the rows of another task need its --task."
+        )
+        return UnknownLayout(
+            f"{self.source} has the columns {', '.join(self.every_name[:20]) or '(none)'}, and {why}. "
+            f"Name them, as in {', or '.join(readings)}{plain}.{hint}"
+        )
+
+
+def _quoted(name: str) -> str:
+    return name if re.fullmatch(r"[\w.,]+", name) else shlex.quote(name)

@@ -1,15 +1,15 @@
 """Messages as files spell them, checked for training. Nothing is lost unnamed."""
 
-import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from tunewright.base.episodes import Message
 from tunewright.base.errors import suggest
-from tunewright.base.text import as_text
 from tunewright.chat.openai import BadMessage, has_parts, normalize, normalize_tools
+from tunewright.data.cells import cell_text, nested
 from tunewright.data.json_rows import parse_json
+from tunewright.data.providers import openai_messages, openai_tools
 from tunewright.data.rows import BadRow, fold_name
 
 SPEAKERS = {
@@ -33,20 +33,13 @@ MESSAGE = 'Write it as {"role": "user", "content": "Hello"}.'
 Notes = dict[str, None]  # what the user should know, each said once and in order
 
 
-def nested(value: Any, field: str) -> Any:
-    """Tables hold lists and objects as JSON text."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        return parse_json(value, field)
-    return value
-
-
-def cell_text(value: Any) -> str:
-    """With composed accents: some programs save them apart, which gives other tokens for the same word."""
-    return unicodedata.normalize("NFC", as_text(value))
-
-
 def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and {"role", "content"} <= {KEYS.get(fold_name(key)) for key in value}
+    if not isinstance(value, dict):
+        return False
+    keys = {KEYS.get(fold_name(key)) for key in value}
+    return isinstance(value.get("parts"), list) or (
+        "role" in keys and ("content" in keys or "tool_calls" in keys)
+    )
 
 
 def read_messages(value: Any, field: str, notes: Notes) -> list[Message]:
@@ -55,7 +48,13 @@ def read_messages(value: Any, field: str, notes: Notes) -> list[Message]:
     if not isinstance(listed, list) or not listed:
         problem = "it is missing or empty" if listed in (None, "", []) else "it is not a list of messages"
         raise BadRow(field, problem, 'Write it as [{"role": "user", "content": "Hello"}, ...].')
-    messages = [_message(entry, f"{field}[{index}]", notes) for index, entry in enumerate(listed)]
+    if all(map(_is_plain, listed)):
+        return [{"role": entry["role"], "content": cell_text(entry["content"])} for entry in listed]
+    messages = [
+        _message(each, f"{field}[{index}]", notes)
+        for index, entry in enumerate(listed)
+        for each in openai_messages(entry)
+    ]
     if any("tool_calls" in message for message in messages):
         _link_results(messages)
     return messages
@@ -63,7 +62,16 @@ def read_messages(value: Any, field: str, notes: Notes) -> list[Message]:
 
 def read_tools(value: Any, field: str) -> list[dict[str, Any]]:
     with _naming(field):
-        return normalize_tools(nested(entry, field) for entry in _listed(value, field))
+        return normalize_tools(openai_tools([nested(entry, field) for entry in _listed(value, field)]))
+
+
+def _is_plain(entry: Any) -> bool:
+    """Most messages need none of the checks below, which would take most of the time of reading."""
+    if not (
+        isinstance(entry, dict) and len(entry) == 2 and entry.get("role") in ("user", "assistant", "system")
+    ):
+        return False
+    return isinstance(content := entry.get("content"), str) and bool(content.strip())
 
 
 def _listed(value: Any, field: str) -> list[Any]:

@@ -1,29 +1,39 @@
 """The one reader of users' files. It streams, and no row leaves it unaccounted for."""
 
+import io
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tunewright.base.errors import InputError
-from tunewright.data.arrow_rows import arrow_rows
+from tunewright.data.columns import TARGETS
+from tunewright.data.csv_rows import csv_rows
 from tunewright.data.json_rows import json_rows
 from tunewright.data.rows import (
+    DETECT,
     MAX_ROW_CHARACTERS,
     BadRow,
     Fields,
+    ReadOptions,
     Rows,
     Unreadable,
     check_characters,
+    fold_name,
     too_large,
 )
-from tunewright.data.sources import source_files
-from tunewright.data.table_rows import table_rows
-from tunewright.data.text import bounded_lines, open_text
+from tunewright.data.sheet_rows import sheet_rows
+from tunewright.data.sources import open_source
+from tunewright.data.sources import own_splits as split_names
+from tunewright.data.text import decode, line_pieces, open_bytes, whole_lines
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # how such files begin
+MOST_NOTES = 5
 Parse = Callable[[dict[str, Any], int], T]
 
 
@@ -42,14 +52,17 @@ class Problem:
         return f"{self.file}, {', '.join(place)}: {self.error}"
 
 
-def read_rows(source: str | Path, parse: Parse[T], *, skip_bad_rows: bool = False) -> Iterator[T]:
-    """`parse(row, number)` of each row of a file, folder or Hub dataset. Rows count from 1.
+def read_rows(
+    source: str | Path, parse: Parse[T], *, skip_bad_rows: bool = False, options: ReadOptions = DETECT
+) -> Iterator[T]:
+    """`parse(row, number)` of each row of a file, folder or Hub dataset, or of standard input for `-`.
 
-    A BadRow, from the file or from `parse`, stops the reading, unless such rows are to be skipped.
+    Rows count from 1. A BadRow, from the file or from `parse`, stops the reading, unless such rows are to
+    be skipped.
     """
     good = skipped = 0
     first = None
-    for result in scan_rows(source, parse):
+    for result in scan_rows(source, parse, options=options):
         if not isinstance(result, Problem):
             good += 1
             yield result
@@ -66,21 +79,35 @@ def read_rows(source: str | Path, parse: Parse[T], *, skip_bad_rows: bool = Fals
         log.warning(f"Skipped {skipped} bad row{'s' * (skipped > 1)} of {good + skipped}. The first: {first}")
 
 
-def sound_rows(source: str | Path, parse: Parse[T]) -> Iterator[T]:
+def sound_rows(source: str | Path, parse: Parse[T], options: ReadOptions = DETECT) -> Iterator[T]:
     """For a first look at a file: its good rows, with no word on the others. `read_rows` reports those."""
-    return (row for row in scan_rows(source, parse, lambda _: None) if not isinstance(row, Problem))
+    return (row for row in scan_rows(source, parse, lambda _: None, options) if not isinstance(row, Problem))
 
 
 def scan_rows(
-    source: str | Path, parse: Parse[T], note: Callable[[str], None] = log.warning
+    source: str | Path,
+    parse: Parse[T],
+    note: Callable[[str], None] = log.warning,
+    options: ReadOptions = DETECT,
 ) -> Iterator[T | Problem]:
     """As `read_rows`, but each bad row is yielded as a Problem."""
-    number = 0
-    for path in source_files(source):
-        for line, row in _file_rows(path, note):
+    paths, classes = open_source(source)
+    number = notes = 0
+
+    def note_a_few(text: str) -> None:
+        nonlocal notes
+        if (notes := notes + 1) <= MOST_NOTES:
+            note(f"{path}: {text}{' There may be more like this.' * (notes == MOST_NOTES)}")
+
+    for path in paths:
+        for line, row in _file_rows(path, options, classes, note_a_few):
             number += 1
             try:
-                result = Problem(path, number, line, row) if isinstance(row, BadRow) else parse(row, number)
+                if isinstance(row, BadRow):
+                    raise row
+                result: T | Problem = parse(
+                    _named(row, classes) if classes and options.class_names else row, number
+                )
             except BadRow as error:
                 result = Problem(path, number, line, error)
             yield result
@@ -88,32 +115,59 @@ def scan_rows(
         raise InputError(f"{source} holds no rows. Check that it is the right file.")
 
 
-def _file_rows(path: Path, note: Callable[[str], None]) -> Rows:
+def own_splits(source: str) -> list[str]:
+    """The splits that a folder or Hub dataset comes with. None for a file, or where one is named.
+
+    A test split whose answers are withheld, as GLUE's is, cannot be evaluated on and is not among them.
+    """
+    names = split_names(source)
+    return [name for name in names if name != "test" or names == [name] or not _withheld(f"{source}:test")]
+
+
+@lru_cache(maxsize=8)
+def _withheld(source: str) -> bool:
+    def answers(row: dict[str, Any], _: int) -> list[Any]:
+        return [row[name] for name in TARGETS if name in row]
+
+    if all(given and all(a in (None, "", -1, "-1") for a in given) for given in sound_rows(source, answers)):
+        log.warning(f"{source} has no answers (they are all empty or -1), so it is not evaluated on.")
+        return True
+    return False
+
+
+def _file_rows(
+    path: Path, options: ReadOptions, classes: dict[str, Sequence[str]], note: Callable[[str], None]
+) -> Rows:
     """The content decides how a file is read. Its name settles what the content leaves open."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix in (".parquet", ".arrow") or _is_parquet(path):
-        yield from arrow_rows(path)
-        return
-    with open_text(path) as file:
-        start = "".join(file.read(4096).split())
-        file.seek(0)
-        if suffix in (".json", ".jsonl", ".ndjson") or start.startswith(('{"', '[{"')):
-            yield from json_rows(file)
-        elif suffix in (".txt", ".md") and "\t" not in file.readline(4096):
-            file.seek(0)
-            lines = enumerate(bounded_lines(file), 1)
-            yield from ((number, _text_row(line)) for number, line in lines if line.strip())
+    with open_bytes(path) as file:
+        if (start := file.peek(1)).startswith(b"version https://git-lfs"):
+            raise InputError(f"{path} is a Git LFS pointer. Fetch the file itself with `git lfs pull`.")
+        if suffix in (".parquet", ".arrow") or start.startswith(b"PAR1\x15"):
+            from tunewright.data.arrow_rows import arrow_rows  # pyarrow is slow to import
+
+            yield from arrow_rows(file if file.seekable() else io.BytesIO(file.read()), path, classes)
+        elif start.startswith(WORKBOOKS):
+            yield from sheet_rows(file.read(), path, options.sheet, note)
         else:
-            file.seek(0)
-            yield from table_rows(file, suffix, lambda text: note(f"{path}: {text}"))
+            text = decode(
+                file, options.encoding, lambda guess: note(f"{guess}, or add -o encoding=NAME."), path
+            )
+            yield from _text_rows(line_pieces(text), suffix, note)
 
 
-def _is_parquet(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(5) == b"PAR1\x15"
-    except OSError:
-        return False  # reading it as text gives the reason
+def _text_rows(pieces: Iterator[str], suffix: str, note: Callable[[str], None]) -> Rows:
+    opening, start = [], ""
+    while len(start) < 3 and (piece := next(pieces, "")):
+        opening.append(piece)
+        start += "".join(piece[:4096].split())
+    pieces = chain(opening, pieces)
+    if suffix in (".json", ".jsonl", ".ndjson") or start.startswith(('{"', '[{"')):
+        return json_rows(pieces)
+    if suffix in (".txt", ".md") and "\t" not in "".join(opening[:1]):
+        lines = enumerate(whole_lines(pieces), 1)
+        return ((number, _text_row(line)) for number, line in lines if line.strip())
+    return csv_rows(whole_lines(pieces), suffix, note)
 
 
 def _text_row(line: str) -> Fields | BadRow:
@@ -122,3 +176,19 @@ def _text_row(line: str) -> Fields | BadRow:
     except BadRow as error:
         return error
     return too_large() if len(line) > MAX_ROW_CHARACTERS else Fields(text=line.strip())
+
+
+def _named(row: Fields, classes: Mapping[str, Sequence[str]]) -> Fields:
+    """The row with names for the numbers of its classes. -1 stands for a class that is not known."""
+
+    def name(value: Any, names: Sequence[str]) -> Any:
+        if isinstance(value, list):
+            return [name(member, names) for member in value]
+        if value in names or not str(value).removeprefix("-").isdecimal():
+            return value
+        return names[int(value)] if 0 <= int(value) < len(names) else None
+
+    for column, names in classes.items():
+        if (key := column if column in row.keys() else fold_name(column)) in row:  # noqa: SIM118 - as spelt
+            row[key] = name(row[key], names)
+    return row

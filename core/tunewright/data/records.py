@@ -8,18 +8,32 @@ from functools import lru_cache
 from typing import Any
 
 from tunewright.base.episodes import Message
-from tunewright.data.messages import Notes, cell_text, is_message, nested, read_messages, read_tools
-from tunewright.data.rows import BadRow, Fields, fold_name
+from tunewright.data import columns, providers, written_calls
+from tunewright.data.cells import Row, cell, cell_text, is_blank, nested
+from tunewright.data.choices import Choices
+from tunewright.data.messages import Notes, is_message, read_messages, read_tools
+from tunewright.data.rows import BadRow, Fields, TableRow, fold_name
+from tunewright.data.templated import Markup, without_end
 from tunewright.data.trajectories import read_trajectory
 
-Row = Mapping[str, Any]
-
-MEDIA = ("images", "image", "videos", "audios")
+# More than a small model can read. A tokenizer takes some 250 bytes of memory for each character.
+MAX_EXAMPLE_CHARACTERS = 1_000_000
 SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
+MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*\{\s*"|(\[\s*)?\{\s*')(role|from|content)["']""")
+SHEET_ERRORS = frozenset(
+    {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"}
+)
+NULLS = frozenset({"NULL", "NaN", "<NA>", "\\N"})  # as databases and pandas export an empty cell
+MARKS = {
+    **dict.fromkeys(("true", "yes", "good", "desirable", "up", "thumbs_up", "like", "positive"), 1.0),
+    **dict.fromkeys(("false", "no", "bad", "undesirable", "down", "thumbs_down", "dislike", "negative"), 0.0),
+}
 
 
 @dataclass(frozen=True)
 class Record:
+    """What one row says, whatever its format: a prompt and what should follow it, or plain text."""
+
     prompt: Sequence[Message] = ()
     reply: Sequence[Message] = ()  # of a pair, the chosen one
     target: Any = None  # the reply's text or calls, unless a column says otherwise
@@ -44,19 +58,31 @@ class Layout:
     score: str | None = None  # the column, where rows are picked by their score
     extras: frozenset[str] = frozenset()  # optional columns, such as `system` and `tools`
     notes: Notes = field(default_factory=dict, compare=False)
+    reasoning: str | None = None  # the column that is written before the target, between <think> tags
+    system: str | None = None  # a column of system prompts that has none of the usual names
+    choices: Choices | None = None
+    markup: Markup | None = None  # of the chat template that the text has already
+    reply_path: str | None = None  # where the reply is, if the target is a provider's whole response
+    calls: bool = False  # whether the targets are tool calls
+    strict: bool = True  # whether a cell such as #N/A makes a bad row
+    roles: Mapping[str, str] = field(default_factory=dict, compare=False)  # of every column, in words
 
     def record(self, row: Row) -> Record:
-        """Raises BadRow."""
+        """Read one row of the file. Raises BadRow."""
         extras = _present(self.extras, tuple(row))
         for name in extras:
-            if name in MEDIA and row.get(name):
+            if name in columns.MEDIA and row.get(name):
                 raise BadRow(name, "the row holds media", "Only text can be trained on: drop such rows.")
         if self.format == "text":
             record = self._text(row)
         elif self.format == "trajectory":
             record = _trajectory(row, self.notes)
         else:
-            record = _with_context(self._pair(row) if self.rejected else self._talk(row), row, extras)
+            record = self._pair(row) if self.rejected else self._talk(row)
+            record = self._with_context(record, row, extras) if extras else record
+        if self.strict and (size := _size(record)) > MAX_EXAMPLE_CHARACTERS:
+            problem = f"its text has {size:,} characters, and the limit is {MAX_EXAMPLE_CHARACTERS:,}"
+            raise BadRow(None, problem, "Split it into rows that fit a model's context.")
         return replace(record, score=_score(row, self.score)) if self.score else record
 
     def _text(self, row: Row) -> Record:
@@ -66,39 +92,60 @@ class Layout:
                 raise BadRow(self.conversation, "the other rows are plain text", "Keep chats apart from it.")
             text = first["content"]
         else:
-            text = cell_text(_required(row, self.inputs[0]))
+            text = cell_text(self._filled(row, self.inputs[0]))
         return Record(target=text, text=text)
 
     def _talk(self, row: Row) -> Record:
         messages = self._prompt(row)
+        if self.target is None and not self.answered:
+            return Record(messages)
         if self.target is None:
-            return _divided(messages, self.conversation) if self.answered else Record(messages)
+            return self._reasoned(_divided(messages, self.conversation), row)
         reply = self._reply(row, self.target)
         if messages[-1]["role"] == "assistant":
             return replace(_divided(messages, self.conversation), target=_target(reply[-1]))
         if self.conversation is None and len(messages) > 1 and "history" not in self.extras:
             messages = [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]
-        return _divided([*messages, *reply], self.target)
+        return self._reasoned(_divided([*messages, *reply], self.target), row)
+
+    def _reasoned(self, record: Record, row: Row) -> Record:
+        """The reasoning goes into the reply's text, as most chat templates show no `reasoning_content`."""
+        if self.reasoning is None:
+            return record
+        thought = cell_text(self._filled(row, self.reasoning)).strip()
+        thought = thought.removeprefix("<think>").removesuffix("</think>").strip()
+        first, *rest = record.reply
+        content = f"<think>\n{thought}\n</think>\n\n{first['content'] or ''}"
+        return replace(record, reply=[first | {"content": content}, *rest])
 
     def _pair(self, row: Row) -> Record:
-        assert self.target is not None and self.rejected is not None
-        chosen, rejected = self._reply(row, self.target), self._reply(row, self.rejected)
+        assert self.rejected is not None
+        rejected = self._reply(row, self.rejected)
+        if self.target:
+            chosen = self._reply(row, self.target)
+        else:  # the conversation ends with the chosen reply
+            whole = _divided(self._prompt(row), self.conversation)
+            chosen = [*(() if rejected[0]["role"] == "assistant" else whole.prompt), *whole.reply]
+        better = self.target or self.conversation
         shared = next((i for i, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), None)
         if shared is None:
-            raise BadRow(self.rejected, f"it says the same as '{self.target}'", "A pair needs two replies.")
+            raise BadRow(self.rejected, f"it says the same as '{better}'", "A pair needs two replies.")
         if chosen[0]["role"] != "assistant":  # each side is the whole conversation
             prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
         else:
             prompt = self._prompt(row) if self.inputs or self.conversation else []
             prompt = prompt[: -len(chosen)] if prompt[-len(chosen) :] == chosen else prompt
         if not prompt or chosen[0]["role"] != "assistant" or rejected[0]["role"] != "assistant":
-            raise BadRow(self.target, "the pair is not two replies to one prompt", "Add a `prompt` column.")
+            raise BadRow(better, "the pair is not two replies to one prompt", "Add a `prompt` column.")
         return Record(prompt, chosen, _target(chosen[0]), rejected=rejected)
 
     def _prompt(self, row: Row) -> list[Message]:
         if self.conversation:
-            return read_messages(cell(row, self.conversation), self.conversation, self.notes)
-        first = _required(row, self.inputs[0])
+            messages = read_messages(cell(row, self.conversation), self.conversation, self.notes)
+            return (
+                self._untagged(messages, row) if messages[0]["role"] == "system" or messages[2:] else messages
+            )
+        first = self._filled(row, self.inputs[0])
         if len(self.inputs) == 1:
             if messages := self._messages_in(first, self.inputs[0]):
                 return [*self._history(row), *messages]
@@ -109,12 +156,25 @@ class Layout:
             }
             parts = values.values() if self.format == "alpaca" else (f"{k}: {v}" for k, v in values.items())
             text = "\n\n".join(parts)
+        text = f"{text}\n\n{self.choices.listed(row)}" if self.choices else text
         return [*self._history(row), {"role": "user", "content": text}]
 
+    def _untagged(self, messages: list[Message], row: Row) -> list[Message]:
+        if not (self.strict and any(map(written_calls.is_tagged, messages))):
+            return messages
+        has_tools = "tools" in self.extras and bool(nested(row.get("tools"), "tools"))
+        plain = [each for message in messages for each in written_calls.untagged(message, has_tools)]
+        return read_messages(plain, self.conversation or "", self.notes)
+
     def _reply(self, row: Row, name: str) -> list[Message]:
-        value = _required(row, name)
+        name = f"{name}.{self.reply_path}" if self.reply_path else name
+        value = self._filled(row, name)
+        if self.calls and (calls := written_calls.calls_in(value)):
+            return read_messages({"role": "assistant", "tool_calls": calls}, name, self.notes)
         if messages := self._messages_in(value, name):
             return messages
+        if self.markup and isinstance(value, str):
+            return read_messages({"role": "assistant", "content": without_end(value)}, name, self.notes)
         if isinstance(value, dict | list) and not self.structured:
             raise BadRow(
                 name,
@@ -132,12 +192,13 @@ class Layout:
     def _messages_in(self, value: Any, name: str) -> list[Message]:
         """The messages in a cell that could as well hold plain text."""
         if isinstance(value, str):
-            if not re.match(r'\s*\[\s*\{\s*"(role|from|content)"', value):
+            if self.markup and self.markup.opens(value):
+                return read_messages(self.markup.turns(value), name, self.notes)
+            if not MESSAGES_AS_TEXT.match(value):
                 return []
             value = nested(value, name)
         first = value[0] if isinstance(value, list) and value else value
-        calls = isinstance(first, dict) and "role" in first and "tool_calls" in first
-        return read_messages(value, name, self.notes) if calls or is_message(first) else []
+        return read_messages(value, name, self.notes) if is_message(first) else []
 
     def _history(self, row: Row) -> list[Message]:
         history = nested(row.get("history"), "history") if "history" in self.extras else None
@@ -150,40 +211,41 @@ class Layout:
             ]
         return read_messages(history, "history", self.notes)
 
+    def _with_context(self, record: Record, row: Row, extras: Sequence[str]) -> Record:
+        for name in extras:
+            if is_blank(value := cell(row, name)):
+                continue
+            if name == self.system or name.endswith(columns.SYSTEM):
+                opening = {"role": "system", "content": cell_text(providers.plain_text(value))}
+                if self.markup and self.markup.opens(value):
+                    opening |= next(iter(self.markup.turns(value)), {})
+                if record.prompt[0]["role"] != "system":
+                    record = replace(record, prompt=[opening, *record.prompt])
+                elif record.prompt[0] != opening:
+                    raise BadRow(name, "the messages hold another system prompt", "Keep one of the two.")
+            elif name.endswith(columns.TOOLS):
+                tools = read_tools(value, name)
+                record = replace(
+                    record, tools=list(map(written_calls.with_schema, tools)) if self.calls else tools
+                )
+        return record
+
+    def _filled(self, row: Row, name: str) -> Any:
+        value = _required(row, name)
+        if (
+            self.strict
+            and isinstance(value, str)
+            and (value in SHEET_ERRORS or (value in NULLS and isinstance(row, TableRow)))
+        ):
+            remedy = "Fill it in, or remove the row. If it is meant as it stands, add -o strict=false."
+            raise BadRow(name, f"it holds {value}, which stands for an error or a missing value", remedy)
+        return value
+
 
 @lru_cache(maxsize=256)
 def _present(extras: frozenset[str], keys: tuple[str, ...]) -> list[str]:
     folded = set(map(fold_name, keys))
     return sorted(name for name in extras if name.partition(".")[0] in folded)
-
-
-def _with_context(record: Record, row: Row, extras: Sequence[str]) -> Record:
-    for name in extras:
-        if is_blank(value := cell(row, name)):
-            continue
-        if name in ("system", "system_prompt"):
-            opening = {"role": "system", "content": cell_text(value)}
-            if record.prompt[0]["role"] != "system":
-                record = replace(record, prompt=[opening, *record.prompt])
-            elif record.prompt[0] != opening:
-                raise BadRow(name, "the messages hold another system prompt", "Keep one of the two.")
-        elif name.endswith(("tools", "functions")):
-            record = replace(record, tools=read_tools(value, name))
-    return record
-
-
-def cell(row: Row, name: str) -> Any:
-    """The value of a column, or of a path into one, such as `meta.answer`."""
-    value = row.get(name)
-    if value is None and "." in name:
-        head, _, rest = name.partition(".")
-        inner = nested(row.get(head), head)
-        return cell(Fields(inner), rest) if isinstance(inner, dict) else None
-    return value
-
-
-def is_blank(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else value in (None, [], {})
 
 
 def is_false(value: Any) -> bool:
@@ -216,6 +278,13 @@ def _target(reply: Message) -> Any:
     return [{"name": call["name"], "arguments": json.loads(call["arguments"])} for call in functions]
 
 
+def _size(record: Record) -> int:
+    size = len(record.text or "") + (len(str(record.tools)) if record.tools else 0)
+    for message in (*record.prompt, *record.reply, *record.rejected):
+        size += len(message["content"] if len(message) == 2 else str(message))
+    return size
+
+
 def _trajectory(row: Row, notes: Notes) -> Record:
     """The task and the last step's reply or, for a trajectory from `rollout`, its whole conversation."""
     trajectory = read_trajectory(row)
@@ -241,8 +310,8 @@ def _score(row: Row, name: str) -> float | None:
     value = value.get("value") if isinstance(value, dict) else value
     if is_blank(value) or is_false(row.get("isScored")):
         return None
-    if name in ("kto_tag", "label"):
-        return float(not is_false(value))
+    if (mark := MARKS.get(fold_name(str(value)))) is not None:
+        return mark
     try:
         return float(value)
     except (TypeError, ValueError, OverflowError):

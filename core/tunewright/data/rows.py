@@ -2,12 +2,28 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 64
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How a file is read, where its content leaves that open."""
+
+    encoding: str | None = None
+    """The encoding of a text file. By default it is detected."""
+    sheet: str | None = None
+    """The sheet of a workbook."""
+    class_names: bool = True
+    """Whether the numbers of a `ClassLabel` column are replaced by their names."""
+
+
+DETECT = ReadOptions()
 
 
 class BadRow(Exception):
@@ -57,6 +73,21 @@ class Fields(dict[str, Any]):
         if dict.__contains__(self, key):
             return self[key]
         return default if (spelling := self._spelling(key)) is None else self[spelling]
+
+    def as_written(self) -> dict[str, Any]:
+        """The row under the names that the file gives its columns."""
+        return dict(self)
+
+
+class TableRow(Fields):
+    """A row of a CSV file or a sheet. Its keys are the header's names, folded."""
+
+    __slots__ = ("header",)
+    header: Sequence[str]
+
+    def as_written(self) -> dict[str, Any]:
+        written = _spellings(tuple(self.header))
+        return {written.get(key, key): value for key, value in self.items()}
 
 
 def too_large(kind: type[BadRow] = BadRow) -> BadRow:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tunewright.data.messages import nested
+from tunewright.data.cells import nested
 from tunewright.data.rows import BadRow, Fields, fold_name
 
 

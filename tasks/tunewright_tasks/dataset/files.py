@@ -1,6 +1,10 @@
 """The user's files as examples: each file's layout, its labels, and the rows that are marked bad."""
 
-from itertools import islice
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +12,22 @@ from tunewright import (
     BadRow,
     Example,
     ExampleFile,
+    InputError,
     Layout,
     LeftOut,
     Message,
     Record,
+    Split,
     find_layout,
     fold_text,
     sound_rows,
     with_system_prompt,
 )
+from tunewright.data import ReadOptions
 from tunewright_tasks.dataset import answers
 from tunewright_tasks.dataset.options import DatasetOptions
+
+WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
 
 
 class Files:
@@ -27,44 +36,46 @@ class Files:
     def __init__(self, options: DatasetOptions) -> None:
         self.options = options
         self.labels: dict[str, str] = {}  # by their folded form
-        self.marked_bad: dict[str, Example] = {}  # by id
+        self._reading = ReadOptions(options.encoding, options.sheet, options.class_names)
         self._files: dict[str, ExampleFile] = {}
         self._layouts: dict[str, Layout] = {}  # by the name that the ids of a file's examples start with
+        self._marked_bad: dict[str, dict[str, Example]] = {}  # by source and id
+        self._usual: dict[str, str] = {}  # the label that each target met so far stands for
 
     def open(self, source: str) -> ExampleFile:
         if source not in self._files:
-            options = self.options
-            scored = "min_score" in options.model_fields_set
-            layout = find_layout(source, options.input, options.target, options.text, scored)
+            layout = self._find_layout(source)
+            self._check_scale(source, layout)
             name = source if Path(source).name in self._layouts else Path(source).name
-            self._layouts[name] = layout
-            labels = _find_labels(source, layout)
-            self.labels = labels | self.labels
-
-            def parse(row: dict[str, Any], number: int) -> Example | LeftOut:
-                return self._example(f"{name}:{number}", row, layout)
-
-            self._files[source] = ExampleFile(source, layout.format, parse, bool(labels), layout.notes)
+            repeated = any(other.roles == layout.roles for other in self._layouts.values())
+            self._layouts[name], self._marked_bad[source] = layout, {}
+            labels = self._find_labels(source, layout)
+            self.labels, self._usual = labels | self.labels, {}
+            slices = {fold_text(column): "slices the results" for column in self.options.slices}
+            roles = {c: slices.get(c, role) if role == "unused" else role for c, role in layout.roles.items()}
+            self._files[source] = ExampleFile(
+                source,
+                layout.format,
+                partial(self._example, source, name, layout),
+                bool(labels),
+                layout.notes,
+                {} if repeated else roles,  # the splits of a dataset need one table between them
+                self._reading,
+                self._turns,
+            )
         return self._files[source]
 
-    def _example(self, id: str, row: dict[str, Any], layout: Layout) -> Example | LeftOut:
-        record, least = layout.record(row), self.options.min_score
-        if layout.score and record.score is None:
-            return LeftOut("they have no score. `tunewright rank` gives them one.")
-        target = record.target
-        if self.labels and isinstance(target, str):
-            target = self.labels.get(fold_text(target), target)
-        messages = [_without_weight(message) for message in self.prompt(record)]
-        if missing := [name for name in self.options.slices if name not in row]:
-            raise BadRow(missing[0], "it is missing", "Fill it in, or take it out of -o slices.")
-        slices = {name: str(row[name]) for name in self.options.slices}
-        example = Example(id, messages, target, row, slices, record.cluster, record.tools)
-        if record.score is None or record.score >= least:
-            return example
-        self.marked_bad[id] = example
-        if layout.score in ("label", "kto_tag"):
-            return LeftOut(f"their {layout.score} is false. Only a method such as KTO learns from them.")
-        return LeftOut(f"their {layout.score} is below {least:g}, which -o min_score sets.")
+    def counterexamples(
+        self, split: Split, splits: Mapping[Split, Sequence[Example]], sources: Mapping[Split, str]
+    ) -> list[Example]:
+        """The rows marked bad. Those of a held-out file stay with it, and others follow their prompt."""
+        bad = {side: list(self._marked_bad[source].values()) for side, source in sources.items()}
+        held_out: tuple[Split, ...] = ("validation", "test")
+        sides = {
+            e.prompt_key(): side for side in held_out for e in (*splits.get(side, ()), *bad.get(side, ()))
+        }
+        own = bad.get(split, []) if split in held_out else []
+        return own + [e for e in bad.get("train", ()) if sides.get(e.prompt_key(), "train") == split]
 
     def record(self, example: Example) -> Record:
         return self._layouts[example.id.rpartition(":")[0]].record(example.row)
@@ -72,16 +83,112 @@ class Files:
     def prompt(self, record: Record) -> list[Message]:
         return with_system_prompt(record.prompt, self.options.system_prompt if record.prompt else None)
 
+    def _find_layout(self, source: str) -> Layout:
+        options = self.options
+        return find_layout(
+            source,
+            options.input,
+            options.target,
+            options.text,
+            "min_score" in options.model_fields_set,
+            rejected=options.rejected,
+            reasoning=options.reasoning,
+            system=options.system_column,
+            score=options.score,
+            choices=options.choices,
+            unused=options.unused,
+            strict=options.strict,
+            options=self._reading,
+        )
 
-def _find_labels(source: str, layout: Layout) -> dict[str, str]:
-    def target(row: dict[str, Any], _: int) -> Any:
-        plain = row.get(layout.target) if layout.target else None  # several times quicker than a record
-        return plain if isinstance(plain, str) and plain[:1].isalnum() else layout.record(row).target
+    def _find_labels(self, source: str, layout: Layout) -> dict[str, str]:
+        column = None if layout.markup or layout.reply_path else layout.target
 
-    first = list(islice(sound_rows(source, target), 500))
-    if layout.format == "text" or not answers.mostly([answers.is_short(each) for each in first]):
-        return {}
-    return answers.label_spellings(sound_rows(source, target))
+        def target(row: dict[str, Any], _: int) -> Any:
+            plain = row.get(column) if column else None  # several times quicker than a record
+            if not (isinstance(plain, str) and plain[:1].isalnum() and plain not in ("NULL", "NaN")):
+                return layout.record(row).target
+            return plain
+
+        targets = sound_rows(source, target, self._reading)
+        first = list(islice(targets, 500))
+        if layout.format == "text" or not answers.mostly([answers.is_short(each) for each in first]):
+            return {}
+        mixed = self.options.strict and any(_whole(t) != t and _whole(t) in first for t in first)
+        every = chain(first, targets)
+        labels = answers.label_spellings(map(_whole, every) if mixed else every)
+        return {
+            k: v
+            for k, v in labels.items()
+            if _whole(k) == k or _whole(k) not in labels or not self.options.strict
+        }
+
+    def _example(
+        self, source: str, name: str, layout: Layout, row: dict[str, Any], number: int
+    ) -> Example | LeftOut:
+        record, least = layout.record(row), self.options.min_score
+        if layout.score and record.score is None:
+            return LeftOut("they have no score. `tunewright rank` gives them one.")
+        target = record.target
+        if self.labels and isinstance(target, str):
+            target = self._usual.get(target) or self._label(target)
+        messages = [_without_weight(message) for message in self.prompt(record)]
+        slices = {column: _slice(row, column) for column in self.options.slices}
+        example = Example(f"{name}:{number}", messages, target, row, slices, record.cluster, record.tools)
+        if record.score is None:
+            return example
+        if record.score >= least:
+            return example
+        self._marked_bad[source][example.id] = example
+        if layout.score in ("label", "kto_tag") and record.score in (-1, 0):
+            return LeftOut(f"their {layout.score} is false. Only a method such as KTO learns from them.")
+        return LeftOut(f"their {layout.score} is below {least:g}, which -o min_score sets.")
+
+    def _label(self, target: str) -> str:
+        whole = self.labels.get(_whole(target)) if self.options.strict else None
+        if label := whole or self.labels.get(fold_text(target)):
+            self._usual[target] = label
+        return label or target
+
+    def _check_scale(self, source: str, layout: Layout) -> None:
+        """The default threshold is for scores from 0 to 1. Episodes hold rewards, on a task's own scale."""
+        given = "min_score" in self.options.model_fields_set
+        if given or not (layout.score and self.options.strict) or layout.format == "episodes":
+            return
+        found = sound_rows(source, lambda row, _: layout.record(row).score, self._reading)
+        scores = {score for score in found if score is not None} - {-1}  # -1 is a thumb down
+        low, high = min(scores, default=0), max(scores, default=0)
+        if low >= 0 and high <= 1:
+            return
+        raise InputError(
+            f"The scores of {source} run from {low:g} to {high:g}, and the default threshold is for 0 to 1. "
+            f"Give the least score to learn from, as in -o min_score={low + 0.75 * (high - low):.2g}, "
+            f"or learn from every row with -o min_score={low:g}."
+        )
+
+    def _turns(self, example: Example) -> list[Message]:
+        record = self.record(example)
+        if record.text is not None:
+            return [{"role": "text", "content": record.text}]
+        tools = [{"role": "tools", "content": json.dumps(record.tools, ensure_ascii=False)}] * bool(
+            record.tools
+        )
+        reply = [
+            m | {"content": example.target} if m["content"] == record.target else m for m in record.reply
+        ]
+        return [*tools, *self.prompt(record), *reply, *(m | {"role": "rejected"} for m in record.rejected)]
+
+
+def _whole(target: Any) -> Any:
+    """pandas writes the label 1 as 1.0 in a column where a value was missing."""
+    number = WHOLE_NUMBER.fullmatch(target) if isinstance(target, str) else None
+    return number[1] if number else target
+
+
+def _slice(row: Mapping[str, Any], column: str) -> str:
+    if column not in row:
+        raise BadRow(column, "it is missing", "Fill it in, or take it out of -o slices.")
+    return str(row[column])
 
 
 def _without_weight(message: Message) -> Message:

@@ -44,6 +44,7 @@ log = logging.getLogger(__name__)
 OTHER = "(no label)"
 ROOM_TO_REASON = 256
 REPLIES_CHECKED = 100
+LONGEST_REASONING = 2048
 
 
 class Dataset(Task):
@@ -86,6 +87,10 @@ class Dataset(Task):
 
     @cached_property
     def max_tokens(self) -> int:  # type: ignore[override]
+        if self.options.reasoning:
+            sample = seeded_sample(next(iter(self._splits.values())), answers.ROWS_THAT_SHOW_THE_KIND, 0)
+            replies = (self._files.record(example).reply[0]["content"] for example in sample)
+            return max(ROOM_TO_REASON, min(max(map(len, replies)), LONGEST_REASONING))
         limit = answers.reply_limit(self._targets)
         return (
             limit if self._reward_names in (["exact"], ["f1"], ["json-value"]) else max(limit, ROOM_TO_REASON)
@@ -144,11 +149,7 @@ class Dataset(Task):
         return Preference(self._files.prompt(record), record.reply, record.rejected, record.tools)
 
     def counterexamples(self, split: Split) -> Sequence[Example]:
-        """The rows marked bad. Each goes where the good replies to its prompt went, else to `train`."""
-        sides = {
-            example.prompt_key(): side for side, examples in self._splits.items() for example in examples
-        }
-        return [e for e in self._files.marked_bad.values() if sides.get(e.prompt_key(), "train") == split]
+        return self._files.counterexamples(split, self._splits, split_sources(self.settings))
 
     def classify(self, episode: Episode) -> tuple[str, str] | None:
         if not self.labels or "exact" not in self._reward_names:

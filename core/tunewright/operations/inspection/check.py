@@ -8,7 +8,7 @@ from typing import Any
 
 from tunewright.base.episodes import Example
 from tunewright.data.examples import ExampleFile, LeftOut, describe_left_out
-from tunewright.data.reader import Problem, scan_rows
+from tunewright.data.reader import Problem
 from tunewright.data.survey import Survey
 from tunewright.host.registry import Registry
 from tunewright.operations.inspection.opening import open_file, opened
@@ -29,11 +29,12 @@ class Findings:
     left_out: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     sample: list[Example] = field(default_factory=list)
+    first: Example | None = None
 
 
 def examine(file: ExampleFile, sample_size: int = 0) -> Findings:
     found, draw = Findings(), random.Random(0)
-    for parsed in scan_rows(file.source, file.parse, found.notes.append):
+    for parsed in file.scan(found.notes.append):
         found.rows += 1
         if isinstance(parsed, Problem):
             found.bad_rows += 1
@@ -43,6 +44,7 @@ def examine(file: ExampleFile, sample_size: int = 0) -> Findings:
             found.left_out[parsed.reason] += 1
         else:
             found.survey.add(parsed)
+            found.first = found.first or parsed
             if (label := file.label(parsed)) is not None:
                 found.labels[label] += 1
             if len(found.sample) < sample_size:
@@ -72,6 +74,8 @@ def check_data(
             "format_version": FORMAT_VERSION,
             "task": job.name,
             "format": file.format,
+            "columns": dict(file.columns),
+            "first_row": file.turns(found.first) if found.first else [],
             "rows": found.rows,
             "usable": len(found.survey),
             "bad_rows": found.bad_rows,

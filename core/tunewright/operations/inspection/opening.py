@@ -10,7 +10,7 @@ from tunewright.base.errors import InputError
 from tunewright.base.settings import Settings
 from tunewright.data.examples import ExampleFile
 from tunewright.data.layouts import UnknownLayout
-from tunewright.data.reader import Problem, scan_rows
+from tunewright.data.reader import Problem
 from tunewright.host.context import Context
 from tunewright.host.job import Job
 from tunewright.host.registry import Registry
@@ -50,5 +50,5 @@ def open_file(job: Job, source: str | Path) -> ExampleFile:
 def _reads(task: str, settings: Settings, registry: Registry) -> bool:
     with suppress(InputError), Context(settings.model_copy(update={"task": task}), registry) as context:
         file = open_file(Job(context), str(settings.data))
-        return not all(isinstance(row, Problem) for row in islice(scan_rows(file.source, file.parse), 20))
+        return not all(isinstance(row, Problem) for row in islice(file.scan(), 20))
     return False

@@ -1,0 +1,65 @@
+"""Tools, calls and results that a dataset writes out as text, as Hermes and xLAM do."""
+
+import re
+from contextlib import suppress
+from typing import Any
+
+from tunewright.base.episodes import Message
+from tunewright.data.cells import nested
+from tunewright.data.rows import BadRow
+
+TOOLS = re.compile(r"\n?<tools>\s*[\[{].*?</tools>", re.DOTALL)
+CALL = re.compile(r"<tool_call>\s*(.*?)\s*</tool_call>", re.DOTALL)
+RESULT = re.compile(r"<tool_response>\s*(.*?)\s*</tool_response>", re.DOTALL)
+TYPES = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"}
+TYPES |= dict.fromkeys(("list", "tuple", "set"), "array")
+
+
+def is_tagged(message: Message) -> bool:
+    """Whether a message holds tags that the model's chat template would write a second time."""
+    tags = {"system": TOOLS, "tool": RESULT}.get(message["role"])
+    return bool(tags and tags.search(message["content"]))
+
+
+def untagged(message: Message, has_tools: bool) -> list[Message]:
+    """A message without its tags. Where no column gives the tools, their list and the calls stay text."""
+    role, text = message["role"], message["content"] or ""
+    if role in ("tool", "user") and text and not RESULT.sub("", text).strip():
+        return [{**message, "role": "tool", "content": result} for result in RESULT.findall(text)]
+    if has_tools and role == "system":
+        return [{**message, "content": rest}] if (rest := TOOLS.sub("", text).strip()) else []
+    if has_tools and role == "assistant" and (calls := CALL.findall(text)):
+        calls = [nested(call, "tool_call") for call in calls]
+        return [{**message, "content": CALL.sub("", text).strip(), "tool_calls": calls}]
+    return [message]
+
+
+def calls_in(value: Any) -> list[dict[str, Any]]:
+    """The calls in a cell that holds nothing else: one `{"name": ..., "arguments": ...}`, or a list."""
+    with suppress(BadRow):
+        calls = found if isinstance(found := nested(value, ""), list) else [found]
+        functions = [call.get("function", call) if isinstance(call, dict) else None for call in calls]
+        if all(
+            isinstance(f, dict) and "name" in f and {"arguments", "parameters"} & set(f) for f in functions
+        ):
+            return calls
+    return []
+
+
+def with_schema(tool: Any) -> Any:
+    """xLAM lists a tool's parameters with Python's types. Chat templates expect a JSON Schema."""
+    parameters = tool["function"].get("parameters")
+    if not isinstance(parameters, dict) or not all(
+        isinstance(p, dict) and "type" in p for p in parameters.values()
+    ):
+        return tool
+    kinds = {name: str(parameter["type"]).lower() for name, parameter in parameters.items()}
+    schema = {
+        "type": "object",
+        "properties": {
+            name: parameter | {"type": TYPES.get(re.split(r"\W", kinds[name])[0], parameter["type"])}
+            for name, parameter in parameters.items()
+        },
+        "required": [n for n, p in parameters.items() if "optional" not in kinds[n] and "default" not in p],
+    }
+    return tool | {"function": tool["function"] | {"parameters": schema}}
