@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tunewright.base.collector import collector_paused
 from tunewright.base.episodes import Episode, Example, Split
 from tunewright.base.errors import InputError, suggest
 from tunewright.base.files import file_hash
@@ -64,7 +65,8 @@ class Job:
     def examples(self, split: Split, limit: int | None = None) -> list[Example]:
         """The task's examples, or a seeded sample of them."""
         if split not in self._examples:
-            examples = self.task.examples(split)
+            with collector_paused():
+                examples = self.task.examples(split)
             if not examples:
                 raise InputError(f"The task '{self.name}' has no {split} examples. Give it more data.")
             [(repeated, count)] = Counter(example.id for example in examples).most_common(1)

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tunewright.base.episodes import Demonstration, Example
+from tunewright.base.text import fold_value
 from tunewright.compute.policy import Array, ArrayOps, Group, Row
 from tunewright.host.job import Job
+from tunewright.train.encoding import Draft
 from tunewright.train.method import Batch, Method
 from tunewright.train.options import DpoOptions
 from tunewright.train.stage import TrainStage
@@ -47,14 +50,26 @@ class DpoStage(TrainStage[DpoOptions]):
     remedy = "DPO needs rows with a `chosen` and a `rejected` reply; for other rows use --method sft."
 
     def rows(self, job: Job, example: Example) -> list[Row]:
+        draft = self._draft(job, example)
+        return draft.rows() if isinstance(draft, Draft) else draft
+
+    def _draft(self, job: Job, example: Example) -> list[Row] | Draft:
         if (pair := job.task.preference(example)) is None:
             return []
         # Replies within the prompt are the same on both sides, and are not trained on.
         prompt = [{**m, "weight": 0} if m["role"] == "assistant" else m for m in pair.prompt]
+        sides = [Demonstration([*prompt, *reply], pair.tools) for reply in (pair.chosen, pair.rejected)]
+        # Only tokens show whether the chat template keeps a slight difference, such as one of spacing.
+        chosen, rejected = (
+            [fold_value(m.get("content")) for m in side[:1]] for side in (pair.chosen, pair.rejected)
+        )
+        return Draft(sides, partial(self._pair_rows, sides)) if chosen != rejected else self._pair_rows(sides)
+
+    def _pair_rows(self, sides: Sequence[Demonstration]) -> list[Row]:
         return [
             replace(row, advantage=advantage)
-            for advantage, reply in ((1.0, pair.chosen), (-1.0, pair.rejected))
-            for row in self.encode(Demonstration([*prompt, *reply], pair.tools))
+            for advantage, side in zip((1.0, -1.0), sides, strict=True)
+            for row in self.encode(side)
         ]
 
     def usable(self, rows: list[Row]) -> bool:

@@ -1,8 +1,10 @@
 """Examples to training rows, cut to the length limit. Whatever is cut or left out is reported."""
 
+import heapq
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tunewright.base.episodes import Demonstration, Example
 from tunewright.base.errors import InputError
@@ -12,6 +14,8 @@ from tunewright.chat.template import Template
 from tunewright.compute.policy import Row
 
 log = logging.getLogger(__name__)
+
+LONGEST_MEASURED = 64  # examples that are tokenised at once in any case, for the estimate of memory
 
 
 def weighted_rows(
@@ -33,28 +37,92 @@ def weighted_rows(
     return rows
 
 
+class Draft(NamedTuple):
+    """An example's rows before they are tokenised. They hold these demonstrations and nothing else."""
+
+    demonstrations: Sequence[Demonstration]
+    rows: Callable[[], list[Row]]
+
+    def outline(self) -> tuple[Hashable, int]:
+        """The shape of the demonstrations, which settles what a template adds, and their texts' bytes."""
+        shape: list[Hashable] = []
+        size = 0
+        for shown in self.demonstrations:
+            shape += [len(shown.messages), bool(shown.text), bool(shown.tools)]
+            size += len((shown.text or "").encode()) + (3 * len(ascii(shown.tools)) if shown.tools else 0)
+            for message in shown.messages:
+                plain = len(message) == 2 and isinstance(message.get("content"), str)
+                shape.append(message["role"] if plain else (message["role"], message.get("weight"), *message))
+                # Templates indent JSON and wrap each call, for which three times its size leaves room.
+                size += len(message["content"].encode()) if plain else 3 * len(ascii(message))
+        return tuple(shape), size
+
+
+class EncodedRows(Mapping[str, Sequence[Row]]):
+    """Each example's rows by its id. Those that are sure to fit are tokenised when a step asks for them."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.entries: dict[str, list[Row] | Draft] = {}
+
+    def __getitem__(self, id: str) -> list[Row]:
+        if isinstance(entry := self.entries[id], Draft):
+            self.entries[id] = entry = within(entry.rows(), self.limit)
+        return entry
+
+    def __contains__(self, id: object) -> bool:
+        return id in self.entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+
+def tokenised(rows: Mapping[str, Sequence[Row]]) -> list[Sequence[Row]]:
+    """The rows of the examples that have been tokenised so far, among which are the longest."""
+    entries = rows.entries if isinstance(rows, EncodedRows) else rows
+    return [entry for entry in entries.values() if not isinstance(entry, Draft)]
+
+
 @dataclass(frozen=True)
 class Encoder:
-    rows: Callable[[Example], list[Row]]  # empty where the example has nothing for this method
+    rows: Callable[[Example], list[Row] | Draft]  # empty where the example has nothing for this method
     usable: Callable[[list[Row]], bool]  # whether what the limit left still teaches something
     lacking: str  # what such examples lack
     remedy: str  # for when all of them do
 
-    def encode(self, examples: Sequence[Example], limit: int, split: str = "train") -> dict[str, list[Row]]:
-        """The rows of each example that can be trained on, by its id."""
-        encoded: dict[str, list[Row]] = {}
+    def encode(self, examples: Sequence[Example], limit: int, split: str = "train") -> EncodedRows:
+        """The rows of each example that can be trained on, by its id.
+
+        A token holds at least a byte. So a draft is sure to fit if its bytes do beside the tokens of an
+        earlier example of the same shape, which has also shown that the chat template takes that shape.
+        """
+        encoded = EncodedRows(limit)
+        room: dict[Hashable, int] = {}  # by shape
+        waiting: dict[str, int] = {}  # bytes, by id
         lacking = cut = emptied = 0
         for example in examples:
-            rows = self.rows(example)
-            too_long = any(len(row.tokens) > limit for row in rows)
-            kept = [row for row in (truncate(row, limit) for row in rows) if row.targets]
-            if self.usable(kept):
-                encoded[example.id] = kept
+            rows, shape = self.rows(example), None
+            if isinstance(rows, Draft):
+                shape, size = rows.outline()
+                if size <= room.get(shape, -1):
+                    encoded.entries[example.id], waiting[example.id] = rows, size
+                    continue
+                rows = rows.rows()
+            longest = max((len(row.tokens) for row in rows), default=0)
+            too_long = longest > limit
+            if self.usable(kept := within(rows, limit)):
+                encoded.entries[example.id] = kept
+                room[shape] = max(room.get(shape, -1), limit - longest)
                 cut += too_long
             elif too_long:
                 emptied += 1
             else:
                 lacking += 1
+        for id in heapq.nlargest(LONGEST_MEASURED, waiting, key=waiting.__getitem__):
+            _ = encoded[id]
         if not encoded and emptied:
             raise InputError(f"The limit of {limit} tokens cuts every answer off. Raise --max-tokens.")
         if not encoded:
@@ -67,6 +135,10 @@ class Encoder:
         if cut:
             log.warning(f"{cut} {total} lose the end of their answer to the limit of {limit} tokens.")
         return encoded
+
+
+def within(rows: Sequence[Row], limit: int) -> list[Row]:
+    return [row for row in (truncate(row, limit) for row in rows) if row.targets]
 
 
 def truncate(row: Row, limit: int) -> Row:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import cast
 
 from tunewright.base.episodes import Example, Split
@@ -14,7 +15,7 @@ from tunewright.host.job import Job
 from tunewright.run.episodes import EPISODES, best_episodes, episodes_file
 from tunewright.run.run import Run
 from tunewright.train.defaults import fitting_options
-from tunewright.train.encoding import Encoder, weighted_rows
+from tunewright.train.encoding import Draft, Encoder, weighted_rows
 from tunewright.train.method import Batch, Method
 from tunewright.train.options import SftOptions
 from tunewright.train.stage import Gathered, TrainStage
@@ -76,6 +77,10 @@ class SftStage(TrainStage[SftOptions]):
             said = ", ".join(f"{key} {value:g}" for key, value in chosen.items())
             log.info(f"Chosen to fit the training rows: {said}.")
         return options.model_copy(update=chosen)
+
+    def _draft(self, job: Job, example: Example) -> list[Row] | Draft:
+        demonstration = job.task.demonstration(example)
+        return Draft((demonstration,), partial(self.encode, demonstration)) if demonstration else []
 
     def gather(self, run: Run, split: Split = "train") -> Gathered:
         options = self.options

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, Protocol, cast, runtime_checkable
 
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.store import load_adapter, save_adapter
+from tunewright.base.collector import collector_paused
 from tunewright.base.episodes import Demonstration, Example, Split
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import seeded_sample
@@ -17,7 +18,7 @@ from tunewright.host.context import Context
 from tunewright.host.interface import apply_interface, settled
 from tunewright.host.job import Job
 from tunewright.run.run import Run, StageResult
-from tunewright.train.encoding import Encoder, weighted_rows
+from tunewright.train.encoding import Draft, Encoder, weighted_rows
 from tunewright.train.estimate import report_memory
 from tunewright.train.loop import train
 from tunewright.train.method import Method, OptionsT
@@ -82,9 +83,14 @@ class TrainStage(Generic[OptionsT]):
     def gather(self, run: Run, split: Split = "train") -> Gathered:
         """The examples of a split and, where they are known beforehand, their rows."""
         if split not in self._gathered:
-            encoder = Encoder(partial(self.rows, run.job), self.usable, self.lacking, self.remedy)
-            self._gathered[split] = self._encode_all(encoder, self.sample(run.job, split), split)
+            encoder = Encoder(partial(self._draft, run.job), self.usable, self.lacking, self.remedy)
+            with collector_paused():
+                self._gathered[split] = self._encode_all(encoder, self.sample(run.job, split), split)
         return self._gathered[split]
+
+    def _draft(self, job: Job, example: Example) -> list[Row] | Draft:
+        """`rows` or, where a stage knows what they will hold, a draft that is tokenised when it is used."""
+        return self.rows(job, example)
 
     def _encode_all(self, encoder: Encoder, examples: Sequence[Example], split: Split) -> Gathered:
         longest = self.context.template().context_length
