@@ -17,7 +17,7 @@ PACKAGES = {
     "node": "Node.js (apt install nodejs, or brew install node)",
     "julia": "Julia (micromamba install -c conda-forge julia, or brew install julia)",
     "npm": "npm (apt install npm, or brew install node)",
-    "ollama": "Ollama (micromamba install -c conda-forge ollama, or brew install ollama)",
+    "ollama": "Ollama (micromamba create -n ollama -c conda-forge ollama, or brew install ollama)",
     "llama-server": LLAMA_CPP,
     "llama-tokenize": LLAMA_CPP,
 }

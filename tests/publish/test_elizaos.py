@@ -49,9 +49,7 @@ def test_the_plugin_turns_stop_into_silence_and_passes_other_jobs_on():
         arguments = [
             (EXAMPLE / "plugin.mjs").as_uri(),
             server.url,
-            LIVE,
-            prompt,
-            LIVE,
+            *[prompt] * 3,
             LIVE,
             "Summarise this.",
         ]
@@ -61,7 +59,7 @@ def test_the_plugin_turns_stop_into_silence_and_passes_other_jobs_on():
     respond, stop, ignore, unknown, other_job = printed.splitlines()
     assert [respond, stop, ignore] == [reply("RESPOND"), reply("IGNORE"), reply("IGNORE")]
     assert "gave no action" in unknown and other_job == "other model"
-    assert server.requests[0]["body"]["messages"][0]["content"] == f'{LIVE}\nAlso called: ["Vee"]'
+    assert server.requests[3]["body"]["messages"][0]["content"] == f'{LIVE}\nAlso called: ["Vee"]'
 
 
 def test_serve_answers_a_live_prompt_as_it_answers_the_compact_one(gate):
