@@ -33,7 +33,7 @@ class Arm:
 def list_arms(
     run: Run,
     sources: Mapping[str, str],
-    adapters: Mapping[str, Adapter],
+    adapters: dict[str, Adapter],
     candidates: Mapping[str, str],
     split: Split,
     examples: Sequence[Example],

@@ -42,11 +42,11 @@ def generate_replies(
         example, task = _pose(prompt, context, options.raw)
         for source in named.values():
             context.check_adapter(source)
-        adapters = {name: load_adapter(source) for name, source in named.items() if context.backend().local}
+        loaded = {name: load_adapter(source) for name, source in named.items() if context.backend().local}
         typed = settings.model_copy(update={"system_prompt": values.get("system_prompt")})
         interfaces = {
             name: apply_interface(
-                None if options.raw else adapters.get(name), typed, [example], adapters.values(), f"'{name}'"
+                None if options.raw else loaded.get(name), typed, [example], loaded.values(), f"'{name}'"
             )
             for name in named
         }

@@ -1,11 +1,13 @@
 """The settings of a training stage."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, get_args
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from tunewright.base.options import Options
+
+FromData = Literal["epochs", "batch_size", "rank"]
 
 
 class TrainOptions(Options):
@@ -64,7 +66,7 @@ class SftOptions(TrainOptions):
     """An earlier `rank` or `rollout` stage, whose best episodes take the place of the task's answers."""
     min_score: float = 0.7
     """With `episodes`, only episodes with at least this score are imitated."""
-    from_data: list[Literal["epochs", "batch_size", "rank"]] | None = None
+    from_data: list[FromData] | None = None
     """The options that are chosen to fit the training rows. By default, those of the three not given."""
 
     earlier_defaults: ClassVar[Mapping[str, Any]] = {"from_data": []}
@@ -73,7 +75,7 @@ class SftOptions(TrainOptions):
     def _leave_the_rest_to_the_data(self) -> Self:
         if self.from_data is None:
             given = {name for name in self.model_fields_set if getattr(self, name) is not None}
-            keys = ("epochs", "batch_size", "rank")
+            keys = get_args(FromData)
             # A number of steps was chosen with the plain batch size and rank in mind.
             self.from_data = [] if self.steps else [key for key in keys if key not in given]
         return self

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
+from typing import Any
 
 from tunewright.base.episodes import Example, Split
 from tunewright.base.seeds import seeded_sample
@@ -57,7 +57,7 @@ class SftStage(TrainStage[SftOptions]):
             None,
             "auto",
         ) and run.job.settings.constraint != "auto":
-            self._check_targets(run.job, cast(Constraint, given))
+            self._check_targets(run.job, given)
 
     def _check_targets(self, job: Job, constraint: Constraint) -> None:
         guides = Guides(self.context.template())
@@ -72,7 +72,7 @@ class SftStage(TrainStage[SftOptions]):
     def fit_options(self, examples: Sequence[Example]) -> SftOptions:
         options = self.options
         fitting = fitting_options(examples, options.epochs)
-        chosen = {key: fitting[key] for key in options.from_data or ()}
+        chosen: dict[str, Any] = {key: fitting[key] for key in options.from_data or ()}
         if chosen:
             said = ", ".join(f"{key} {value:g}" for key, value in chosen.items())
             log.info(f"Chosen to fit the training rows: {said}.")

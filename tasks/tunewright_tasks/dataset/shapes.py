@@ -53,7 +53,8 @@ def _object(target: Any) -> Any:
 
 
 def _schema(values: Sequence[Any]) -> Schema:
-    objects, lists = ([value for value in values if isinstance(value, kind)] for kind in (dict, list))
+    objects = [value for value in values if isinstance(value, dict)]
+    lists = [value for value in values if isinstance(value, list)]
     options = [_object_schema(objects)] if objects else []
     if lists:
         items = [item for each in lists for item in each]
