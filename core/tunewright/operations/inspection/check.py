@@ -98,7 +98,10 @@ def _entry(problem: Problem) -> dict[str, Any]:
 
 
 def _overlap(file: ExampleFile, ours: Findings, other: ExampleFile, theirs: Findings) -> dict[str, Any]:
-    """Counted in the smaller file, which is the one to evaluate on, so the order of the two is no matter."""
+    """Count the prompts that two files share.
+
+    They are counted in the smaller file, which is the one to evaluate on, so the order does not matter.
+    """
     sides = [(file.source, ours.survey), (other.source, theirs.survey)]
     (small, few), (large, many) = sorted(sides, key=lambda side: len(side[1]))
     if leaked := int(few.shared_with(many).sum()):

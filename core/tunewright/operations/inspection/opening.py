@@ -21,7 +21,7 @@ from tunewright.operations.keywords import open_context
 def opened(
     source: str | Path, values: Mapping[str, Any], registry: Registry | None
 ) -> Iterator[tuple[Job, ExampleFile]]:
-    """Unless a task is named it is `dataset` or, where that finds no format, one that reads the rows."""
+    """Open a file with its task: the named one, else `dataset`, else any task that can read the rows."""
     with open_context({**values, "data": str(source)}, str(source), registry) as context:
         job, settings, registry = Job(context), context.settings, context.registry
         try:
