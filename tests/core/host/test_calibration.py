@@ -1,0 +1,52 @@
+from dataclasses import replace
+
+import pytest
+
+from tunewright import Context, InputError, Settings, new_adapter
+from tunewright.host import calibration_fingerprint, valid_threshold
+
+
+def adapter(seed=0):
+    return replace(new_adapter({"layer": (4, 4)}, 2, 4, seed), record={"constraint": {"choices": ["a", "b"]}})
+
+
+def calibrated(**changes):
+    made = {"threshold": 0.9, "max_error": 0.02, "coverage": 0.8, "error": 0.01, "rows": 500}
+    made |= {"fingerprint": calibration_fingerprint(adapter()), "backend": "torch", "precision": "float32"}
+    return replace(adapter(), record={**adapter().record, "calibration": made | changes})
+
+
+@pytest.fixture
+def context(tiny_model):
+    settings = Settings(model=str(tiny_model), backend="torch", options={"backend.dtype": "float32"})
+    with Context(settings) as context:
+        yield context
+
+
+def test_the_threshold_holds_where_it_was_made(context, caplog):
+    assert valid_threshold(calibrated(), context, "run") == 0.9
+    assert valid_threshold(adapter(), context, "run") is None
+    assert not caplog.text
+
+
+def test_other_weights_or_another_interface_void_it(context, caplog):
+    record = calibrated().record
+    for changed in (
+        replace(adapter(seed=1), record=record),
+        replace(adapter(), record={**record, "system_prompt": "Be brief."}),
+        replace(adapter(), record={**record, "constraint": "none"}),
+    ):
+        caplog.clear()
+        assert valid_threshold(changed, context, "run") is None
+        assert "so it is not used" in caplog.text
+
+
+@pytest.mark.parametrize("then", [{"precision": "bfloat16"}, {"backend": "mlx"}])
+def test_other_arithmetic_gets_the_command_that_checks_it_again(context, caplog, then):
+    assert valid_threshold(calibrated(**then), context, "my run") == 0.9
+    assert "calibrate 'my run' --backend torch -o backend.dtype=float32 --max-error 0.02" in caplog.text
+
+
+def test_a_damaged_calibration_is_refused(context):
+    with pytest.raises(InputError, match="damaged"):
+        valid_threshold(calibrated(threshold="high"), context, "run")
