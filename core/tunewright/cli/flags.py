@@ -60,11 +60,18 @@ judge_flags = combine(
 )
 """A click decorator that adds `--judge` and `--judge-url`."""
 
+
+def _read_prompt(path: str) -> str:
+    if not (prompt := read_text(path).strip()):
+        raise click.BadParameter(f"{path} is empty. Write the system prompt in it, or leave the flag out.")
+    return prompt
+
+
 system_prompt_flag = click.option(
     "--system-prompt-file",
     "system_prompt",
     metavar="FILE",
-    callback=lambda _context, _flag, path: read_text(path).strip() if path else None,
+    callback=lambda _context, _flag, path: _read_prompt(path) if path else None,
     help="Use the text of this file in place of the task's system prompt.",
 )
 

@@ -26,8 +26,7 @@ from tunewright.data.rows import (
     too_large,
 )
 from tunewright.data.sheet_rows import sheet_rows
-from tunewright.data.sources import open_source
-from tunewright.data.sources import own_splits as split_names
+from tunewright.data.sources import open_source, split_names
 from tunewright.data.text import decode, line_pieces, open_bytes, whole_lines
 
 log = logging.getLogger(__name__)

@@ -59,7 +59,7 @@ def open_source(source: str | Path) -> tuple[list[Path], dict[str, Sequence[str]
     return [_fetch(dataset, file) for file in dataset.splits[split]], dict(dataset.classes)
 
 
-def own_splits(source: str) -> list[str]:
+def split_names(source: str) -> list[str]:
     """The splits of a folder or Hub dataset. None for a file, or where one is named."""
     if Path(source).expanduser().is_file() or _name_and_split(source)[1]:
         return []

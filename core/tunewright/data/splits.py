@@ -9,7 +9,7 @@ from tunewright.base.episodes import Example, Split
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import derive_seed
 from tunewright.base.settings import Settings
-from tunewright.data.sources import own_splits
+from tunewright.data.reader import own_splits
 from tunewright.data.survey import Survey
 
 log = logging.getLogger(__name__)

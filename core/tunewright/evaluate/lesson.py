@@ -16,7 +16,7 @@ from tunewright.chat.constraints import Choices, ConstraintSetting
 from tunewright.evaluate.rival import Lesson, answered
 from tunewright.host.context import Context
 from tunewright.host.interface import settled
-from tunewright.host.job import Job
+from tunewright.host.job import Job, earlier_task_options
 
 log = logging.getLogger(__name__)
 LEAST_SHARE_FOUND = 0.9  # with fewer of the adapter's rows, a rival would be a straw man
@@ -35,13 +35,14 @@ def training_job(job: Job, adapter: Adapter | None, train_data: str | None) -> J
     }
     if recorded.get("task") == job.name:
         changes |= {key: recorded[key] for key in RECORDED if key in recorded}
-        changes["options"] = with_task_options(job.settings, adapter_task_options(adapter))
+        changes["options"] = with_task_options(job.settings, adapter_task_options(job, adapter))
     return related_job(job, changes)
 
 
-def adapter_task_options(adapter: Adapter | None) -> dict[str, Any]:
+def adapter_task_options(job: Job, adapter: Adapter | None) -> dict[str, Any]:
     recorded = adapter.record.get("settings", {}) if adapter else {}
-    return Settings(options=recorded.get("options", {})).task_options()
+    options = Settings(options=recorded.get("options", {})).task_options()
+    return options | earlier_task_options(recorded, job.context.registry)
 
 
 def with_task_options(settings: Settings, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from tunewright.base.errors import InputError, suggest
 from tunewright.base.options import Options, OptionsT, parse_options
 from tunewright.base.settings import Settings
 from tunewright.host.context import Context
+from tunewright.host.job import earlier_task_options
 from tunewright.host.registry import Registry
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ def read_keywords(
         return settings, given
     registry = registry or Registry.discover()
     if adapter and ("backend" not in typed or registry.get("backend", typed["backend"]).load().local):
-        settings = inherit_settings(typed, adapter, keep_prompt=keep_prompt)
+        settings = inherit_settings(typed, adapter, keep_prompt=keep_prompt, registry=registry)
     return graded_by_judge(settings, typed, registry) if judge_grades else settings, given
 
 
@@ -70,7 +71,11 @@ def judge_settings(values: Mapping[str, Any], own: type[OptionsT], where: str) -
 
 
 def inherit_settings(
-    given: Mapping[str, Any], adapter_source: str | Path, *, keep_prompt: bool = True
+    given: Mapping[str, Any],
+    adapter_source: str | Path,
+    *,
+    keep_prompt: bool = True,
+    registry: Registry | None = None,
 ) -> dict[str, Any]:
     """Complete the `given` settings with the base model, task and options of an adapter's training."""
     adapter = load_adapter(adapter_source)
@@ -88,6 +93,7 @@ def inherit_settings(
             prefixes += ("reward.", "judge.", "sandbox")
         inherited |= {key: recorded[key] for key in keys if key in recorded}
         options = {k: v for k, v in recorded.get("options", {}).items() if not k.startswith(prefixes)}
+        options |= earlier_task_options(recorded, registry or Registry.discover())
         return inherited | dict(given) | {"options": options | given.get("options", {})}
     return inherited | dict(given)
 

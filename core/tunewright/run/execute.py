@@ -22,7 +22,7 @@ from tunewright.base.settings import Settings
 from tunewright.base.signals import sigterm_as_ctrl_c, uninterrupted
 from tunewright.compute.world import World
 from tunewright.host.context import Context
-from tunewright.host.job import Job
+from tunewright.host.job import Job, earlier_task_options
 from tunewright.host.plugin import Plugin
 from tunewright.host.registry import Registry
 from tunewright.host.tracker import TrackedRun, Trackers
@@ -117,6 +117,9 @@ def _as_stored(recipe: Recipe, earlier: RunRecord, registry: Registry) -> Recipe
     """The recipe with the defaults that the earlier run had. Its record gains the options that it lacks."""
     given = recipe.model_dump(include=recipe.model_fields_set - {"stages"})
     earlier["config"], settings = with_earlier_defaults(Settings, earlier["config"], given)
+    task_options = earlier_task_options(earlier["config"], registry)
+    earlier["config"]["options"] |= task_options
+    settings["options"] = task_options | settings.get("options", {})
     stored, stages = {spec["name"]: spec for spec in earlier["config"]["stages"]}, []
     for spec in recipe.stages:
         options = spec.model_dump()

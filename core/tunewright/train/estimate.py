@@ -8,6 +8,7 @@ from typing import Any
 
 from tunewright.adapters.models import find_model
 from tunewright.base.progress import duration
+from tunewright.train.encoding import tokenised
 from tunewright.train.training import Training
 
 log = logging.getLogger(__name__)
@@ -39,10 +40,11 @@ def training_memory(config: Mapping[str, Any], backend: Mapping[str, Any], rank:
 
 def report_memory(training: Training) -> None:
     context, options = training.job.context, training.options
-    sizes = [sum(len(row.tokens) for row in rows) for rows in training.rows.values()]
+    known = tokenised(training.rows)
+    sizes = [sum(len(row.tokens) for row in rows) for rows in known]
     tokens = options.token_budget
     if sizes:
-        longest = max(len(row.tokens) for rows in training.rows.values() for row in rows)
+        longest = max(len(row.tokens) for rows in known for row in rows)
         tokens = max(longest, min(tokens, sum(heapq.nlargest(options.batch_size, sizes))))
     backend = context.backend().describe()
     rank = training.start.rank if training.start else options.rank
