@@ -7,6 +7,7 @@ import click
 
 from tunewright.base.options import parse_assignments
 from tunewright.data.text import read_text
+from tunewright.host.registry import Registry
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -40,11 +41,21 @@ options_flag = click.option(
 )
 """A click decorator that adds `-o KEY=VALUE`, passed to the command as the dict `options`."""
 
+
+def _check_backend(context: click.Context, _: click.Parameter, name: str | None) -> str | None:
+    """A missing key is named first, as no other correction would let the command run."""
+    if name and (registry := context.find_object(Registry)):
+        registry.check_environment("backend", name)
+    return name
+
+
 model_flags = combine(
     click.option("--model", metavar="ID", help="The base model: a Hub id or a folder."),
     click.option(
         "--backend",
         metavar="NAME",
+        callback=_check_backend,
+        is_eager=True,
         help="What runs the model. By default mlx on Apple Silicon and torch elsewhere.",
     ),
 )

@@ -9,9 +9,13 @@ from tunewright.compute.world import World
 
 
 class Backend(ABC):
-    """The base class of backends. A backend runs models, with a local library or on a server."""
+    """The base class of backends. A backend runs models, with a local library or on a server.
+
+    One with a `check_run(run)` method is shown each run after its stages' checks, before any work.
+    """
 
     local: bool = True  # False where models and adapters are names on a server, not files
+    hosted: bool = False  # True where they are files, but a service does the computing
     obeys_constraints: bool = False  # whether its models sample and score under token masks
 
     @abstractmethod

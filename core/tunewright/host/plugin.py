@@ -22,6 +22,7 @@ class Plugin:
     summary: str = ""
     requires: tuple[str, ...] = ()  # top-level modules that must be installed
     extra: str | None = None  # the Tunewright extra that installs them
+    environment: tuple[str, ...] = ()  # variables that must be set and not empty, such as an API key
 
     def load(self) -> Any:
         """Return the target, importing it if it was given as text."""

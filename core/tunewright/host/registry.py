@@ -1,6 +1,7 @@
 """Discovery of plugins through the `tunewright` entry-point group, and lookup by name."""
 
 import logging
+import os
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 
@@ -96,10 +97,21 @@ class Registry:
             raise InputError(f"The {kind} '{name}' is registered by both {packages}. Uninstall one of them.")
         return matches[0]
 
+    def check_environment(self, kind: str, name: str | None) -> None:
+        """Refuse a plugin whose environment variables are not set. An unknown name is left to `get`."""
+        plugins = [entry.plugin for entry in self.entries if (entry.kind, entry.plugin.name) == (kind, name)]
+        for variable in (variable for plugin in plugins for variable in plugin.environment):
+            if not os.environ.get(variable, "").strip():
+                raise InputError(
+                    f"The {kind} '{name}' needs the environment variable {variable}, which is unset or "
+                    f"empty. Set it: export {variable}=..."
+                )
+
     def get(self, kind: str, name: str) -> Plugin:
         """The plugin of that name, ready to load."""
         entry = self.find(kind, name)
         plugin = entry.plugin
+        self.check_environment(kind, name)
         if missing := plugin.missing():
             remedy = install_command(plugin.extra) if plugin.extra else f"pip install {' '.join(missing)}"
             raise InputError(f"The {kind} '{name}' needs {', '.join(missing)}. Install it: {remedy}")

@@ -45,6 +45,8 @@ def execute(
     registry: Registry | None = None,
     resume: bool = False,
 ) -> RunResult:
+    registry = registry or Registry.discover()
+    registry.check_environment("backend", recipe.backend)
     names = [spec.name for spec in recipe.stages]
     for name in set(skip) - set(names):
         raise InputError(f"There is no stage '{name}' to skip. {suggest(name, names)}")
@@ -199,6 +201,8 @@ def _check_stages(run: Run, skip: Collection[str]) -> None:
         stage = run.stages[entry["name"]]
         if entry["status"] == "pending" and (not run.world.rank or getattr(stage, "shares_work", False)):
             stage.check(run, entry["name"])
+    if check_run := getattr(run.job.context.backend(), "check_run", None):
+        check_run(run)
 
 
 def _run_stages(run: Run) -> None:

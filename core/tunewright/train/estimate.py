@@ -40,6 +40,10 @@ def training_memory(config: Mapping[str, Any], backend: Mapping[str, Any], rank:
 
 def report_memory(training: Training) -> None:
     context, options = training.job.context, training.options
+    plan = f"{training.name}: {len(training.examples):,} examples in {training.steps:,} steps."
+    if context.backend().hosted:
+        log.info(plan)
+        return
     known = tokenised(training.rows)
     sizes = [sum(len(row.tokens) for row in rows) for rows in known]
     tokens = options.token_budget
@@ -51,8 +55,8 @@ def report_memory(training: Training) -> None:
     needed = training_memory(find_model(context.model_name()).config, backend, rank, tokens)
     free = backend.get("free_memory")
     log.info(
-        f"{training.name}: {len(training.examples):,} examples in {training.steps:,} steps. "
-        f"Estimated memory: {needed / 1e9:.1f} GB" + (f", with {free / 1e9:.1f} GB free." if free else ".")
+        f"{plan} Estimated memory: {needed / 1e9:.1f} GB"
+        + (f", with {free / 1e9:.1f} GB free." if free else ".")
     )
 
 

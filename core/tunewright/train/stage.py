@@ -31,7 +31,7 @@ Gathered = tuple[Sequence[Example], Mapping[str, Sequence[Row]]]
 
 @runtime_checkable
 class StageRunner(Protocol):
-    """A backend that takes over whole training stages."""
+    """A backend that takes over whole training stages. One that validates sets `validates = True`."""
 
     def run_stage(self, training: Training) -> Adapter:
         """Train, and return the adapter."""
@@ -52,6 +52,7 @@ class TrainStage(Generic[OptionsT]):
         self.context = context
         self.adapter_sources = [options.start]
         self._gathered: dict[Split, Gathered] = {}
+        self._fitted: OptionsT | None = None
         self._interface = apply_interface(None, context.settings)
 
     def examples(self, job: Job, split: Split) -> Sequence[Example]:
@@ -70,6 +71,12 @@ class TrainStage(Generic[OptionsT]):
     def fit_options(self, examples: Sequence[Example]) -> OptionsT:
         """The options to train with, once the training examples are known."""
         return self.options
+
+    def fitted_options(self, run: Run) -> OptionsT:
+        """What `fit_options` makes of the run's training examples. It is asked only once."""
+        if self._fitted is None:
+            self._fitted = self.fit_options(self.gather(run)[0])
+        return self._fitted
 
     def encode(self, demonstration: Demonstration) -> list[Row]:
         """A demonstration as token rows, under the run's system prompt."""
@@ -108,7 +115,8 @@ class TrainStage(Generic[OptionsT]):
             self._interface = apply_interface(adapter, self.context.settings, self.examples(run.job, "train"))
         self.gather(run)
         if self.options.validate_every:
-            if isinstance(self.context.backend(), StageRunner):
+            backend = self.context.backend()
+            if isinstance(backend, StageRunner) and not getattr(backend, "validates", False):
                 raise InputError("This backend does not validate as it trains. Leave validate_every out.")
             self.gather(run, "validation")
 
@@ -116,7 +124,7 @@ class TrainStage(Generic[OptionsT]):
         """Train the adapter, and save it in the stage's folder."""
         examples, rows = self.gather(run)
         start, prompt = self._start(run.find_adapter(self.options.start)), self._interface.system_prompt
-        training = Training(name, self.name, self.fit_options(examples), run, examples, rows, start, prompt)
+        training = Training(name, self.name, self.fitted_options(run), run, examples, rows, start, prompt)
         training.constraint = self._constraint(run.job, examples)
         if self.options.validate_every:
             training.validation_examples, training.validation_rows = self.gather(run, "validation")

@@ -148,8 +148,11 @@ class Training:
 
     def described(self, adapter: Adapter) -> Adapter:
         """Return the adapter with the record of how it was trained."""
-        model = self.job.context.model_name()
-        return replace(adapter, base_model=model, record=self._record, **self._seen)
+        model, record = self.job.context.model_name(), self._record
+        # Where a service stores a copy. That holds only while the weights are those of the copy.
+        if (hosted := adapter.record.get("hosted")) and hosted.get("adapter") == adapter.digest():
+            record = record | {"hosted": hosted}
+        return replace(adapter, base_model=model, record=record, **self._seen)
 
     @cached_property
     def _record(self) -> dict[str, Any]:

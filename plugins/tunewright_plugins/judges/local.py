@@ -60,7 +60,8 @@ class LocalJudge:
     @cached_property
     def model(self) -> LocalModel:
         context = self.context
-        model = context.load_model(self.name, None if context.backend().local else default_backend())
+        runs_here = context.backend().local and not context.backend().hosted
+        model = context.load_model(self.name, None if runs_here else default_backend())
         if not isinstance(model, LocalModel):
             raise InputError("A local judge needs a backend that runs models here. Pick one with --backend.")
         return model

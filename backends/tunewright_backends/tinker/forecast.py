@@ -1,0 +1,81 @@
+"""The tokens that a run will use, worked out before any are."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from tunewright import DpoOptions, Example, GrpoOptions, Run, SftOptions, Training, with_system_prompt
+from tunewright.train import TrainStage
+from tunewright_backends.tinker.gradients import billed_tokens
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """A stage's tokens. Those of replies are a limit for one turn, as neither length nor turns are known."""
+
+    certain: int = 0
+    replies: int = 0
+    unknown: str | None = None  # what comes on top, and cannot be worked out
+
+    def __str__(self) -> str:
+        parts = [f"{self.certain:,} tokens"] if self.certain else []
+        parts += [f"up to {self.replies:,} tokens with one reply an episode"] if self.replies else []
+        parts += [f"{self.unknown}, which cannot be counted beforehand"] if self.unknown else []
+        return ", and ".join(parts) or "no tokens"
+
+
+def forecast(run: Run, name: str, kind: str) -> Forecast:
+    """What is left of a stage that has passed its checks."""
+    stage: Any = run.stages[name]
+    if isinstance(stage, TrainStage):
+        return _training(run, name, stage)
+    if kind in ("eval", "rollout"):
+        options = stage.options
+        examples = run.job.examples(options.split, options.limit)
+        episodes = options.samples
+        if kind == "eval":
+            episodes *= 1 + len(options.adapters) + len(options.candidates) + len(run.planned_adapters(name))
+        replies = episodes * sum(_reply_tokens(run, example, options.max_tokens) for example in examples)
+        prompted = "prompted" in getattr(stage, "rival_names", ())
+        return Forecast(replies=replies, unknown="those of the rival 'prompted'" if prompted else None)
+    return Forecast() if kind in ("rank", "publish") else Forecast(unknown="any tokens that it samples")
+
+
+def _training(run: Run, name: str, stage: TrainStage[Any]) -> Forecast:
+    examples, rows = stage.gather(run)
+    if not examples:
+        return Forecast(unknown="the tokens of the episodes that it imitates")
+    options = stage.fitted_options(run)
+    training = Training(name, stage.name, options, run, examples, rows, None, run.system_prompt())
+    first, every = max(training.checkpoints.steps(), default=0), options.validate_every
+    steps = range(first, training.steps)
+    taught = [example for step in steps for example in training.batch(step)]
+    checked, checked_rows = stage.gather(run, "validation") if every else ([], {})
+    validations = sum((step + 1) % every == 0 or step + 1 == training.steps for step in steps) if every else 0
+    if isinstance(options, GrpoOptions):
+        by_id = {example.id: example for example in taught}
+        reply = cache(lambda key: _reply_tokens(run, by_id[key], options.max_tokens))
+        validated = sum(_reply_tokens(run, example, options.max_tokens) for example in checked)
+        played = options.group_size * _grpo_passes(options) * sum(reply(example.id) for example in taught)
+        return Forecast(replies=played + validations * validated)
+    trained = [row for example in taught for row in rows.get(example.id, ())]
+    validated_rows = validations * [row for each in checked_rows.values() for row in each]
+    once = billed_tokens(trained) + billed_tokens(validated_rows)
+    if isinstance(options, DpoOptions):
+        # Training takes a second pass, and the reference model reads every row and samples one token.
+        reference = sum(len(row.tokens) + 1 for row in trained + validated_rows)
+        return Forecast(once + billed_tokens(trained) + reference)
+    is_sft = isinstance(options, SftOptions)
+    return Forecast(once, unknown=None if is_sft else "the further passes or samples of its method")
+
+
+def _grpo_passes(options: GrpoOptions) -> int:
+    """How often an episode is billed: sampled, scored for the KL penalty and the clipping, trained on."""
+    scored = bool(options.beta) + (options.iterations > 1)
+    return 1 + scored + options.iterations * (2 if scored else 1)
+
+
+def _reply_tokens(run: Run, example: Example, max_tokens: int | None) -> int:
+    messages, template = with_system_prompt(example.messages, run.system_prompt()), run.job.context.template()
+    prompt = template.prompt(messages, example.tools)[0] if messages else []
+    return len(prompt) + (max_tokens or run.job.task.max_tokens)
