@@ -51,11 +51,11 @@ class Dialect:
     @cached_property
     def style(self) -> CallStyle:
         """The template's own way to call tools, if it has one that can be read back, or the text form."""
-        whole = self._try([USER, _calling("PROBE_WORD"), RESULT], TOOLS)
+        whole = self.attempt([USER, calling("PROBE_WORD"), RESULT], TOOLS)
         if not all(mark in whole for mark in ("PROBE_TOOL", "PROBE_WORD", "PROBE_RESULT")):
             return TEXT
-        called = self._try([USER, _calling("PROBE_WORD")], TOOLS)
-        reply = called[len(os.path.commonprefix([called, self._try([USER], TOOLS, for_reply=True)])) :]
+        called = self.attempt([USER, calling("PROBE_WORD")], TOOLS)
+        reply = called[len(os.path.commonprefix([called, self.attempt([USER], TOOLS, for_reply=True)])) :]
         styles = [HERMES, XML, LLAMA]
         if getattr(self.tokenizer, "response_template", None):
             styles.insert(2, response_template_style(self.tokenizer))
@@ -87,27 +87,28 @@ class Dialect:
 
     @cached_property
     def _shows_text_beside_calls(self) -> bool:
-        return "PROBE_REPLY" in self._try([USER, _calling("PROBE_WORD") | REPLY], TOOLS)
+        return "PROBE_REPLY" in self.attempt([USER, calling("PROBE_WORD") | REPLY], TOOLS)
 
     @cached_property
     def _shows_several_calls(self) -> bool:
-        return self._try([USER, _calling("PROBE_WORD", "PROBE_WORD")], TOOLS).count("PROBE_WORD") == 2
+        return self.attempt([USER, calling("PROBE_WORD", "PROBE_WORD")], TOOLS).count("PROBE_WORD") == 2
 
     @cached_property
     def _system_limit(self) -> int | None:
         """The position from which the template takes no system message, or None if it takes any order."""
-        if "PROBE_SYSTEM" not in self._try([SYSTEM, USER]):
+        if "PROBE_SYSTEM" not in self.attempt([SYSTEM, USER]):
             return 0
-        late = self._try([USER, REPLY, SYSTEM, USER, USER])
+        late = self.attempt([USER, REPLY, SYSTEM, USER, USER])
         return None if late.rfind("PROBE_SYSTEM") > late.find("PROBE_REPLY") else 1
 
     def _warn_if_reasoning_is_dropped(self) -> None:
         if not self._warned_of_reasoning:
             self._warned_of_reasoning = True
-            if "PROBE_THOUGHT" not in self._try([USER, REPLY | {"reasoning_content": "PROBE_THOUGHT"}]):
+            if "PROBE_THOUGHT" not in self.attempt([USER, REPLY | {"reasoning_content": "PROBE_THOUGHT"}]):
                 log.warning("The model's chat template leaves `reasoning_content` out. Put it in `content`.")
 
-    def _try(self, messages: Sequence[Message], tools: Tools = (), for_reply: bool = False) -> str:
+    def attempt(self, messages: Sequence[Message], tools: Tools = (), for_reply: bool = False) -> str:
+        """What the template itself makes of the messages, or nothing if it refuses them."""
         try:
             return self._apply(messages, tools, for_reply)
         except REFUSALS:
@@ -120,6 +121,7 @@ class Dialect:
         return text
 
 
-def _calling(*words: str) -> Message:
+def calling(*words: str) -> Message:
+    """A reply that calls the tool of `TOOLS` once with each word."""
     calls = [{"id": "probe0000", "name": "probe", "arguments": {"word": word}} for word in words]
     return normalize({"role": "assistant", "tool_calls": calls})

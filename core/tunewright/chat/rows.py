@@ -31,9 +31,7 @@ def turn_rows(turns: Sequence[Turn]) -> list[Row]:
 def demonstration_rows(template: Template, demonstration: Demonstration) -> list[Row]:
     """Tokenise a demonstration into training rows, as if the model had sampled its replies."""
     if demonstration.text is not None:
-        tokens = list(template.tokenizer.encode(demonstration.text, verbose=False))
-        if tokens[-1:] != [template.tokenizer.eos_token_id]:
-            tokens.append(template.tokenizer.eos_token_id)
+        tokens = template.encode_document(demonstration.text)
         return [Row(tokens, range(1, len(tokens)))]
     messages, tools = demonstration.messages, demonstration.tools
     turns: list[Turn] = []

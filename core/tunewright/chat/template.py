@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from tunewright.adapters.models import find_model
@@ -11,8 +12,9 @@ from tunewright.base.episodes import Message, Turn
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import derive_seed
 from tunewright.chat.calls import Tools, tool_call
+from tunewright.chat.control import BREAK, ControlTokens
 from tunewright.chat.dialect import Dialect
-from tunewright.chat.openai import normalize, normalize_tools
+from tunewright.chat.openai import normalize_tools
 
 log = logging.getLogger(__name__)
 
@@ -34,15 +36,36 @@ class Template:
         self.end_of_turn = self._find_end_of_turn()
         self._end_text = self.decode([self.end_of_turn])
         self.stop_tokens = frozenset({self.end_of_turn, tokenizer.eos_token_id, *eos_tokens} - {None})
+        self.control = ControlTokens(self.dialect, self.stop_tokens)
 
     def render(self, messages: Sequence[Message], tools: Tools = (), *, for_reply: bool = True) -> str:
-        """The conversation as the model reads it, tools, calls and results included."""
+        """The conversation as the model reads it, tools, calls and results included.
+
+        Get its tokens from `prompt`, which keeps a control token that a message spells as plain text.
+        """
         return self.dialect.render(messages, tools, for_reply=for_reply)
 
     def encode(self, text: str) -> list[int]:
         """Tokenise text without adding special tokens."""
         # The template has written any BOS already.
-        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        first, *others = text.split(BREAK)
+        tokens = list(self.tokenizer.encode(first, add_special_tokens=False, verbose=False))
+        for piece in others:
+            # After a line break, since some tokenizers put a space before text that stands alone.
+            line, more = self._line_break, self.encode(f"\n{piece}")
+            tokens += more[len(line) :] if more[: len(line)] == line else self.encode(piece)
+        return tokens
+
+    def encode_document(self, text: str) -> list[int]:
+        """Tokenise plain text that is learned whole, between the tokenizer's BOS, if it adds one, and EOS."""
+        tokenizer, end = self.tokenizer, self.tokenizer.eos_token_id
+        opening = [
+            token for token in tokenizer.encode("")[:1] if token != end or token == tokenizer.bos_token_id
+        ]
+        own = text.removeprefix(tokenizer.bos_token or "").removesuffix(tokenizer.eos_token or "")
+        if text.startswith(tokenizer.bos_token or BREAK):
+            opening = [tokenizer.bos_token_id]
+        return [*opening, *self.encode(self.control.escape(own)), end]
 
     def encode_continuation(self, text: str) -> list[int]:
         """Tokenise text that continues a sequence, without the leading space that some tokenizers add."""
@@ -60,19 +83,21 @@ class Template:
 
         The ids of the `previous` turn are kept as they were sampled, unless the template rewrote the history.
         """
-        text = self.render(messages, tools)
+        text = self._escaped(messages, tools)
         if previous is not None and (added := _added(previous.text, text)) is not None:
-            return previous.prompt + previous.tokens + self.encode_continuation(added), text
-        return self.encode(text), text
+            tokens = previous.prompt + previous.tokens + self.encode_continuation(added)
+        else:
+            tokens = self.encode(text)
+        return tokens, text.replace(BREAK, "")
 
     def reply_text(self, messages: Sequence[Message], tools: Tools = ()) -> str:
         """What the model must write to say the last of `messages`, with its end-of-turn token."""
-        prompt = self.render(messages[:-1], tools)
-        whole = self.render(messages, tools, for_reply=False)
+        prompt = self._escaped(messages[:-1], tools)
+        whole = self._escaped(messages, tools, for_reply=False)
         end = self._end_text
         if not whole.startswith(prompt) and not messages[-1].get("tool_calls"):
             # The generation prompt differs from how a past turn looks, and the model will see the former.
-            return str(normalize(messages[-1])["content"]) + end
+            return str(self.control.escape_messages(messages[-1:])[0]["content"]) + end
         reply = whole[len(os.path.commonprefix([prompt, whole])) :]
         for ending in [end, *(self.decode([token]) for token in sorted(self.stop_tokens))]:
             if ending in reply:
@@ -87,6 +112,14 @@ class Template:
         ids = (f"call_{derive_seed(seed, text, index):016x}" for index in range(len(calls)))
         entries = [tool_call(*call, call_id) for call, call_id in zip(calls, ids, strict=True)]
         return {"role": "assistant", "content": content.strip() or None, "tool_calls": entries}
+
+    def _escaped(self, messages: Sequence[Message], tools: Tools, for_reply: bool = True) -> str:
+        escaped = self.control.escape_messages(messages)
+        return self.render(escaped, self.control.escape(list(tools)), for_reply=for_reply)
+
+    @cached_property
+    def _line_break(self) -> list[int]:
+        return self.encode("\n")
 
     def _find_end_of_turn(self) -> int:
         """The special token that the template puts after a reply, which need not be the tokenizer's EOS."""
@@ -104,8 +137,8 @@ def _added(earlier: str, text: str) -> str | None:
     if text.startswith(earlier):
         return text[len(earlier) :]
     position = len(os.path.commonprefix([earlier, text]))
-    for character in "".join(earlier[position:].split()):
-        while text[position : position + 1].isspace():
+    for character in "".join(earlier[position:].replace(BREAK, "").split()):
+        while position < len(text) and (text[position].isspace() or text[position] in BREAK):
             position += 1
         if text[position : position + 1] != character:
             return None
