@@ -7,7 +7,7 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,12 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
+from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.store import load_adapter, save_adapter
+from tunewright.base.arrays import Floats
 from tunewright.base.errors import InputError, RunError
-from tunewright.base.files import atomic_folder, write_atomic, write_json
+from tunewright.base.files import atomic_folder, file_hash, write_atomic, write_json
+from tunewright.base.text import short_hash
 from tunewright.compute.policy import State
 
 log = logging.getLogger(__name__)
@@ -67,7 +70,8 @@ class Checkpoints:
         with atomic_folder(self.path(step)) as partial:
             save_adapter(state.adapter, partial / "adapter")
             write_atomic(partial / OPTIMIZER, save({k: np.ascontiguousarray(v) for k, v in moments.items()}))
-            write_json(partial / PROGRESS, progress)
+            progress["files"] = _file_hashes(partial)
+            write_json(partial / PROGRESS, progress | {"checksum": short_hash(json.dumps(progress))})
 
     def prune(self, keep: Collection[int]) -> None:
         for step in set(self.steps()) - set(keep):
@@ -82,7 +86,7 @@ class Checkpoints:
         for step in reversed(steps):
             try:
                 return self._load(self.path(step))
-            except (InputError, SafetensorError, OSError, ValueError, KeyError) as error:
+            except (InputError, SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
                 log.warning(f"The checkpoint {self.path(step)} is damaged ({error}).")
         if steps:
             raise InputError(
@@ -94,6 +98,7 @@ class Checkpoints:
         progress = json.loads((folder / PROGRESS).read_bytes())
         if progress["format_version"] != FORMAT_VERSION:
             raise RunError(f"{folder} has the format {progress['format_version']!r}. Upgrade Tunewright.")
+        _check_files(folder, progress)
         adapter, moments = load_adapter(folder), load_file(folder / OPTIMIZER)
         if adapter.digest() != progress["adapter"]:
             raise ValueError("its weights are not those that were saved")
@@ -101,5 +106,40 @@ class Checkpoints:
             {key.removeprefix(prefix): value for key, value in moments.items() if key.startswith(prefix)}
             for prefix in ("first.", "second.")
         )
+        if "files" not in progress:
+            _check_moments(adapter, first, second)
         state = State(adapter, first, second, progress["optimizer_step"])
         return Checkpoint(state, progress["history"], progress["validations"], progress["examples"])
+
+
+def _file_hashes(folder: Path) -> dict[str, str]:
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): file_hash(path) for path in files}
+
+
+def _check_files(folder: Path, progress: Mapping[str, Any]) -> None:
+    """Raises ValueError. Checkpoints of the first release have no checksums."""
+    content = {key: value for key, value in progress.items() if key != "checksum"}
+    if progress.keys() & {"files", "checksum"} and progress.get("checksum") != short_hash(
+        json.dumps(content)
+    ):
+        raise ValueError(f"{PROGRESS} is not as it was saved")
+    for name, saved in progress.get("files", {}).items():
+        if file_hash(folder / name) != saved:
+            raise ValueError(f"{name} is not as it was saved")
+    if len(progress["history"]) != progress["step"]:
+        raise ValueError(f"{PROGRESS} lacks some of its steps")
+
+
+def _check_moments(adapter: Adapter, first: Mapping[str, Floats], second: Mapping[str, Floats]) -> None:
+    """What can be told of an optimiser's file without a checksum. Raises ValueError."""
+    shapes = {key: weight.shape for key, weight in adapter.weights.items()}
+    if (first or second) and any({k: v.shape for k, v in part.items()} != shapes for part in (first, second)):
+        raise ValueError(f"{OPTIMIZER} does not fit the weights")
+    for key, mean in first.items():
+        # Adam's mean gradient cannot outgrow the root of its mean square by much, unless that underflows.
+        bound = 100 * np.sqrt(np.abs(second[key])) + 1e-6
+        if not (
+            np.isfinite(second[key]).all() and (second[key] >= 0).all() and (np.abs(mean) <= bound).all()
+        ):
+            raise ValueError(f"{OPTIMIZER} holds values that no training gives")

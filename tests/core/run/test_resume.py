@@ -14,6 +14,7 @@ from tunewright import Plugin, Ungraded, load_adapter, per_episode, train_adapte
 from tunewright.cli import invoke
 from tunewright.testing import EchoTask, echo_registry
 from tunewright.train import checkpoints
+from tunewright.train.checkpoints import Checkpoints
 from tunewright_backends.torch.policy import TorchPolicy
 
 POLICY = "tunewright_backends.torch.policy:TorchPolicy"
@@ -151,6 +152,28 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(cli, stopped, unbroken
     result = cli("train", "--out", stopped, "--resume")
     assert "is damaged" in result.err and "after step 6" in result.err
     assert_same_run(stopped, unbroken / "sft")
+
+
+@pytest.mark.parametrize(
+    "name", ["optimizer.safetensors", "progress.json", "adapter/trained_rows.txt", "adapter/tunewright.json"]
+)
+def test_one_changed_bit_in_any_file_of_a_checkpoint_is_noticed(stopped, caplog, name):
+    file = stopped / "checkpoints/sft-step-000007" / name
+    content = bytearray(file.read_bytes())
+    content[content.index(b"0", len(content) // 2)] ^= 1
+    file.write_bytes(content)
+    assert len(Checkpoints(stopped / "checkpoints", "sft").latest().history) == 6
+    assert f"{name} is not as it was saved" in caplog.text
+
+
+def test_a_checkpoint_without_checksums_is_checked_for_what_no_training_gives(stopped):
+    checkpoints = Checkpoints(stopped / "checkpoints", "sft")
+    progress = json.loads((file := checkpoints.path(7) / "progress.json").read_text())
+    file.write_text(json.dumps({k: v for k, v in progress.items() if k not in ("files", "checksum")}))
+    assert len(checkpoints.latest().history) == 7
+    optimizer = checkpoints.path(7) / "optimizer.safetensors"
+    optimizer.write_bytes(optimizer.read_bytes()[:-20000] + bytes(20000))
+    assert len(checkpoints.latest().history) == 6
 
 
 def test_changed_settings_are_refused_with_the_difference(cli, commands, stopped, unbroken):
