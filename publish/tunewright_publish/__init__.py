@@ -24,7 +24,7 @@ def register_publishers() -> list[Plugin]:
     hub, folder = f"{__name__}.release.hub", f"{__name__}.release.folder"
     return [
         Plugin("hub", f"{hub}:HubPublisher", f"{hub}:HubOptions", "One commit to the Hugging Face Hub."),
-        Plugin("folder", f"{folder}:FolderPublisher", summary="A folder on this machine."),
+        Plugin("folder", f"{folder}:FolderPublisher", f"{folder}:FolderOptions", "A folder on this machine."),
     ]
 
 

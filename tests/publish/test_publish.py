@@ -292,6 +292,18 @@ def test_the_folder_publisher_replaces_only_its_own_files(cli, run, tmp_path):
     assert cli("publish", run, run, "--publisher", "folder").code == 2
 
 
+def test_the_release_of_another_adapter_is_replaced_only_when_asked(cli, run, tmp_path):
+    adapter = load_adapter(run)
+    save_adapter(other := replace(adapter, alpha=adapter.alpha + 1), tmp_path / "other")
+    to_folder = (out := tmp_path / "out", "--publisher", "folder", "--allow-unproven")
+    assert cli("publish", run, *to_folder).code == 0
+    refused = cli("publish", tmp_path / "other", *to_folder)
+    assert refused.code == 2 and "publisher.replace=true" in refused.err
+    assert load_adapter(out).digest() == adapter.digest()
+    assert cli("publish", tmp_path / "other", *to_folder, "-o", "publisher.replace=true").code == 0
+    assert load_adapter(out).digest() == other.digest()
+
+
 def test_bad_input_is_named(cli, run, tmp_path):
     assert "USER/NAME" in cli("publish", run, "echo", "--dry-run").err
     assert "licence id" in cli("publish", run, REPO, "--dry-run", "--license", "My Terms").err
