@@ -16,6 +16,7 @@ from tunewright.adapters.checks import check_complete
 from tunewright.adapters.tensors import Unusable
 from tunewright.base.errors import InputError
 from tunewright.base.files import atomic_folder, write_atomic, write_json
+from tunewright.base.moves import enclosing_run, follow_move, recorded_folders
 
 CONFIG, RECORD, TRAINED_ROWS = "adapter_config.json", "tunewright.json", "trained_rows.txt"
 TRAINED_PROMPTS = "trained_prompts.txt"
@@ -69,6 +70,9 @@ def load_adapter(source: str | Path) -> Adapter:
         for path in (folder / TRAINED_ROWS, folder / TRAINED_PROMPTS)
     )
     base = record.get("base_quantized") or adapter.base_model
+    if run := enclosing_run(folder):
+        folders = recorded_folders(run)
+        base, record = follow_move(base, folders, run), follow_move(record, folders, run)
     return replace(adapter, base_model=base, record=record, trained_rows=rows, trained_prompts=prompts)
 
 

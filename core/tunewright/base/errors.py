@@ -1,8 +1,15 @@
 """Errors that reach the user as one message, which names the cause and the remedy."""
 
 import difflib
+import errno
 import importlib.util
+import os
+import re
 from collections.abc import Iterable
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# safetensors and tokenizers pass on only the system's words, and NumPy has its own.
+NO_ROOM_WORDS = re.compile("|".join([*map(os.strerror, NO_ROOM), r"\d+ requested and \d+ written"]))
 
 
 class TunewrightError(Exception):
@@ -21,12 +28,27 @@ class RunError(TunewrightError):
     """Raised when work has started and cannot finish. The command exits with the code 1."""
 
 
+class DiskFull(RunError):
+    """A write found no room."""
+
+
 class Ungraded(TunewrightError):
     """Raised by a task or a reward when infrastructure, not the model, failed. The episode gets no score."""
 
 
 class OutOfMemory(RunError):
     """Raised by a backend when a batch does not fit. Training retries with smaller micro-batches."""
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    """Whether a write that found no room is behind an error, whichever library reports it."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in NO_ROOM:
+            return True
+        if not isinstance(error, TunewrightError) and NO_ROOM_WORDS.search(str(error)):
+            return True
+        error = error.__cause__
+    return False
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

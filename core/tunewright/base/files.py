@@ -36,19 +36,33 @@ def write_json(path: Path, value: Any) -> None:
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty folder to fill. It replaces `path` only if the `with` block succeeds."""
+    """Yield an empty folder to fill, which takes the place of `path` if the block succeeds.
+
+    A folder that is empty, or is the working directory, is filled instead, since a shell may be in it.
+    """
+    path = path.resolve()
     partial, old = path.with_name(f".{path.name}.partial"), path.with_name(f".{path.name}.old")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         yield partial
-        if path.exists():
-            shutil.rmtree(old, ignore_errors=True)
-            path.rename(old)
-        partial.rename(path)
+        shutil.rmtree(old, ignore_errors=True)
+        if path.is_dir() and (path.samefile(".") or not any(path.iterdir())):
+            _move_contents(path, old)
+            _move_contents(partial, path)
+        else:
+            if path.exists():
+                path.rename(old)
+            partial.rename(path)
         shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _move_contents(source: Path, target: Path) -> None:
+    target.mkdir(exist_ok=True)
+    for child in list(source.iterdir()):
+        shutil.move(child, target / child.name)
 
 
 def file_hash(path: Path) -> str:
@@ -58,7 +72,7 @@ def file_hash(path: Path) -> str:
 
 def check_new(path: Path | None) -> None:
     """Refuse an output file that is there already."""
-    if path and path.exists():
+    if path and os.path.lexists(path):
         raise InputError(f"{path} exists, and is never overwritten. Pick another --out.")
 
 

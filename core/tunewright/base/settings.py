@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field, field_validator
 
+from tunewright.base.earlier_split import EarlierSplit
 from tunewright.base.options import Options
 
 SECTIONS = ("train", "backend", "judge", "sandbox", "reward", "rival", "tracker", "publisher")
@@ -49,6 +50,8 @@ class Settings(Options):
     """The options that `-o` sets. A key without a prefix goes to the task, and a key with a prefix such as
     `train.`, `backend.` or `reward.NAME.` goes to that part.
     """
+    earlier_split: EarlierSplit | None = Field(default=None, exclude=True)
+    """The split of an earlier run, whose rows keep their sides. Tunewright fills this in."""
     folder: Path | None = Field(default=None, exclude=True)
     """The folder from which relative paths are resolved."""
 

@@ -9,7 +9,7 @@ from importlib.metadata import version
 
 import click
 
-from tunewright.base.errors import TunewrightError
+from tunewright.base.errors import DiskFull, TunewrightError, is_disk_full
 from tunewright.base.progress import stderr
 from tunewright.base.terminal import printable
 from tunewright.cli.launch import Launch, launch
@@ -89,6 +89,8 @@ def _report(error: BaseException) -> int:
         return error.exit_code
     if isinstance(error, KeyboardInterrupt | click.Abort):
         message, code = "Interrupted.", 130
+    elif is_disk_full(error) and not isinstance(error, DiskFull):
+        message, code = "Error: The disk is full. Make room, or write to another disk, and try again.", 1
     elif isinstance(error, TunewrightError):
         message, code = f"Error: {error}", error.exit_code
     else:
@@ -101,4 +103,11 @@ def main() -> None:
     # The libraries' own bars and notices would bury ours.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    sys.exit(invoke(sys.argv[1:]))
+    code = invoke(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        code = code or _report(error)
+        # Otherwise Python tries again as it exits, and reports the same failure in its own words.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(code)

@@ -9,6 +9,7 @@ from tunewright.base.episodes import Example, Split
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import derive_seed
 from tunewright.base.settings import Settings
+from tunewright.data.growth import Shares, Sides, earlier_sides, with_new_rows
 from tunewright.data.reader import own_splits
 from tunewright.data.survey import Survey
 
@@ -104,11 +105,26 @@ def file_splits(
     for side, other in (("train", "test"), ("train", "validation"), ("validation", "test")):
         if side in splits and other in splits:
             splits[side] = _without(splits[side], surveys[other], sources[side], sources[other])
-    shares = {
-        "test_share": 0 if "test" in splits else test_share,
-        "validation_share": 0 if "validation" in splits else validation_share,
-    }
-    parts = split_examples(splits.pop("train"), settings.split_seed, label, **shares) | splits
+    wanted: Shares = {"test": test_share, "validation": validation_share}
+    shares = {side: share for side, share in wanted.items() if share and side not in splits}
+    rows, earlier = splits.pop("train"), settings.earlier_split
+
+    def divide(places: Sequence[int], shares: Shares) -> Sides:
+        test, validation = shares.get("test", 0), shares.get("validation", 0)
+        place = {id(rows[at]): at for at in places}
+        chosen = [rows[at] for at in places]
+        parts = split_examples(
+            chosen, settings.split_seed, label, test_share=test, validation_share=validation
+        )
+        return {place[id(row)]: side for side, part in parts.items() for row in part}
+
+    sides = earlier_sides(earlier, rows, sources["train"], divide, shares) if earlier else {}
+    if earlier and sides:
+        sides = with_new_rows(earlier, sides, _groups(rows).values(), divide, shares)
+    parts: Splits = {"train": [], "validation": [], "test": []}
+    for at, side in sorted((sides or divide(range(len(rows)), shares)).items()):
+        parts[side].append(rows[at])
+    parts |= splits
     log.info("Rows: " + ", ".join(f"{len(examples):,} {side}" for side, examples in parts.items()))
     return parts
 

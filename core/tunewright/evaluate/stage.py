@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tunewright.adapters.adapter import Adapter
-from tunewright.adapters.models import find_model
 from tunewright.adapters.store import load_adapter
 from tunewright.base.episodes import Episode, Example
 from tunewright.base.errors import InputError, TunewrightError
@@ -27,7 +26,9 @@ from tunewright.evaluate.report import write_report
 from tunewright.evaluate.results import choose_headline, summarize_evaluation
 from tunewright.evaluate.rival import Lesson, Rival, answered
 from tunewright.host.context import Context
+from tunewright.host.interface import recorded_interface
 from tunewright.host.job import Job
+from tunewright.host.prompts import check_prompt_lengths
 from tunewright.play.groups import PlayOptions
 from tunewright.run.run import Run, StageResult
 
@@ -72,12 +73,11 @@ class EvalStage:
         titles = {f"{rival} (rival)" if rival in names else rival: rival for rival in self.rival_names}
         for repeated in {name for name in names if names.count(name) > 1}:
             raise InputError(f"Two models are called '{repeated}'. Name them apart, as NAME=PATH.")
-        run.job.examples(options.split)
-        if context.backend().local:
-            for model in options.candidates.values():
-                find_model(context.settings.locate(model))
+        examples = run.job.examples(options.split, options.limit)
         for source in options.adapters.values():
             context.check_adapter(source)
+        if context.backend().local:
+            self._check_prompts(examples)
         run.job.prepare()
         for key in context.settings.section("rival"):
             if (rival := key.split(".")[0]) not in self.rival_names:
@@ -86,6 +86,14 @@ class EvalStage:
             self._rivals[title] = context.build("rival", rival, context.settings.section(f"rival.{rival}"))
         for title, source in options.predictions.items():
             self._predictions[title] = self._read_predictions(run.job, context.settings.locate(source))
+
+    def _check_prompts(self, examples: Sequence[Example]) -> None:
+        context, settings, options = self.context, self.context.settings, self.options
+        adapters = (load_adapter(settings.locate(source)) for source in options.adapters.values())
+        recorded = (recorded_interface(adapter).system_prompt or "" for adapter in adapters)
+        prompt = settings.system_prompt or max(recorded, key=len, default="") or None
+        for model in [context.model_name(), *map(settings.locate, options.candidates.values())]:
+            check_prompt_lengths(context.template(model), examples, prompt, options.max_ungraded)
 
     def _read_predictions(self, job: Job, source: str) -> Predictions:
         predictions = Predictions(source, job.task, job.examples(self.options.split))

@@ -12,6 +12,7 @@ from tunewright.base.settings import Settings
 from tunewright.host.context import Context
 from tunewright.host.job import earlier_task_options
 from tunewright.host.registry import Registry
+from tunewright.run.held_out import adapter_split
 
 log = logging.getLogger(__name__)
 Sources = Mapping[str, str | Path] | Sequence[str | Path]
@@ -94,7 +95,10 @@ def inherit_settings(
         inherited |= {key: recorded[key] for key in keys if key in recorded}
         options = {k: v for k, v in recorded.get("options", {}).items() if not k.startswith(prefixes)}
         options |= earlier_task_options(recorded, registry or Registry.discover())
-        return inherited | dict(given) | {"options": options | given.get("options", {})}
+        settings = inherited | dict(given) | {"options": options | given.get("options", {})}
+        if split := adapter_split(adapter, adapter_source, settings):
+            settings.setdefault("earlier_split", split)
+        return settings
     return inherited | dict(given)
 
 

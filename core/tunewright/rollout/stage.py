@@ -18,6 +18,7 @@ from tunewright.base.seeds import derive_seed, seeded_sample
 from tunewright.host.context import Context
 from tunewright.host.interface import apply_interface, obeyed, settled
 from tunewright.host.job import Job
+from tunewright.host.prompts import check_prompt_lengths
 from tunewright.play.groups import PlayOptions, check_ungraded, failures, play_groups
 from tunewright.play.player import Player
 from tunewright.run.episodes import EPISODES
@@ -66,7 +67,10 @@ class Rollout:
 
     def check(self, source: str | None) -> None:
         job, context = self.job, self.context
-        job.examples(self.options.split)
+        examples, options = job.examples(self.options.split), self.options
+        if context.backend().local and options.limit is None:  # a sample is drawn only when it is played
+            prompt = job.settings.system_prompt
+            check_prompt_lengths(context.template(), examples, prompt, options.max_ungraded)
         if source:
             context.check_adapter(source)
         if self.grades:

@@ -1,6 +1,5 @@
 """Running a recipe: prerequisites first, then the stages."""
 
-import errno
 import json
 import logging
 import shlex
@@ -9,12 +8,13 @@ import time
 import uuid
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 from tunewright.adapters.models import find_model
-from tunewright.base.errors import InputError, RunError, suggest
+from tunewright.base.errors import DiskFull, InputError, is_disk_full, suggest
 from tunewright.base.files import atomic_folder, locked
 from tunewright.base.options import parse_options
 from tunewright.base.progress import duration
@@ -27,6 +27,7 @@ from tunewright.host.plugin import Plugin
 from tunewright.host.registry import Registry
 from tunewright.host.tracker import TrackedRun, Trackers
 from tunewright.run.folder import FORMAT_VERSION, LOCK, check_same_run, earlier_run, with_earlier_defaults
+from tunewright.run.held_out import read_split, save_split, split_to_extend
 from tunewright.run.processes import check_same_inputs, connect, own_folder, run_stage
 from tunewright.run.recipe import Recipe, StageSpec
 from tunewright.run.record import RunRecord
@@ -60,6 +61,7 @@ def execute(
         out = lock.enter_context(own_folder(world, out, bool(earlier)))
         if earlier:
             recipe = context.settings = _as_stored(recipe, earlier, context.registry)
+        recipe = context.settings = _with_split(recipe, out, bool(earlier), context.registry, world)
         run = _plan(recipe, out, context, world)
         check_same_inputs(run)
         if earlier:
@@ -89,11 +91,11 @@ def advising_resume(out: Path) -> Iterator[None]:
         if (out / "run.json").exists():
             log.warning(f"The run has stopped. To go on, {advice}")
         raise
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    except Exception as error:
+        if not (is_disk_full(error) and (out / "run.json").exists()):
             raise
-        raise RunError(
-            f"The disk is full ({error.strerror}). The last good checkpoint is kept. Make room, then {advice}"
+        raise DiskFull(
+            f"The disk is full. The work saved so far is kept. Make room, then {advice}"
         ) from error
 
 
@@ -134,6 +136,17 @@ def _as_stored(recipe: Recipe, earlier: RunRecord, registry: Registry) -> Recipe
     return parse_options(Recipe, settings | {"stages": stages, "folder": recipe.folder}, "The stored run")
 
 
+def _with_split(recipe: Recipe, out: Path, resumed: bool, registry: Registry, world: World) -> Recipe:
+    """A resumed run keeps to its own split, and a new one that learns to an earlier run's."""
+    learns = any(s.kind == "optimize-prompt" or trains(registry.get("stage", s.kind)) for s in recipe.stages)
+    split = recipe.earlier_split
+    if resumed:
+        split = read_split(out)
+    elif learns and not world.rank:
+        split = split_to_extend(recipe, out)
+    return recipe.model_copy(update={"earlier_split": world.broadcast(split)})
+
+
 def _plan(recipe: Recipe, out: Path, context: Context, world: World) -> Run:
     """Build everything, cheapest first, and write nothing."""
     given = {s.name: _stage_options(recipe, s, context.registry) for s in recipe.stages}
@@ -154,6 +167,8 @@ def _plan(recipe: Recipe, out: Path, context: Context, world: World) -> Run:
         "status": "running",
         "config": config,
         "relative_to": str((recipe.folder or Path()).resolve()),
+        "folders": [str(out.resolve())],
+        "started": datetime.now(UTC).isoformat(),
         "seed": recipe.seed,
         "versions": _versions(),
         "backend": backend.describe(),
@@ -190,7 +205,12 @@ def _continued(earlier: RunRecord, asked: RunRecord) -> RunRecord:
         if entry["status"] not in FINISHED:
             entry["status"] = "pending"
             entry.pop("error", None)
-    return asked | {"id": earlier.get("id", asked["id"]), "stages": earlier["stages"]}
+    return asked | {
+        "id": earlier.get("id", asked["id"]),
+        "started": earlier.get("started", asked["started"]),
+        "folders": list(dict.fromkeys([*earlier["folders"], *asked["folders"]])),
+        "stages": earlier["stages"],
+    }
 
 
 def _check_stages(run: Run, skip: Collection[str]) -> None:
@@ -208,6 +228,7 @@ def _check_stages(run: Run, skip: Collection[str]) -> None:
 def _run_stages(run: Run) -> None:
     run.save()
     try:
+        save_split(run.job, run.folder)
         run.trackers.start(TrackedRun(run.record["id"], run.folder.resolve(), run.record["config"]))
         for entry in run.record["stages"]:
             if entry["status"] == "pending":

@@ -9,6 +9,7 @@ from typing import Any, cast
 from pydantic_core import to_jsonable_python
 
 from tunewright.base.errors import InputError
+from tunewright.base.moves import follow_move
 from tunewright.base.options import Options
 from tunewright.run.record import RunRecord
 
@@ -17,13 +18,14 @@ LOCK = ".lock"
 # What changes how a run is computed or watched, and not what comes of it.
 FREE_TO_CHANGE = (
     *("backend", "trackers", "judge_url", "options.backend.*", "options.tracker.*", "options.train.*"),
+    "options.publisher.replace",
     *("*.token_budget", "*.checkpoint_every", "*.keep_checkpoints", "*.concurrency", "*.max_ungraded"),
     *(f"options.judge.{key}" for key in ("timeout", "retries", "backoff", "max_wait", "max_calls", "cache")),
 )
 
 
 def read_record(folder: Path) -> RunRecord | None:
-    """The folder's run.json, if it has one."""
+    """The folder's run.json, if it has one. If the run has been moved, its paths follow it."""
     if not (path := folder / "run.json").is_file():
         return None
     try:
@@ -32,7 +34,8 @@ def read_record(folder: Path) -> RunRecord | None:
         raise InputError(f"{path} is damaged ({error}). Start a new run with another --out.") from error
     if record.get("format_version") != FORMAT_VERSION:
         raise InputError(f"{path} has the format {record.get('format_version')!r}. Upgrade Tunewright.")
-    return cast(RunRecord, record)
+    folders = record.get("folders", [])
+    return cast(RunRecord, follow_move(record, folders, folder) | {"folders": folders})
 
 
 def earlier_run(folder: Path, resume: bool) -> RunRecord | None:

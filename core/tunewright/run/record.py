@@ -13,6 +13,8 @@ class RunRecord(TypedDict):
     status: Status
     config: dict[str, Any]  # the recipe, with every default filled in
     relative_to: str  # the folder that the recipe's relative paths start from
+    folders: list[str]  # where the run has worked, from which a moved run tells where its files went
+    started: str  # in ISO 8601, UTC
     seed: int
     versions: dict[str, str]
     backend: dict[str, Any]

@@ -10,6 +10,7 @@ from tunewright.chat.local import LocalModel
 from tunewright.chat.rows import turn_rows
 from tunewright.compute.policy import TRAINABLE, Array, ArrayOps, Group, Metrics
 from tunewright.host.interface import obeyed
+from tunewright.host.prompts import check_prompt_lengths
 from tunewright.run.run import Run
 from tunewright.train.method import Batch, Method
 from tunewright.train.options import GrpoOptions
@@ -111,6 +112,8 @@ class GrpoStage(TrainStage[GrpoOptions]):
             obeyed(self._interface.constraint, self.context, training=True)
         if self.options.validate_every and run.job.rewards.is_pairwise:
             raise InputError("A ranking reward cannot compare checkpoints. Leave validate_every out.")
+        examples, allowed = self.gather(run)[0], self.options.max_ungraded
+        check_prompt_lengths(self.context.template(), examples, self._interface.system_prompt, allowed)
 
     def gather(self, run: Run, split: Split = "train") -> Gathered:
         run.job.prepare()

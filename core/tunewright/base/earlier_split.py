@@ -1,0 +1,25 @@
+"""How an earlier run split its rows, which later runs and evaluations keep to."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tunewright.base.episodes import Example, Split
+from tunewright.base.text import short_hash
+
+
+@dataclass(frozen=True)
+class EarlierSplit:
+    """The side of each row that a run had. Runs of the first release know only the rows they trained on."""
+
+    run: str
+    sides: Mapping[str, Split] = field(default_factory=dict, repr=False)  # by `row_key`
+    trained_rows: frozenset[str] = field(
+        default=frozenset(), repr=False
+    )  # fingerprints, where `sides` is unknown
+    data_hashes: frozenset[str] = frozenset()  # of the files that those rows came from
+    grows: bool = False  # whether rows added since are held out too, as in a new run
+
+
+def row_key(example: Example) -> str:
+    """What a row is known by, wherever in a file it stands."""
+    return short_hash(example.prompt_key())
