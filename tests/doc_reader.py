@@ -21,7 +21,7 @@ from tunewright.operations import runs
 # The most that a stage's option, or a flag of the same name, may be.
 CAPS = {
     "steps": 2,
-    "limit": 4,
+    "limit": 2,
     "validation_limit": 2,
     "batch_size": 2,
     "group_size": 2,
