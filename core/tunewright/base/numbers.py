@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import Literal
 
 DecimalMark = Literal[".", ","]
+"""The character between a number's whole part and its fraction."""
 
 CURRENCY = "[$€£¥₹]"
 GROUP_SPACE = "[ '’\u00a0\u2009\u202f]"
