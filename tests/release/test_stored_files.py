@@ -82,6 +82,17 @@ def test_a_finished_run_is_evaluated_on_the_rows_that_it_held_out(workspace):
     assert texts[0] == texts[1]
 
 
+def test_a_finished_run_keeps_its_test_rows_when_rows_are_appended(workspace):
+    with (workspace.folder / "tickets.csv").open("a") as file:
+        file.writelines(f"A new ticket {n},bug\n" for n in range(7))
+    workspace.run(f"eval --adapter finished {ON_CPU} --max-tokens 1 --rival none --out new")
+    now, before = (
+        {line["example"]["row"]["text"] for line in workspace.read(f"{folder}/episodes.jsonl")}
+        for folder in ("new", "evaluation")
+    )
+    assert now == before
+
+
 def test_the_rows_that_an_adapter_trained_on_are_still_recognised(workspace):
     result = workspace.json(f"eval --adapter finished --data tickets.csv {ON_CPU} --max-tokens 1")
     assert tuned(result)["trained_on"] == len(load_adapter(FILES / "finished").trained_rows) == 51
