@@ -14,4 +14,8 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if enabled:
+            if not gc.get_freeze_count():
+                # This moves the new objects to the oldest generation, and saves two searches of them.
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
