@@ -27,7 +27,7 @@ from tunewright.data.rows import (
 )
 from tunewright.data.sheet_rows import sheet_rows
 from tunewright.data.sources import open_source, split_names
-from tunewright.data.text import decode, line_pieces, open_bytes, whole_lines
+from tunewright.data.text import STDIN, decode, line_pieces, open_bytes, whole_lines
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -80,6 +80,10 @@ def read_rows(
 
 def sound_rows(source: str | Path, parse: Parse[T], options: ReadOptions = DETECT) -> Iterator[T]:
     """For a first look at a file: its good rows, with no word on the others. `read_rows` reports those."""
+    if Path(source) == STDIN:
+        raise InputError(
+            "This command reads its data more than once, so not from standard input. Save it to a file."
+        )
     return (row for row in scan_rows(source, parse, lambda _: None, options) if not isinstance(row, Problem))
 
 

@@ -41,6 +41,8 @@ class Files:
         self._layouts: dict[str, Layout] = {}  # by the name that the ids of a file's examples start with
         self._marked_bad: dict[str, dict[str, Example]] = {}  # by source and id
         self._usual: dict[str, str] = {}  # the label that each target met so far stands for
+        self._records: dict[int, tuple[object, Record]] = {}  # by the identity of rows that are held anyway
+        self._keeping = False
 
     def open(self, source: str) -> ExampleFile:
         if source not in self._files:
@@ -65,6 +67,14 @@ class Files:
             )
         return self._files[source]
 
+    def read(self, file: ExampleFile, skip_bad_rows: bool) -> list[Example]:
+        """All examples of an open file."""
+        self._keeping = True
+        try:
+            return list(file.read(skip_bad_rows))
+        finally:
+            self._keeping = False
+
     def counterexamples(
         self, split: Split, splits: Mapping[Split, Sequence[Example]], sources: Mapping[Split, str]
     ) -> list[Example]:
@@ -78,6 +88,8 @@ class Files:
         return own + [e for e in bad.get("train", ()) if sides.get(e.prompt_key(), "train") == split]
 
     def record(self, example: Example) -> Record:
+        if kept := self._records.get(id(example.row)):
+            return kept[1]
         return self._layouts[example.id.rpartition(":")[0]].record(example.row)
 
     def prompt(self, record: Record) -> list[Message]:
@@ -135,6 +147,8 @@ class Files:
         messages = [_without_weight(message) for message in self.prompt(record)]
         slices = {column: _slice(row, column) for column in self.options.slices}
         example = Example(f"{name}:{number}", messages, target, row, slices, record.cluster, record.tools)
+        if self._keeping:
+            self._records[id(row)] = row, record
         if record.score is None:
             return example
         if record.score >= least:

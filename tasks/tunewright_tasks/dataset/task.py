@@ -198,7 +198,7 @@ class Dataset(Task):
         first = self._first_file
         splits = file_splits(
             self.settings,
-            lambda source: list(self._open(source).read(self.settings.skip_bad_rows)),
+            lambda source: self._files.read(self._open(source), self.settings.skip_bad_rows),
             first.label if first.labelled else None,
             test_share=self.options.test_share,
             validation_share=self.options.validation_share,
