@@ -1,6 +1,7 @@
 """Judges under rate limits, outages and token limits, through each provider's own SDK."""
 
 import asyncio
+import hashlib
 import json
 import re
 
@@ -232,3 +233,17 @@ def test_a_score_for_a_prompt_that_ollama_cut_is_not_used(server, rank, tmp_path
     assert rank("openai-compatible", 2, "--max-ungraded", 0.5).code == 0
     whole, cut = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
     assert (whole["score"], cut["score"]) == (0.8, None) and "OLLAMA_CONTEXT_LENGTH" in cut["score_error"]
+
+
+@every_provider
+def test_replies_cached_before_there_was_a_reasoning_effort_are_found(provider, server, registry, tmp_path):
+    question = [{"role": "user", "content": "Well?"}]
+    url = server.url if provider == "openai-compatible" else None
+    settings = Settings(judge=f"{provider}:m", judge_url=url, options={"judge.cache_dir": str(tmp_path)})
+    with Context(settings, registry) as context:
+        judge = context.judge()
+        identity = [judge.name, judge.judge.identity, {"model": "m", "max_tokens": 2048, "temperature": 0.0}]
+        key = hashlib.sha256(json.dumps([identity, question], sort_keys=True).encode()).hexdigest()
+        (tmp_path / key[:2]).mkdir()
+        (tmp_path / key[:2] / f"{key}.json").write_text('{"format_version": 1, "answer": "Kept."}')
+        assert context.wait(judge.complete(question)).text == "Kept."
