@@ -12,13 +12,19 @@ from tunewright.prompts.stage import HISTORY_FILE, PROMPT_FILE
 
 @click.command()
 @settings_flags
-@click.option("--out", type=Path, required=True, metavar="DIR", help="For the prompt, history and report.")
+@click.option(
+    "--out",
+    type=Path,
+    required=True,
+    metavar="DIR",
+    help="The folder for the prompt, its history and the report.",
+)
 @click.option("--budget", type=int, help="The most episodes that the search may play. Default 600.")
 @click.option("--rounds", type=int, help="The most rewrites to ask for. Default 20.")
 @click.option("--validation-limit", type=int, help="Examples that prompts are compared on. Default 50.")
-@click.option("--batch-size", type=int, help="Training examples behind each rewrite. Default 8.")
+@click.option("--batch-size", type=int, help="Training examples that each rewrite is made from. Default 8.")
 @click.option("--limit", type=int, help="Test the winner on a seeded sample of this many examples.")
-@click.option("--temperature", type=float, help="Default 0.")
+@click.option("--temperature", type=float, help="The temperature at which the model replies. Default 0.")
 @click.option("--max-tokens", type=int, help="The longest reply of the model.")
 @resume_flag
 @json_flag

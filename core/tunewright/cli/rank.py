@@ -16,7 +16,7 @@ judged_file_flags = combine(
         "--out", type=Path, required=True, metavar="FILE", help="The JSONL file to write or finish."
     ),
     click.option("--max-ungraded", type=float, help="Fail above this share of failed rows. Default 0.1."),
-    click.option("--backend", metavar="NAME", help="What a local judge runs on."),
+    click.option("--backend", metavar="NAME", help="The backend that a local judge runs on."),
     click.option("--skip-bad-rows", is_flag=True, help="Count bad rows and go on without them."),
     options_flag,
     json_flag,
@@ -34,7 +34,7 @@ judged_file_flags = combine(
 )
 @click.option("--known-score", metavar="FIELD", help="Measure the judge against this field. Default score.")
 @click.option("--reference/--no-reference", default=True, help="Show the judge known answers. On by default.")
-@click.option("--seed", type=int, help="Decides the order within a group. Default 0.")
+@click.option("--seed", type=int, help="The seed that shuffles each group's order. Default 0.")
 @judged_file_flags
 @click.pass_obj
 def command(registry: Registry, /, file: str, as_json: bool, **values: Any) -> None:

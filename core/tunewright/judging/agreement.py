@@ -8,7 +8,10 @@ PASS_MARK = 0.5
 
 
 def agreement(known: Sequence[float], judged: Sequence[float]) -> dict[str, Any] | None:
-    """A figure is None where it is undefined, as a correlation is when one side is constant."""
+    """Rank correlation, AUC, accuracy and mean error of the `judged` scores against the `known` ones.
+
+    A figure is None where it is undefined, as a correlation is when one side is constant.
+    """
     if not known:
         return None
     from scipy import stats

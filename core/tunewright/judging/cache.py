@@ -15,22 +15,24 @@ FORMAT_VERSION = 1
 
 
 def digest(value: Any) -> str:
+    """The SHA-256 of a JSON value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def default_folder() -> Path:
+    """The cache's folder, unless the option `cache_dir` names another."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tunewright"
     return Path(os.environ.get("TUNEWRIGHT_CACHE") or home).expanduser() / "judges"
 
 
 class AnswerCache:
-    """Holds the answers only: a question is kept as its hash. Without a folder it holds nothing."""
+    """Answers by the hash of their question, which is itself not stored. Without a folder it is off."""
 
     def __init__(self, folder: Path | None) -> None:
         self.folder = folder
 
     def get(self, key: str) -> Any:
-        """None also for a damaged entry, which the next answer replaces."""
+        """The stored answer, or None if it is missing or damaged."""
         if self.folder is None:
             return None
         try:
@@ -40,6 +42,7 @@ class AnswerCache:
             return None
 
     def put(self, key: str, answer: Any) -> None:
+        """Store an answer. If the folder cannot be written, warn once and go on without a cache."""
         if self.folder is None:
             return
         entry = json.dumps({"format_version": FORMAT_VERSION, "answer": answer})

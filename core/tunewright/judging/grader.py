@@ -31,19 +31,23 @@ CHOOSE_BETTER = "Which candidate is better, by the rubric? Answer A or B."
 
 
 def even_parts(items: Sequence[T], largest: int = LARGEST_GROUP) -> list[Sequence[T]]:
-    """As few parts as fit, of nearly equal size."""
+    """Split `items` into as few parts of at most `largest` as possible, of nearly equal size."""
     count = -(-len(items) // largest)
     return [items[index::count] for index in range(count)]
 
 
 class Grader:
-    """A judge and a rubric. When the judge fails, the Score holds the error."""
+    """Scores, ranks and compares transcripts with a judge and a rubric.
+
+    When one question fails, its Score holds the error. When the judge is down, RunError is raised.
+    """
 
     def __init__(self, judge: JudgeClient, rubric: Rubric) -> None:
         self.judge = judge
         self.rubric = rubric
 
     async def score(self, transcript: Transcript) -> Score:
+        """Score one transcript from 0 to 1."""
         try:
             if not self.judge.chooses:
                 return await self.judge.ask(self._question(transcript.show(), SCORE), read_score)

@@ -1,4 +1,4 @@
-"""Reading a judge's reply. Whatever is missing, ambiguous or out of range is a BadReply, never a guess."""
+"""Reading a judge's reply. An answer that is missing, ambiguous or out of range raises BadReply."""
 
 import json
 import re

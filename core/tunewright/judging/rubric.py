@@ -12,12 +12,14 @@ NAMED = {path.stem: path for path in sorted(Path(__file__).with_name("rubrics").
 
 @dataclass(frozen=True)
 class Rubric:
+    """A text that tells a judge what a good reply does, and the name under which it is reported."""
+
     name: str
     text: str
 
 
 def load_rubric(source: str | Path = "default", folder: Path | None = None) -> Rubric:
-    """A built-in name, or a text file relative to `folder`."""
+    """Load a built-in rubric by its name, or a text file by its path relative to `folder`."""
     path = NAMED.get(str(source)) or (folder or Path()) / Path(source).expanduser()
     if not path.is_file():
         raise InputError(
@@ -30,6 +32,8 @@ def load_rubric(source: str | Path = "default", folder: Path | None = None) -> R
 
 
 class RubricOptions(Options):
+    """The options of every reward and stage that grades against a rubric."""
+
     rubric: str = "default"
     """A text file, or one of default, correct, concise, support, safety and trader."""
     reference: bool = True

@@ -29,7 +29,7 @@ CODE_FENCE = re.compile(r"```\w*\n(.*)```", re.DOTALL)
 async def rewrite(
     judge: JudgeClient, prompt: str | None, episodes: Sequence[Episode], rejected: Sequence[str]
 ) -> str:
-    """A new prompt, from graded episodes and from the rewrites that failed. Raises Ungraded."""
+    """Ask the judge for a better prompt, given graded episodes and failed rewrites. Raises Ungraded."""
     ranked = sorted(episodes, key=lambda episode: episode.value or 0.0)
     shown = ranked[:WORST_SHOWN] + ranked[WORST_SHOWN:][-BEST_SHOWN:]
     parts = ["Episodes, from the lowest score to the highest:", *map(_show, shown)]
@@ -42,7 +42,7 @@ async def rewrite(
 
 
 def _finished_part(cut_off: str) -> str:
-    """Small models run on and on. What they finished can be tried like any other prompt."""
+    """The whole sentences of a reply that was cut off. Small models often fail to stop."""
     text = without_thinking(cut_off)
     if not TAGGED.search(text):
         finished = FINISHED.match(text.rpartition("<prompt>")[2].strip())
@@ -53,7 +53,7 @@ def _finished_part(cut_off: str) -> str:
 
 
 def read_prompt(reply: str) -> str:
-    """The last tagged prompt, else the whole reply. A misreading costs a round, as every prompt is tried."""
+    """The last text between <prompt> tags, or else the whole reply."""
     text = without_thinking(reply).strip()
     text = [text, *TAGGED.findall(text)][-1].strip()
     if fenced := CODE_FENCE.fullmatch(text):

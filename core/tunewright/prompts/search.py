@@ -1,4 +1,4 @@
-"""The search. GEPA picks which prompt to rewrite and on which examples; this plays, rewrites and records.
+"""The prompt search. GEPA picks which prompt to rewrite and on which examples; this module does the rest.
 
 The rewriter sees training episodes only, the winner is picked on validation examples, and the test
 examples play no part.
@@ -26,7 +26,7 @@ FAILURES_IN_A_ROW = 3
 
 @dataclass
 class Round:
-    """One rewrite. `no gain` is on its batch; one that gains there is `validated`."""
+    """The record of one rewrite. It is `validated` only if it first scored higher on its training batch."""
 
     number: int
     parent: int  # the round whose prompt was rewritten; 0 is the original
@@ -38,7 +38,7 @@ class Round:
 
 
 class Search:
-    """Also GEPA's adapter, acceptance criterion and stopper."""
+    """One search and its history. GEPA uses it as its adapter and its acceptance criterion."""
 
     def __init__(
         self,
@@ -63,6 +63,7 @@ class Search:
         self._fatal: Exception | None = None
 
     def run(self, train: Sequence[Example]) -> None:
+        """Rewrite prompts until the rounds or the budget are used up."""
         import gepa
 
         log.info(f"The original prompt: {self._describe(self.baseline)}")
@@ -96,7 +97,7 @@ class Search:
             raise self._no_rewrites()
 
     def best(self) -> Round | None:
-        """The greatest gain in the headline metric, then in reward. None if nothing beat the original."""
+        """The round that gained most in the headline metric, then in reward. None if none gained."""
         best, most = None, (0.0, 0.0)
         for entry in self.rounds:
             if entry.validation is not None and entry.prompt is not None:
@@ -108,12 +109,14 @@ class Search:
         return best
 
     def scores(self, episodes: Sequence[Episode]) -> dict[str, float | None]:
+        """The episodes' mean headline metric and reward, and how many were graded."""
         graded = sum(episode.value is not None for episode in episodes)
         return {self.metric: mean(episodes, self.metric), "reward": mean(episodes), "graded": graded}
 
     def evaluate(
         self, batch: list[Example], candidate: Mapping[str, str], capture_traces: bool = False
     ) -> Any:
+        """For GEPA: play a prompt on a batch of examples."""
         from gepa import EvaluationBatch
 
         episodes = self.trials.play(candidate[PART], batch)
@@ -123,11 +126,13 @@ class Search:
         return EvaluationBatch(episodes, values, episodes)
 
     def make_reflective_dataset(self, _candidate: Any, played: Any, _parts: Any) -> dict[str, Any]:
+        """For GEPA: the graded episodes from which a rewrite is made."""
         return {PART: [{"episode": episode} for episode in played.outputs if episode.value is not None]}
 
     def propose_new_texts(
         self, candidate: Mapping[str, str], dataset: Mapping[str, Any], _parts: Any
     ) -> dict[str, str]:
+        """For GEPA: ask the judge for a rewrite. The result is empty if there is none to try."""
         episodes = [record["episode"] for record in dataset[PART]]
         if not self._can_teach(episodes):
             return {}
@@ -139,6 +144,7 @@ class Search:
         return {PART: prompt} if prompt else {}
 
     def should_accept(self, proposal: Any, _state: Any) -> bool:
+        """For GEPA: whether a rewrite beat its parent on the batch. If so, it is validated."""
         entry, prompt = self.rounds[-1], proposal.candidate[PART]
         parent = self.rounds[entry.parent - 1].prompt if entry.parent else None
         before, after = (self.trials.play(text, self._batch) for text in (parent or ORIGINAL, prompt))

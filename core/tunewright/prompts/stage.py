@@ -23,11 +23,14 @@ HISTORY_FILE = "prompt-history.json"
 
 
 class PromptStage:
+    """The stage that searches for a better system prompt, and hands it to a later evaluation."""
+
     def __init__(self, options: PromptOptions, context: Context) -> None:
         self.options = options
         self.judge = context.judge()
 
     def check(self, run: Run, name: str) -> None:
+        """Check the examples, the rewards and that the budget allows one rewrite."""
         options, job = self.options, run.job
         batch = min(options.batch_size, len(job.examples("train")))
         validation = len(job.examples("validation", options.validation_limit))
@@ -40,6 +43,7 @@ class PromptStage:
             )
 
     def run(self, run: Run, name: str) -> StageResult:
+        """Search, and write the best prompt and the history."""
         job, folders = run.job, [run.stage_folder(name), run.folder]
         original, is_shared = _original_prompt(job)
         if not is_shared:

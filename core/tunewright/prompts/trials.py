@@ -1,4 +1,4 @@
-"""Playing system prompts on examples. A prompt meets an example once, and always with the same seed."""
+"""Playing system prompts on examples. Each prompt plays an example once, with a fixed seed."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -16,6 +16,8 @@ ORIGINAL = ""
 
 
 class Trials:
+    """The episodes of one search, by prompt and example."""
+
     def __init__(self, job: Job, options: PromptOptions) -> None:
         self.job = job
         self.options = options
@@ -25,6 +27,7 @@ class Trials:
 
     @property
     def episodes(self) -> list[Episode]:
+        """Every episode played so far."""
         return list(self._played.values())
 
     def round_cost(self, batch: int, validation: int) -> int:
@@ -32,6 +35,7 @@ class Trials:
         return (3 if self.pairwise else 2) * batch + validation
 
     def play(self, prompt: str, examples: Sequence[Example]) -> list[Episode]:
+        """A graded episode of `prompt` for each example. Only those not played before are played now."""
         if self.pairwise and prompt != ORIGINAL:
             self.play(ORIGINAL, examples)
         job = self.job
@@ -56,12 +60,13 @@ class Trials:
 
 
 def mean(episodes: Sequence[Episode], metric: str = "reward") -> float | None:
+    """The mean of a metric over the graded episodes, or None if there are none."""
     values = [value for episode in episodes if (value := headline(episode, metric)) is not None]
     return fmean(values) if values else None
 
 
 def gain(before: Sequence[Episode], after: Sequence[Episode], metric: str = "reward") -> float:
-    """The mean difference on the examples that were graded both times. Without any, nothing was gained."""
+    """The mean difference on the examples that were graded both times, or 0 if there are none."""
     pairs = [(headline(a, metric), headline(b, metric)) for a, b in zip(before, after, strict=True)]
     differences = [b - a for a, b in pairs if a is not None and b is not None]
     return round(fmean(differences), 9) if differences else 0.0

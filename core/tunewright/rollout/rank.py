@@ -22,6 +22,8 @@ from tunewright.run.run import Run, StageResult
 
 
 class RankOptions(RubricOptions):
+    """The options of `rank`."""
+
     mode: Literal["rubric", "group"] = "rubric"
     """Score each row alone, or the attempts at one problem against each other."""
     known_score: str | None = None
@@ -31,6 +33,7 @@ class RankOptions(RubricOptions):
 
 
 def rank(context: Context, source: str | Path, out: Path, options: RankOptions) -> dict[str, Any]:
+    """Write the rows of `source` to `out` with the judge's scores, and return a summary."""
     settings, judge = context.settings, context.judge()
     grader = Grader(judge, load_rubric(options.rubric, settings.folder))
     check_apart(source, out)
@@ -79,11 +82,15 @@ def _read(source: str | Path, options: RankOptions, skip_bad_rows: bool) -> list
 
 
 class RankStageOptions(RankOptions):
+    """The options of the stage `rank`."""
+
     episodes: str | None = None
     """The stage whose episodes are ranked. By default the latest one that wrote any."""
 
 
 class RankStage:
+    """The stage in which a judge scores an earlier stage's episodes."""
+
     makes_episodes = True
 
     def __init__(self, options: RankStageOptions, context: Context) -> None:
@@ -91,11 +98,13 @@ class RankStage:
         self.context = context
 
     def check(self, run: Run, name: str) -> None:
+        """Check the judge, the rubric and that there will be episodes to score."""
         self.context.judge()
         load_rubric(self.options.rubric, self.context.settings.folder)
         episodes_file(run, name, self.options.episodes)
 
     def run(self, run: Run, name: str) -> StageResult:
+        """Score the episodes into this stage's folder."""
         source = episodes_file(run, name, self.options.episodes)
         summary = rank(self.context, source, run.stage_folder(name) / EPISODES, self.options)
         return StageResult(details={k: summary[k] for k in ("scored", "ungraded", "mean_score", "agreement")})

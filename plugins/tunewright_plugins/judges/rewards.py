@@ -8,6 +8,8 @@ from tunewright import Context, Episode, Grader, RubricOptions, Score, Transcrip
 
 
 class JudgeReward:
+    """The base of the rewards that grade with a judge and a rubric."""
+
     def __init__(self, options: RubricOptions, context: Context) -> None:
         self.options = options
         self.settings = context.settings
@@ -27,13 +29,18 @@ class JudgeReward:
 
 
 class RubricReward(JudgeReward):
+    """The reward `judge`, which scores each episode alone from 0 to 1."""
+
     async def __call__(self, group: Sequence[Episode]) -> Sequence[Score]:
         return await asyncio.gather(*(self.grader.score(self.transcript(episode)) for episode in group))
 
 
 class RankingReward(JudgeReward):
+    """The reward `judge-rank`, which scores the episodes of a group against each other."""
+
     async def __call__(self, group: Sequence[Episode]) -> Sequence[Score]:
         return await self.grader.rank([self.transcript(episode) for episode in group], self.settings.seed)
 
     async def compare(self, baseline: Episode, candidate: Episode) -> Score:
+        """1 if the judge prefers the candidate, 0 if it prefers the baseline, and 0.5 for a tie."""
         return await self.grader.compare(self.transcript(baseline), self.transcript(candidate))
