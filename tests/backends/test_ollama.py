@@ -87,3 +87,18 @@ def test_the_endpoint_backend_notices_a_cut_prompt(ollama, messages, is_cut):
             pytest.raises(ContextFull, context.wait, asking).match("256 tokens.*OLLAMA_CONTEXT_LENGTH")
         else:
             assert context.wait(asking).tokens == 1
+
+
+@pytest.mark.parametrize(("length", "is_cut"), [(100, False), (900, True)])
+def test_a_judge_notices_a_cut_prompt(ollama, length, is_cut):
+    settings = Settings(
+        judge="openai-compatible:gate", judge_url=ollama, options={"judge.max_tokens": 1, "judge.timeout": 20}
+    )
+    with Context(settings) as context:
+        asking = context.judge().judge.complete(
+            [{"role": "system", "content": "Rubric."}, user("x" * length)]
+        )
+        if is_cut:
+            pytest.raises(ContextFull, context.wait, asking).match("OLLAMA_CONTEXT_LENGTH")
+        else:
+            assert context.wait(asking).output_tokens == 1

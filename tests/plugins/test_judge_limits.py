@@ -136,7 +136,7 @@ def test_a_dead_judge_ends_an_evaluation_within_30_calls(
     after(server, 10, failure)
     outcome = cli(*command)
     assert outcome.code == 1 and "Down" in outcome.err
-    assert len(server.requests) - 10 <= 30
+    assert len(server.requests) - 10 < 30
 
     server.answers(GOOD)
     server.requests.clear()

@@ -41,6 +41,12 @@ from tunewright.operations.episodes import roll_out
 @click.option(
     "--out", type=Path, metavar="FILE", help="The file to write. By default the episodes are printed."
 )
+@click.option(
+    "--format",
+    type=click.Choice(["episodes", "steps"]),
+    default="episodes",
+    help="Write Tunewright's episodes (the default), or elizaOS trajectories with `steps`.",
+)
 @click.option("--resume", is_flag=True, help="Continue the interrupted rollout into --out.")
 @json_flag
 @click.pass_obj

@@ -1,25 +1,33 @@
 """`rollout` and `rank`: writing a model's episodes to a file, and having a judge score them."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from tunewright.base.errors import InputError
+from tunewright.base.errors import InputError, suggest
 from tunewright.base.files import check_new
 from tunewright.host.context import Context
 from tunewright.host.job import Job
 from tunewright.host.registry import Registry
 from tunewright.operations.keywords import judge_settings, parse_keywords
 from tunewright.rollout.rank import RankOptions, rank
-from tunewright.rollout.stage import Rollout, RolloutOptions, unfinished_journal
+from tunewright.rollout.stage import Format, Rollout, RolloutOptions, unfinished_journal
 
 
 def roll_out(
-    out: str | Path, *, resume: bool = False, registry: Registry | None = None, **values: Any
+    out: str | Path,
+    *,
+    format: Format = "episodes",
+    resume: bool = False,
+    registry: Registry | None = None,
+    **values: Any,
 ) -> dict[str, Any]:
     """Let a model play a task, write the episodes to `out` as JSONL, and return a summary.
 
-    Keywords are the fields of `Settings` and the options of the stage `rollout`.
+    The format `steps` writes them as elizaOS trajectories. Other keywords are the fields of `Settings` and
+    the options of the stage `rollout`.
     """
+    if format not in get_args(Format):
+        raise InputError(f"rollout: unknown format '{format}'. {suggest(format, get_args(Format))}")
     source = None if values.get("adapter") in (None, "base") else str(values["adapter"])
     settings, options = parse_keywords(values, RolloutOptions, "rollout", registry, source)
     check_new(out := Path(out))
@@ -28,7 +36,7 @@ def roll_out(
     with Context(settings, registry) as context:
         rollout = Rollout(Job(context), options)
         rollout.check(source)
-        return rollout.write(out, source, settings.seed)
+        return rollout.write(out, source, settings.seed, format)
 
 
 def rank_file(

@@ -51,6 +51,7 @@ async def play_groups(
     *,
     concurrency: int | None = None,
     baseline: Baseline | None = None,
+    on_start: Callable[[Example], None] | None = None,
     on_group: Callable[[Example, list[Episode]], None] | None = None,
     keep_tokens: bool = False,
 ) -> list[list[Episode]]:
@@ -60,6 +61,8 @@ async def play_groups(
     """
 
     async def play(example: Example) -> list[Episode]:
+        if on_start is not None:
+            on_start(example)
         group = await player.play_group(example, seed, size)
         if rewards is not None:
             await rewards.grade(group, (baseline(example) or group) if baseline else None)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,15 +22,19 @@ from tunewright.host.job import Job
 from tunewright.host.prompts import check_prompt_lengths
 from tunewright.play.groups import PlayOptions, check_ungraded, failures, play_groups
 from tunewright.play.player import Player
+from tunewright.rollout.steps import to_trajectory
 from tunewright.run.episodes import EPISODES
 from tunewright.run.run import Run, StageResult
 
 log = logging.getLogger(__name__)
 
 ADAPTER = "rollout"
+Format = Literal["episodes", "steps"]
 
 
 class RolloutOptions(PlayOptions):
+    """The options of `rollout`."""
+
     adapter: str | None = None
     """`base`, an earlier stage or an adapter. By default the last stage that trained, else the base."""
     split: Literal["train", "validation", "test"] = "train"
@@ -39,16 +44,20 @@ class RolloutOptions(PlayOptions):
 
 
 class RolloutStage:
+    """The stage that lets a model play the task, and saves its episodes for later stages."""
+
     makes_episodes = True
 
     def __init__(self, options: RolloutOptions, context: Context) -> None:
         self.options = options
 
     def check(self, run: Run, name: str) -> None:
+        """Check the examples, the adapter and the rewards."""
         planned = self.options.adapter in ("base", *run.planned_adapters(before=name))
         Rollout(run.job, self.options).check(None if planned else self.options.adapter)
 
     def run(self, run: Run, name: str) -> StageResult:
+        """Play the episodes into this stage's folder."""
         source = run.find_adapter(self.options.adapter)
         # From the name too, so that a later round meets other examples and draws other samples.
         seed = derive_seed(run.job.settings.seed, name)
@@ -57,15 +66,19 @@ class RolloutStage:
 
 
 class Rollout:
+    """One model's pass over a task's examples, which can be resumed."""
+
     def __init__(self, job: Job, options: RolloutOptions) -> None:
         self.job = job
         self.context = job.context
         self.options = options
+        self._times: dict[str, list[float]] = {}  # when each example's group started and ended
         self.grades = (
             bool(job.settings.rewards or job.task.rewards()) if options.grade is None else options.grade
         )
 
     def check(self, source: str | None) -> None:
+        """Check what playing needs, before any weights load. `source` is an adapter, if any."""
         job, context = self.job, self.context
         examples, options = job.examples(self.options.split), self.options
         if context.backend().local and options.limit is None:  # a sample is drawn only when it is played
@@ -78,11 +91,12 @@ class Rollout:
         else:
             context.wait(job.task.prepare())
 
-    def write(self, out: Path, source: str | None, seed: int) -> dict[str, Any]:
+    def write(self, out: Path, source: str | None, seed: int, format: Format = "episodes") -> dict[str, Any]:
+        """Play the episodes, write them to `out`, and return their counts and mean reward."""
         with locked(out):
             journal = unfinished_journal(out)
             episodes = self._play_all(journal, source and self.job.settings.locate(source), seed)
-            Journal(out).replace(episode.to_json() for episode in episodes)
+            Journal(out).replace(self._rows(episodes, format, source))
             journal.path.unlink()
         values = [episode.value for episode in episodes if episode.value is not None]
         return {
@@ -91,6 +105,12 @@ class Rollout:
             "truncated": sum(episode.truncated for episode in episodes),
             "reward": fmean(values) if values else None,
         }
+
+    def _rows(self, episodes: Sequence[Episode], format: Format, source: str | None) -> list[dict[str, Any]]:
+        if format == "episodes":
+            return [episode.to_json() for episode in episodes]
+        agent = source or self.context.model_name()
+        return [to_trajectory(e, agent, self._times.get(e.example.id)) for e in episodes if e.error is None]
 
     def _play_all(self, journal: Journal, source: str | None, seed: int) -> list[Episode]:
         """Each group goes into the journal as it ends. One with a failure does not, and is played again."""
@@ -101,15 +121,18 @@ class Rollout:
             del identity["constraint"]  # it began before there were constraints
         player = self._player(source, examples, "constraint" in identity)
         played = _open_journal(journal, identity)
+        self._times = {g[0]["example"]["id"]: g[0]["times"] for g in journal.read()[1:] if "times" in g[0]}
+        started: dict[str, float] = {}
         causes: Counter[str] = Counter()
         total, remedy = len(examples) * options.samples, "Fix that, and go on with --resume."
 
         def keep(example: Example, group: list[Episode]) -> None:
             played[example.id] = group
+            times = self._times[example.id] = [started[example.id], time.time()]
             causes.update(failed := failures(group))
             check_ungraded(causes, total, options.max_ungraded, "episodes", remedy)
             if not failed:
-                journal.append([episode.to_json() for episode in group])
+                journal.append([episode.to_json() | {"times": times} for episode in group])
             advance()
 
         missing = [example for example in examples if example.id not in played]
@@ -117,7 +140,14 @@ class Rollout:
         with progress_bar("rollout", len(examples), len(examples) - len(missing)) as advance:
             self.context.wait(
                 play_groups(
-                    player, rewards, missing, seed, size, concurrency=options.concurrency, on_group=keep
+                    player,
+                    rewards,
+                    missing,
+                    seed,
+                    size,
+                    concurrency=options.concurrency,
+                    on_start=lambda example: started.update({example.id: time.time()}),
+                    on_group=keep,
                 )
             )
         if warning := check_ungraded(causes, total, options.max_ungraded, "episodes", remedy):
@@ -153,6 +183,7 @@ class Rollout:
 
 
 def unfinished_journal(out: Path) -> Journal:
+    """The file beside `out` that holds the episodes of a rollout until it ends."""
     return Journal(out.with_name(f"{out.name}.unfinished"))
 
 

@@ -33,6 +33,8 @@ OMISSION = "\n[...]\n"
 
 
 class LocalOptions(JudgeOptions):
+    """The options of the local judge."""
+
     max_tokens: PositiveInt = 256
     """The longest text that it writes. Scores and labels are read from probabilities, and need none."""
     concurrency: PositiveInt = 32
@@ -44,6 +46,8 @@ class LocalOptions(JudgeOptions):
 
 
 class LocalJudge:
+    """A judge that runs on this machine, and reads scores and labels from token probabilities."""
+
     def __init__(self, options: LocalOptions, context: Context) -> None:
         if context.settings.judge_url:
             raise InputError(
@@ -59,6 +63,7 @@ class LocalJudge:
 
     @cached_property
     def model(self) -> LocalModel:
+        """The judge's model, which is loaded on first use."""
         context = self.context
         runs_here = context.backend().local and not context.backend().hosted
         model = context.load_model(self.name, None if runs_here else default_backend())
@@ -67,6 +72,7 @@ class LocalJudge:
         return model
 
     async def complete(self, messages: Sequence[Message]) -> Reply:
+        """Write a reply."""
         sampling = Sampling(self.options.max_tokens, self.options.temperature)
         fitted, _ = self._fit(messages, sampling.max_tokens)
         completion = await self.model.complete(ChatRequest(fitted, sampling, derive_seed(fitted)))
@@ -75,6 +81,7 @@ class LocalJudge:
         return Reply(completion.message.get("content") or "", completion.finish, *counts)
 
     async def choose(self, messages: Sequence[Message], options: Sequence[str]) -> Choice:
+        """The probability of each option as the reply, normalised over the options."""
         template = self.model.template
         answers = [template.encode(option) for option in options]
         # An answer that begins another must also end the turn, or it could never be the less likely one.
