@@ -485,6 +485,18 @@ def test_a_failed_harbor_evaluation_resumes_with_the_missing_rollouts(harbor, ev
     assert sorted(call["index"] for call in harbor.calls) == [1, 2] and entry["metrics"]["solved"] == 1 / 3
 
 
+def test_a_harbor_run_from_before_the_threshold_resumes_under_one_rule(harbor, evaluate, tmp_path, caplog):
+    options = {"url": harbor.url, "tasks": "0,1"}
+    harbor.outcome = lambda index, model: {"ok": False, "error": "no sandbox"}
+    pytest.raises(RunError, evaluate, "harbor", options, out=tmp_path)
+    stored = json.loads((tmp_path / "run.json").read_text())
+    del stored["config"]["options"]["solved_at"]
+    (tmp_path / "run.json").write_text(json.dumps(stored))
+    harbor.outcome = lambda index, model: {"reward": 0.5}
+    [entry] = evaluate("harbor", options, out=tmp_path, resume=True).models
+    assert entry["metrics"]["solved"] == 1 and "any reward above 0" in caplog.text
+
+
 def test_harbor_refuses_what_it_cannot_do(harbor, cli, model, tiny_model, tmp_path):
     task = "--task", "harbor", "-o", f"url={harbor.url}"
     for arguments, remedy in [

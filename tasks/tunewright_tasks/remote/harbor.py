@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -29,7 +29,7 @@ from tunewright import (
     per_episode,
     suggest,
 )
-from tunewright_tasks.remote.options import HarborOptions
+from tunewright_tasks.remote.options import ANY_REWARD, HarborOptions
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +52,10 @@ class HarborTask(Task):
     def __init__(self, options: HarborOptions, context: Context) -> None:
         if context.settings.system_prompt is not None:
             raise InputError("A Harbor agent brings its own system prompt. Leave out --system-prompt-file.")
+        if options.solved_at == ANY_REWARD:
+            log.warning(
+                "This run counts any reward above 0 as solved, as when it began. A new one needs 1.0."
+            )
         self.options = options
         self.context = context
         self._slots = asyncio.Semaphore(options.sessions)
@@ -102,13 +106,6 @@ class HarborTask(Task):
         info = episode.info
         metrics = {"solved": info["reward"] >= self.options.solved_at, "turns": info["n_turns"]}
         return Score(info["reward"], metrics | {"out_of_time": info["exception_type"] == OUT_OF_TIME})
-
-    def summarize(self, episodes: Sequence[Episode]) -> Mapping[str, float]:
-        """A resumed evaluation keeps its saved scores, and earlier releases counted any reward above 0."""
-        saved = [(e.score.metrics.get("solved"), e.info["reward"]) for e in episodes if e.score]
-        if count := sum(bool(solved) and reward < self.options.solved_at for solved, reward in saved):
-            log.warning(f"{count} resumed episodes count as solved below solved_at. Evaluate in a new --out.")
-        return {}
 
     async def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -1,11 +1,14 @@
 """The options of the remote tasks."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from tunewright import InputError, Options
+
+ANY_REWARD = 1e-9  # runs that were stored without solved_at counted any reward above 0 as solved
 
 
 class ServerOptions(Options):
@@ -85,3 +88,6 @@ class HarborOptions(ServerOptions):
     """Rollouts at once. A Harbor server allows four unless MAX_CONCURRENT_ENVS says otherwise."""
     timeout: PositiveFloat = 1800
     """Seconds to wait for one rollout, sandbox set-up included."""
+
+    # A resumed evaluation keeps its saved scores, so it must keep their rule too.
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {"solved_at": ANY_REWARD}
