@@ -53,7 +53,7 @@ def test_what_tinker_cannot_do_is_refused_before_any_work(train_echo, server, ec
 
 
 def test_the_cap_holds_across_resumes(train_echo, server, tmp_path):
-    grpo = ["--method", "grpo", "--group-size", 2, "--max-tokens", 4, "--temperature", 0.7]
+    grpo = ["--method", "grpo", "--group-size", 2, "--steps", 3, "--max-tokens", 4, "--temperature", 0.7]
     for resume in ([], ["--resume"]):
         outcome = train_echo(*grpo, "-o", "backend.token_cap=400", *resume)
         assert outcome.code == 1 and "Raise -o backend.token_cap" in outcome.err
@@ -88,7 +88,7 @@ def test_every_wait_has_a_deadline(route, trouble, purpose, train_echo, server, 
 
     monkeypatch.setattr(service.Service, "call", hurried)
     server.trouble = lambda asked, count: trouble if asked == route else None
-    outcome = train_echo(*(["--method", "grpo"] if route == "asample" else []))
+    outcome = train_echo(*(["--method", "grpo", "--group-size", 2] if route == "asample" else []))
     assert outcome.code == 1 and f"Tinker did not {purpose} within 0.3 seconds" in outcome.err
     # The SDK goes on trying to connect, under a lock that would hold up the next test.
     server.trouble = lambda asked, count: None
