@@ -31,7 +31,9 @@ CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</to
 def server(echo_run, tmp_path_factory):
     adapter, prompted = load_adapter(echo_run), tmp_path_factory.mktemp("prompted") / "adapter"
     save_adapter(replace(adapter, record={"system_prompt": "Be brief."}), prompted)
-    with serve_adapters([echo_run, f"prompted={prompted}"], port=0, max_body_bytes=20_000) as server:
+    record = {"constraint": {"choices": ["a label", "b label"]}}
+    save_adapter(replace(adapter, record=record), labels := prompted.with_name("labels"))
+    with serve_adapters([echo_run, f"prompted={prompted}", labels], port=0, max_body_bytes=20_000) as server:
         yield server
 
 
@@ -101,7 +103,7 @@ def endless(monkeypatch):
 def test_it_listens_on_loopback_and_lists_base_and_each_adapter(server, client):
     assert server.url.startswith("http://127.0.0.1:")
     listed = [(model.id, model.parent) for model in client.models.list()]
-    assert listed == [("base", None), ("echo", "base"), ("prompted", "base")]
+    assert listed == [("base", None), ("echo", "base"), ("prompted", "base"), ("labels", "base")]
     assert client.models.retrieve("echo").id == "echo"
 
 
@@ -264,6 +266,17 @@ def test_an_adapter_gets_its_own_system_prompt_unless_the_request_has_one(client
 
     assert logprob("prompted") == logprob("echo", "Be brief.").expected != logprob("echo")
     assert logprob("prompted", "Be long.") == logprob("echo", "Be long.").expected
+
+
+@pytest.mark.parametrize("ask", [whole, streamed])
+def test_an_adapter_answers_under_its_recorded_constraint_unless_it_is_offered_tools(client, say, ask):
+    reply = ask(client, asking(model="labels", logprobs=True, top_logprobs=5)).choices[0]
+    assert (reply.message.content, reply.finish_reason) == ("b label", "stop")
+    first, forced, *_ = reply.logprobs.content
+    assert [top.token for top in first.top_logprobs] == ["b", "a"]
+    assert [(top.token, top.logprob) for top in forced.top_logprobs] == [(" ", 0)]
+    say(CALL)
+    assert ask(client, asking(model="labels", tools=[WEATHER])).choices[0].finish_reason == "tool_calls"
 
 
 @pytest.mark.parametrize(

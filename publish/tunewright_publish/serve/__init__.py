@@ -31,12 +31,12 @@ def serve_adapters(
 
     chosen = parse_options(ServeOptions, values, "serve")
     sources = name_sources(adapters)
-    own_base, prompts = read_adapters(sources, model)
+    own_base, interfaces = read_adapters(sources, model)
     given = {"model": model or own_base, "backend": backend, "options": dict(options or {})}
     with (
         Context(parse_options(Settings, given, "serve"), registry) as context,
         rewriting_tasks(sources, context.registry) as tasks,
         Server(chosen) as server,
     ):
-        server.start(lambda: Models(context, sources, prompts, tasks))
+        server.start(lambda: Models(context, sources, interfaces, tasks))
         yield server

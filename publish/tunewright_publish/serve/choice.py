@@ -6,6 +6,7 @@ from contextlib import aclosing
 from typing import Any
 
 from tunewright import Event, LocalModel, Message, Request
+from tunewright.chat import Constraint
 from tunewright_publish.serve.body import ChatBody
 
 BROKEN = "\ufffd"  # what half of a character decodes to
@@ -23,9 +24,11 @@ class ChoiceSampler:
         request: Request,
         body: ChatBody,
         tools: Sequence[Mapping[str, Any]],
+        constraint: Constraint | None,
     ) -> None:
         self.index = index
-        self.batcher = model.batcher
+        self.model = model
+        self.constraint = constraint
         self.template = model.template
         self.request = request
         self.body = body
@@ -68,7 +71,7 @@ class ChoiceSampler:
         yield piece({}, finish)
 
     async def _sample(self) -> AsyncGenerator[None, None]:
-        async with aclosing(self.batcher.stream(self.request)) as stream:
+        async with aclosing(self.model.stream(self.request, self.constraint)) as stream:
             async for event in stream:
                 self.length += 1
                 if event.token not in self.template.stop_tokens:
@@ -81,6 +84,9 @@ class ChoiceSampler:
     def _text(self) -> tuple[str, bool]:
         """The reply up to its first stop text, and whether it has one."""
         text = self.template.decode([event.token for event in self._events])
+        if self.constraint:
+            opening = self.model.guides.opening
+            text = "" if opening.startswith(text) else text.removeprefix(opening)
         end = min((text.index(stop) for stop in self.body.stops if stop in text), default=None)
         return text[:end], end is not None
 
@@ -107,10 +113,14 @@ class ChoiceSampler:
             return None
         content = [
             self._token(event.token, event.logprob)
-            | {"top_logprobs": [self._token(*top) for top in event.top]}
+            | {"top_logprobs": [self._token(*top) for top in event.top or self._only(event)]}
             for event in self._events[start:]
         ]
         return {"content": content, "refusal": None}
+
+    def _only(self, event: Event) -> list[tuple[int, float]]:
+        """A token that the constraint forced has no rival."""
+        return [(event.token, event.logprob)] if self.body.top_logprobs else []
 
     def _token(self, token: int, logprob: float) -> dict[str, Any]:
         # Some tokenizers drop the space before a token that is decoded alone.

@@ -37,8 +37,12 @@ class ChatCompletion:
         request, _ = models.local.token_request(ChatRequest(messages, sampling, adapter=adapter, tools=tools))
         request = replace(request, top_logprobs=body.top_logprobs or 0)
         seed = secrets.randbits(63) if body.seed is None else body.seed
+        # The adapter's constraint would leave it no way to call a tool.
+        constraint = None if tools else models.constraint(body.model)
         self.choices = [
-            ChoiceSampler(index, models.local, replace(request, seed=derive_seed(seed, index)), body, tools)
+            ChoiceSampler(
+                index, models.local, replace(request, seed=derive_seed(seed, index)), body, tools, constraint
+            )
             for index in range(body.n or 1)
         ]
         self._prompt_tokens = len(request.prompt)

@@ -13,15 +13,16 @@ from tunewright import (
     suggest,
     with_system_prompt,
 )
+from tunewright.chat import Constraint
+from tunewright.host import Interface, recorded_interface
 from tunewright_publish.serve.errors import Refusal
-from tunewright_publish.trained import system_prompt
 
 BASE = "base"
 
 
-def read_adapters(sources: Mapping[str, str], model: str | None) -> tuple[str | None, dict[str, str | None]]:
-    """The adapters' base model and each one's system prompt. Bad adapters stop here, before weights load."""
-    prompts = {}
+def read_adapters(sources: Mapping[str, str], model: str | None) -> tuple[str | None, dict[str, Interface]]:
+    """The adapters' base model and each one's interface. Bad adapters stop here, before weights load."""
+    interfaces = {}
     for name, source in sources.items():
         if name in (BASE, ""):
             raise InputError(f"An adapter cannot be called '{name}'. Give it a name, as NAME={source}.")
@@ -30,8 +31,8 @@ def read_adapters(sources: Mapping[str, str], model: str | None) -> tuple[str | 
         if model is None:
             raise InputError(f"The adapter {source} does not name its base model. Give it with --model.")
         check_base(adapter, model, source)
-        prompts[name] = system_prompt(adapter)
-    return model, prompts
+        interfaces[name] = recorded_interface(adapter)
+    return model, interfaces
 
 
 class Models:
@@ -39,7 +40,7 @@ class Models:
         self,
         context: Context,
         sources: Mapping[str, str],
-        prompts: Mapping[str, str | None],
+        interfaces: Mapping[str, Interface],
         tasks: Mapping[str, Task],
     ) -> None:
         settings = context.settings
@@ -53,7 +54,7 @@ class Models:
         model.batcher.threaded = True
         self.local = model
         self.names = [BASE, *sources]
-        self.prompts = prompts
+        self.interfaces = {BASE: Interface(), **interfaces}
         self.tasks = tasks
 
     def as_trained(self, name: str, messages: Sequence[Message]) -> Sequence[Message]:
@@ -61,7 +62,13 @@ class Models:
         rewritten = self.tasks[name].rewrite_request(messages) if name in self.tasks else None
         if rewritten is None and messages[0]["role"] in ("system", "developer"):
             return messages
-        return with_system_prompt(rewritten or messages, self.prompts.get(name))
+        return with_system_prompt(rewritten or messages, self.interfaces[name].system_prompt)
+
+    def constraint(self, name: str) -> Constraint | None:
+        """The constraint that the model `name` was trained with, if it recorded one."""
+        recorded = self.interfaces[name].constraint
+        obeys = getattr(self.local.policy, "obeys_constraints", False)
+        return recorded if obeys and recorded != "auto" else None
 
     def adapter(self, name: str) -> str | None:
         """The adapter that answers to `name`, or None for the base model."""
