@@ -12,6 +12,7 @@ from functools import cache
 
 import pytest
 
+from tests.label_files import label_rows, write_csv
 from tunewright import Backend, Plugin, train_adapter
 from tunewright.cli import invoke
 from tunewright.testing import ScriptedModel, echo_registry, make_tiny_model
@@ -47,6 +48,15 @@ def echo_run(tiny_model, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "echo"
     train_adapter(out, task="echo", model=tiny_model, steps=60, lr=3e-3, registry=echo_registry())
     return out
+
+
+@pytest.fixture(scope="session")
+def label_run(tiny_model, tmp_path_factory):
+    """An SFT run on a CSV file, which has learned that `N a` is `first` and `N b` is `second`."""
+    folder = tmp_path_factory.mktemp("labels")
+    write_csv(folder / "rows.csv", label_rows(range(100, 300)))
+    train_adapter(folder / "sorter", data=folder / "rows.csv", model=tiny_model, steps=80, lr=3e-3)
+    return folder / "sorter"
 
 
 @dataclass

@@ -86,6 +86,7 @@ from tunewright.judging.judge import Choice, ChoosingJudge, Judge, JudgeOptions,
 from tunewright.judging.labelling import Labelling
 from tunewright.judging.rubric import Rubric, RubricOptions, load_rubric
 from tunewright.judging.transcript import Transcript
+from tunewright.operations.calibrate import calibrate_adapter
 from tunewright.operations.episodes import rank_file, roll_out
 from tunewright.operations.generate import generate_replies
 from tunewright.operations.inspection.check import check_data
@@ -93,11 +94,20 @@ from tunewright.operations.inspection.convert import convert_data
 from tunewright.operations.inspection.draft import draft_recipe
 from tunewright.operations.keywords import inherit_settings, name_sources
 from tunewright.operations.label import label_file
-from tunewright.operations.runs import evaluate_models, optimize_prompt, run_recipe, train_adapter
+from tunewright.operations.predict import Predictor, load, predict_file
+from tunewright.operations.run_list import list_runs
+from tunewright.operations.runs import (
+    evaluate_models,
+    learning_curve,
+    optimize_prompt,
+    run_recipe,
+    train_adapter,
+)
 from tunewright.play.player import Player
 from tunewright.play.rewards import PairwiseReward, Reward, RewardMix, Weighted, per_episode
 from tunewright.play.sandbox import Limits, Program, ProgramResult, Sandbox
 from tunewright.play.task import Task
+from tunewright.predict.answerer import Prediction
 from tunewright.run.recipe import Recipe, load_recipe
 from tunewright.run.run import Run, RunResult, Stage, StageResult
 from tunewright.train.checkpointer import Checkpointer
@@ -136,5 +146,6 @@ __all__ = [
     "save_adapter", "seeded_sample", "settings_flags", "sound_rows", "split_examples", "split_sources",
     "stderr", "stdout", "suggest", "summarize_evaluation", "tool_call", "tool_schema", "train_adapter",
     "transformers_path", "turn_rows", "with_system_prompt", "write_atomic", "write_json",
-    "Choices", "JsonSchema", "Regex",
+    "Choices", "JsonSchema", "Regex", "Prediction", "Predictor", "calibrate_adapter", "learning_curve",
+    "list_runs", "load", "predict_file",
 ]  # fmt: skip

@@ -104,6 +104,24 @@ def export(registry: Registry, /, adapter: str, out: str, as_json: bool, **value
 @click.option("--greedy", is_flag=True, help="Ignore the temperature and penalties that clients ask for.")
 @click.option("--max-body-bytes", type=int, help="Refuse larger requests. Default 1 MiB.")
 @click.option("--max-requests", type=int, help="Refuse requests beyond this many at once. Default 256.")
+@click.option(
+    "--fallback", metavar="PROVIDER:MODEL", help="The larger model that answers where an adapter is unsure."
+)
+@click.option("--fallback-url", metavar="URL", help="The address of an openai-compatible fallback.")
+@click.option(
+    "--record", metavar="FILE", help="Append the fallback's answers to this JSONL file, to train on."
+)
+@click.option(
+    "--audit", type=float, metavar="SHARE", help="Also ask the fallback this share of accepted requests."
+)
+@click.option(
+    "--allow-origin",
+    "allow_origins",
+    multiple=True,
+    metavar="ORIGIN",
+    help="Let pages of this origin call the server.",
+)
+@click.option("--allow-swap", is_flag=True, help="Let clients load an adapter, with PUT /v1/models/NAME.")
 @options_flag
 @click.pass_obj
 def serve(registry: Registry, /, adapters: tuple[str, ...], **values: Any) -> None:

@@ -13,15 +13,14 @@ from tunewright import (
     inherit_settings,
     parse_options,
 )
+from tunewright.host import recorded_interface
 
 log = logging.getLogger(__name__)
 
 
 def system_prompt(adapter: Adapter) -> str | None:
     """The system prompt that all of its training examples opened with."""
-    record = adapter.record
-    prompt: str | None = record.get("system_prompt") or record.get("settings", {}).get("system_prompt")
-    return prompt
+    return recorded_interface(adapter).system_prompt
 
 
 def task_examples(source: str, count: int, registry: Registry | None) -> list[Example]:

@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 import httpx2
 import openai
 import pytest
-from openai.lib.streaming.chat import ChatCompletionStreamState
 
+from tests.publish.calls import asking, eventually, in_flight, streamed, whole
 from tunewright import Event, InputError, evaluate_models, load_adapter, load_template, save_adapter
 from tunewright_backends.torch.policy import TorchPolicy
 from tunewright_publish import serve_adapters
@@ -43,33 +43,6 @@ def client(server):
         yield client
 
 
-def asking(text="301 b", model="echo", **values):
-    return {"model": model, "messages": [{"role": "user", "content": text}], **values}
-
-
-def whole(client, request):
-    return client.chat.completions.create(**request)
-
-
-def streamed(client, request):
-    chunks = client.chat.completions.create(**request, stream=True, stream_options={"include_usage": True})
-    state = ChatCompletionStreamState()
-    for chunk in chunks:
-        state.handle_chunk(chunk)
-    return state.current_completion_snapshot
-
-
-def in_flight(server):
-    return httpx2.get(server.url.removesuffix("/v1") + "/health").json()["replies_in_flight"]
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 @pytest.fixture
 def say(monkeypatch, tiny_model):
     """`say(text)` makes the model write that text, a byte a token, whatever it is asked."""
@@ -80,7 +53,7 @@ def say(monkeypatch, tiny_model):
 
         def step(policy):
             events = []
-            for reply in list(policy._replies.values()):
+            for reply in list(policy._requests.running.values()):
                 reply.tokens.append(token := tokens[len(reply.tokens)])
                 finish = "length" if len(reply.tokens) == reply.request.max_tokens else None
                 finish = "stop" if token == template.end_of_turn else finish
@@ -138,7 +111,7 @@ def test_32_clients_share_a_batch_and_each_gets_its_own_reply(server, client, mo
     sizes, step = [], TorchPolicy.step
 
     def step_once_all_have_joined(policy):
-        events = step(policy) if sizes or len(policy._replies) == 32 else []
+        events = step(policy) if sizes or len(policy._requests.running) == 32 else []
         sizes.extend([len(events)] if events else [])
         return events
 
@@ -287,10 +260,16 @@ def test_an_adapter_answers_under_its_recorded_constraint_unless_it_is_offered_t
         (asking(messages=[]), 400, "messages"),
         (asking(messages=[{"role": "usr", "content": "hi"}]), 400, "Did you mean 'user'"),
         (asking([{"type": "image_url", "image_url": {"url": "data:,"}}]), 400, "text"),
-        (asking(messages=[{"role": "assistant", "tool_calls": [{"function": {}}]}]), 400, "needs a name"),
+        (asking(messages=[{"role": "assistant", "tool_calls": [{"function": {}}]}]), 400, "has no name"),
         (asking(tools=[{"type": "function"}]), 400, "tools.0.function"),
-        (asking(tools=[WEATHER], tool_choice="required"), 400, "tool_choice"),
-        (asking(response_format={"type": "json_object"}), 400, "response_format"),
+        (asking(tool_choice="required"), 400, "tool_choice"),
+        (asking(response_format={"type": "json_schema"}), 400, "lacks its json_schema"),
+        (asking(response_format={"type": "json_object"}, tools=[WEATHER]), 400, "no way to call a tool"),
+        (
+            asking(response_format={"type": "json_schema", "json_schema": {"schema": {"type": 3}}}),
+            400,
+            "cannot be used",
+        ),
         (asking(frequency_penalty=0.7), 400, "--greedy"),
         (asking(temperature=-1), 400, "temperature"),
         (asking(max_tokens=0), 400, "max_tokens"),
@@ -317,7 +296,7 @@ def test_a_tiny_temperature_spoils_no_batch(client):
 
 def test_another_route_names_the_real_ones(client):
     with pytest.raises(openai.NotFoundError, match="/v1/chat/completions"):
-        client.responses.create(model="echo", input="hi")
+        client.embeddings.create(model="echo", input="hi")
 
 
 @pytest.mark.parametrize("ask", [whole, streamed])

@@ -7,26 +7,33 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
 from tunewright.base.errors import InputError
 
 
-def write_atomic(path: Path, content: str | bytes) -> None:
-    """Write a file so that it appears whole or not at all. Missing parent folders are created."""
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """Yield a file to write, which takes the place of `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
-            # Lone surrogates, which JSON input can hold, go back to the escapes that they came from.
-            file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomic(path: Path, content: str | bytes) -> None:
+    """Write a file so that it appears whole or not at all. Missing parent folders are created."""
+    with atomic_file(path) as file:
+        # Lone surrogates, which JSON input can hold, go back to the escapes that they came from.
+        file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -24,7 +24,7 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress_bar(label: str, total: int, done: int = 0) -> Iterator[Callable[..., None]]:
+def progress_bar(label: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
     """Show progress on stderr. Yields a function `advance(note="")` to call after each unit of work."""
     if not (stderr.is_terminal and log.isEnabledFor(logging.INFO)):
         yield _lines(label, total, done)
@@ -45,7 +45,7 @@ def progress_bar(label: str, total: int, done: int = 0) -> Iterator[Callable[...
         yield lambda note="": bar.update(task, advance=1, note=note)
 
 
-def _lines(label: str, total: int, first: int) -> Callable[..., None]:
+def _lines(label: str, total: int | None, first: int) -> Callable[..., None]:
     started = printed = time.monotonic()
     done = first
 
@@ -53,9 +53,12 @@ def _lines(label: str, total: int, first: int) -> Callable[..., None]:
         nonlocal done, printed
         done += 1
         now = time.monotonic()
-        if now - printed >= SECONDS_BETWEEN_LINES and first + FEWEST_TIMED <= done < total:
-            printed = now
-            left = (now - started) / (done - first) * (total - done)
-            log.info(f"{label}: {done}/{total}, {duration(left)} left  {note}".rstrip())
+        if now - printed < SECONDS_BETWEEN_LINES or done < first + FEWEST_TIMED or done == total:
+            return
+        printed = now
+        left = (
+            f"/{total}, {duration((now - started) / (done - first) * (total - done))} left" if total else ""
+        )
+        log.info(f"{label}: {done}{left}  {note}".rstrip())
 
     return advance

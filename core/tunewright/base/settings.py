@@ -20,6 +20,8 @@ class Settings(Options):
     """The name of the task. With a data file and no task, it is `dataset`."""
     data: str | None = None
     """A data file or Hub dataset to train on. A part of it is held out for validation and the test."""
+    more_data: list[str] = []
+    """Further files, whose rows all join the training rows of `data`. No row of `data` changes its split."""
     test_data: str | None = None
     """A file whose rows are all used for the test, in place of the held-out part of `data`."""
     model: str | None = None

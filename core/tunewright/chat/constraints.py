@@ -109,3 +109,14 @@ def _schema(text: str | bytes, where: str) -> JsonSchema:
         return JsonSchema(dict(json.loads(text)))
     except (ValueError, TypeError) as error:
         raise InputError(f"{where} is not a JSON schema ({error}). Correct it.") from error
+
+
+def constraint_instructions(constraint: Constraint) -> str:
+    """The words that tell a model which replies are possible, for one that was not trained on them."""
+    if isinstance(constraint, Choices):
+        labels = "\n".join(constraint.labels)
+        return f"Classify each message. Reply with exactly one of these labels:\n{labels}"
+    if isinstance(constraint, Regex):
+        return f"Reply with nothing but text that matches this regular expression:\n{constraint.pattern}"
+    schema = {key: value for key, value in constraint.schema.items() if key != "x-guidance"}
+    return f"Reply with JSON alone, which fits this schema:\n{json.dumps(schema, ensure_ascii=False)}"

@@ -36,6 +36,11 @@ class LocalModel:
 
     def token_request(self, request: ChatRequest) -> tuple[Request, str]:
         """Render a chat request into the token-level `Request`, and also return its prompt as text."""
+        if self.template.far_too_long(request.messages, request.tools):
+            raise ContextFull(
+                f"the prompt is far longer than the {self.template.context_length} tokens that the model "
+                "reads; shorten it or pick a model with a longer context"
+            )
         prompt, text = self.template.prompt(request.messages, request.tools, request.previous)
         room = self.template.context_length - len(prompt)
         if room <= 0:

@@ -81,3 +81,9 @@ def _call(entry: Any, decode: Decode, unnamed: str) -> dict[str, Any]:
         raise BadMessage("a tool call's arguments are not a JSON object", 'Write them as {"name": value}.')
     function = {"name": function["name"], "arguments": arguments}
     return {"id": entry.get("id") or unnamed, "type": "function", "function": function}
+
+
+def plain_message(message: Message) -> Message:
+    """A message with only its role and its text, which every provider takes."""
+    plain = normalize(message)
+    return {"role": plain["role"], "content": plain["content"]}

@@ -5,12 +5,14 @@ import logging
 import os
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from tunewright.adapters.models import find_model
 from tunewright.base.episodes import Message, Turn
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import derive_seed
+from tunewright.base.text import as_text
 from tunewright.chat.calls import Tools, tool_call
 from tunewright.chat.control import BREAK, ControlTokens
 from tunewright.chat.dialect import Dialect
@@ -24,6 +26,7 @@ PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}assistant:\n{% endif %}"
 )
 PROBE = "PROBE"
+PIECE_CHARACTERS = 8192
 
 
 class Template:
@@ -89,6 +92,15 @@ class Template:
         else:
             tokens = self.encode(text)
         return tokens, text.replace(BREAK, "")
+
+    def far_too_long(self, messages: Sequence[Message], tools: Tools = ()) -> bool:
+        """Whether a conversation holds over twice the context. Only that much of it is tokenised to tell."""
+        limit = 2 * self.context_length
+        texts = [as_text(m[key]) for m in messages for key in ("content", "tool_calls") if m.get(key)]
+        text = "\n".join([*texts, *map(as_text, tools)])
+        starts = range(0, len(text), PIECE_CHARACTERS) if len(text) > limit else ()
+        sizes = (len(self.encode(text[start : start + PIECE_CHARACTERS])) for start in starts)
+        return any(tokens > limit for tokens in accumulate(sizes, initial=len(messages)))
 
     def reply_text(self, messages: Sequence[Message], tools: Tools = ()) -> str:
         """What the model must write to say the last of `messages`, with its end-of-turn token."""

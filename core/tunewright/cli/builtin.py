@@ -1,5 +1,6 @@
 """The core's own commands and stages, registered as any plugin's are."""
 
+from tunewright.evaluate.learning_curve import CurveOptions, CurveStage
 from tunewright.evaluate.metrics import BUILT_IN
 from tunewright.evaluate.stage import EvalOptions, EvalStage
 from tunewright.host.hookspecs import hookimpl
@@ -18,6 +19,10 @@ COMMANDS = {
     "train": "Train one adapter with SFT, GRPO, DPO or a plugin's method.",
     "eval": "Compare adapters with their base model and with rivals.",
     "generate": "Try one prompt on the base model and adapters, side by side.",
+    "predict": "Answer every row of a file with an adapter.",
+    "calibrate": "Find the confidence above which an adapter can be relied on.",
+    "runs": "List runs, their conclusions and how they differ.",
+    "learning-curve": "See whether more rows would help.",
     "init": "Write a recipe that fits a data file and this hardware.",
     "data check": "Look for faults in a data file.",
     "data convert": "Print a data file as chat JSONL.",
@@ -50,6 +55,7 @@ def register_stages() -> list[Plugin]:
         Plugin("rollout", RolloutStage, RolloutOptions, "Write a model's episodes to JSONL."),
         Plugin("rank", RankStage, RankStageOptions, "Score episodes with a judge."),
         Plugin("eval", EvalStage, EvalOptions, "Compare models on held-out rows."),
+        Plugin("learning-curve", CurveStage, CurveOptions, "Set the run's adapters against their rows."),
         Plugin(
             "optimize-prompt",
             PromptStage,

@@ -91,22 +91,30 @@ constraint_flag = click.option(
     metavar="SPEC",
     help="Which replies are possible: auto (the default), none, choices:A,B, regex:PATTERN or SCHEMA.json.",
 )
+reward_flag = click.option(
+    "--reward",
+    "rewards",
+    multiple=True,
+    metavar="SPEC[@WEIGHT]",
+    help="Grade with this reward in place of the task's own: a name or FILE.py:FUNCTION.",
+)
+
 settings_flags = combine(
     click.option(
         "--task",
         metavar="NAME",
         help="The task, as `tunewright plugins` lists it. With --data alone it is dataset.",
     ),
-    click.option("--data", metavar="FILE", help="A data file, a folder of them or a Hub dataset."),
+    click.option(
+        "--data",
+        metavar="FILE",
+        multiple=True,
+        callback=lambda _context, _flag, files: list(files) if files[1:] else next(iter(files), None),
+        help="A data file, a folder of them or a Hub dataset. Repeat it to add training rows to the first.",
+    ),
     model_flags,
     click.option("--seed", type=int, help="The random seed. Default 0."),
-    click.option(
-        "--reward",
-        "rewards",
-        multiple=True,
-        metavar="SPEC[@WEIGHT]",
-        help="Grade with this reward in place of the task's own: a name or FILE.py:FUNCTION.",
-    ),
+    reward_flag,
     judge_flags,
     system_prompt_flag,
     constraint_flag,

@@ -17,7 +17,7 @@ PAIRS = {
 }
 METADATA = (
     *("id", "idx", "index", "uuid", "url", "source", "title", "meta", "metadata", "date", "timestamp"),
-    *("language", "lang", "license", "split", "slice", "column_1"),
+    *("language", "lang", "license", "split", "slice", "column_1", "label_source"),
 )
 FAMILIAR = frozenset({*INPUTS, *TARGETS, *CONVERSATIONS, *PAIRS, *PAIRS.values(), "id", "system", "history"})
 

@@ -57,13 +57,17 @@ def find_layout(
     unused: Sequence[str] = (),
     strict: bool = True,
     options: ReadOptions = DETECT,
+    rows: Sequence[Row] | None = None,
 ) -> Layout:
     """Find the format of a file and the role of each column, or stop where two readings are plausible.
 
     The arguments name the columns that have a role, or none. `scored` demands a `score` column where that
     is not the custom. Without `strict`, columns and cells that are in doubt are taken as they stand.
+    `rows` are the file's first rows, for a caller that has read them already.
     """
-    sample = _Sample(source, unused, strict, options)
+    if rows is None:
+        rows = list(islice(sound_rows(source, lambda row, _: row, options), SAMPLE_ROWS))
+    sample = _Sample(source, rows, unused, strict)
     if not sample.rows:
         return Layout("unknown")  # every row is bad, which reading them reports
     for name in filter(None, [*inputs, text, target, rejected, reasoning, system, score, *choices, *unused]):
@@ -96,9 +100,8 @@ def find_layout(
 
 
 class _Sample:
-    def __init__(self, source: str, unused: Sequence[str], strict: bool, options: ReadOptions) -> None:
-        self.source, self.strict = source, strict
-        self.rows: list[Row] = list(islice(sound_rows(source, lambda row, _: row, options), SAMPLE_ROWS))
+    def __init__(self, source: str, rows: Sequence[Row], unused: Sequence[str], strict: bool) -> None:
+        self.source, self.rows, self.strict = source, rows, strict
         counts = Counter(fold_name(key) for row in self.rows for key in row)
         self.every_name = self.names = list(counts)
         # A stray key in a few rows says nothing about the format.

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +13,7 @@ from tunewright.data.cells import Row, cell, cell_text, is_blank, nested
 from tunewright.data.choices import Choices
 from tunewright.data.messages import Notes, is_message, read_messages, read_tools
 from tunewright.data.rows import BadRow, Fields, TableRow, fold_name
-from tunewright.data.templated import Markup, without_end
+from tunewright.data.templated import MARKUPS, Markup, without_end
 from tunewright.data.trajectories import read_trajectory
 
 # More than a small model can read. A tokenizer takes some 250 bytes of memory for each character.
@@ -84,6 +84,40 @@ class Layout:
             problem = f"its text has {size:,} characters, and the limit is {MAX_EXAMPLE_CHARACTERS:,}"
             raise BadRow(None, problem, "Split it into rows that fit a model's context.")
         return replace(record, score=_score(row, self.score)) if self.score else record
+
+    def question(self, row: Row) -> Record:
+        """What a row asks, without any answer that it holds. Raises BadRow."""
+        record = replace(self, target=None, rejected=None, score=None, answered=False).record(row)
+        asked = list(record.prompt)
+        while asked and asked[-1]["role"] == "assistant":
+            asked.pop()
+        if all(message["role"] != "user" for message in asked):
+            raise BadRow(self.conversation, "there is no user message to answer", "Add one.")
+        return replace(record, prompt=[{k: v for k, v in m.items() if k != "weight"} for m in asked])
+
+    def to_json(self) -> dict[str, Any]:
+        """The part of the layout that makes the prompt, as an adapter stores it."""
+        return {
+            "format": self.format,
+            "inputs": list(self.inputs),
+            "conversation": self.conversation,
+            "extras": sorted(self.extras),
+            "system": self.system,
+            "choices": self.choices and asdict(self.choices),
+            "markup": self.markup and self.markup.name,
+            "calls": self.calls,
+            "strict": self.strict,
+        }
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Layout":
+        """The reverse of `to_json`."""
+        rebuilt: dict[str, Any] = {
+            "extras": frozenset(stored["extras"]),
+            "choices": stored["choices"] and Choices(**stored["choices"]),
+            "markup": next((markup for markup in MARKUPS if markup.name == stored["markup"]), None),
+        }
+        return cls(**(dict(stored) | rebuilt))
 
     def _text(self, row: Row) -> Record:
         if self.conversation:

@@ -125,6 +125,9 @@ def file_splits(
     for at, side in sorted((sides or divide(range(len(rows)), shares)).items()):
         parts[side].append(rows[at])
     parts |= splits
+    for source in map(settings.locate, settings.more_data):
+        held_out = Survey([*parts["validation"], *parts["test"]])
+        parts["train"] += _without(list(read(source)), held_out, source, "the held-out rows")
     log.info("Rows: " + ", ".join(f"{len(examples):,} {side}" for side, examples in parts.items()))
     return parts
 

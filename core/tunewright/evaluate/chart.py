@@ -3,7 +3,7 @@
 import io
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from tunewright.base.terminal import printable
 from tunewright.evaluate import display
 from tunewright.evaluate.curves import Curve
+from tunewright.host.calibration import Calibration
 
 INK, MUTED, GRID = "#1c2430", "#667085", "#e4e7ec"
 BLUE, PALE_BLUE, SLATE, GREY, ORANGE = "#2563eb", "#93b4f5", "#667085", "#d0d5dd", "#d97706"
@@ -86,6 +87,38 @@ def curves_svg(curves: Sequence[Curve]) -> bytes:
     with _figure(10, 2.6 * rows, layout="constrained") as figure:
         for index, curve in enumerate(curves, 1):
             _draw_curve(figure.add_subplot(rows, columns, index), curve)
+        return _save(figure, "svg")
+
+
+def coverage_svg(calibration: Calibration) -> bytes:
+    """The error among accepted answers against the share that is accepted."""
+    _, coverage, error = np.array(calibration.curve).T
+    with _figure(10, 3, layout="constrained") as figure:
+        axes = figure.add_subplot()
+        axes.plot(coverage, error, color=BLUE, label="on the calibration rows")
+        axes.axhline(calibration.max_error, color=SLATE, linestyle="--", linewidth=1, label="the bound")
+        axes.plot(calibration.coverage, calibration.error, "o", color=ORANGE, label="the threshold")
+        axes.set(xlim=(0, 1), ylim=(0, None), xlabel="accepted", ylabel="wrong among the accepted")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(lambda share, _: f"{share * 100:g}%")
+        axes.legend(frameon=False)
+        axes.grid(axis="y")
+        return _save(figure, "svg")
+
+
+def learning_curve_svg(points: Sequence[Mapping[str, Any]], metric: str) -> bytes:
+    """The score of the adapter and of tfidf against the number of training rows."""
+    rows = [point["rows"] for point in points]
+    with _figure(10, 3, layout="constrained") as figure:
+        axes = figure.add_subplot()
+        for name, colour in (("adapter", BLUE), ("tfidf", SLATE)):
+            if all(point.get(name) is not None for point in points):
+                axes.plot(rows, [point[name] for point in points], "o-", color=colour, label=name)
+        axes.set(xscale="log", xlabel="training rows", ylabel=printable(metric))
+        axes.set_xticks(rows, [f"{count:,}" for count in rows])
+        axes.minorticks_off()
+        axes.legend(frameon=False)
+        axes.grid(axis="y")
         return _save(figure, "svg")
 
 

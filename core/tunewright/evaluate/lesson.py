@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from tunewright.adapters.adapter import Adapter
 from tunewright.base.episodes import Example, Split
@@ -31,6 +31,7 @@ def training_job(job: Job, adapter: Adapter | None, train_data: str | None) -> J
         return job
     changes: dict[str, Any] = {
         "data": train_data or job.settings.data or recorded.get("data"),
+        "more_data": [] if train_data else job.settings.more_data or recorded.get("more_data", []),
         "test_data": None,
     }
     if recorded.get("task") == job.name:
@@ -81,10 +82,10 @@ def _rows(
     teacher: Job, adapter: Adapter | None, tested: Sequence[Example], whole: bool
 ) -> tuple[list[Example], list[Example]]:
     """The examples to learn from, and those to choose settings on."""
-    splits = {"train": teacher.examples("train")}
+    splits: dict[Split, list[Example]] = {"train": teacher.examples("train")}
     for split in ("validation", "test") if whole or teacher.settings.data else ("validation",):
         with suppress(InputError):  # a file may be all training rows
-            splits[split] = teacher.examples(cast(Split, split))
+            splits[split] = teacher.examples(split)
     rows = [example for examples in splits.values() for example in examples]
     held_out = {example.prompt_key() for example in tested}
     if adapter and adapter.trained_rows:

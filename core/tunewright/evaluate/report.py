@@ -1,6 +1,7 @@
 """chart.png and report.html."""
 
 import base64
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,16 +11,18 @@ from tunewright.base.episodes import Example
 from tunewright.base.files import write_atomic
 from tunewright.base.terminal import printable
 from tunewright.base.text import as_text
-from tunewright.evaluate import chart, display
+from tunewright.evaluate import chart, coverage, display
 from tunewright.evaluate.changes import clip, list_changes
 from tunewright.evaluate.conclusion import conclusion_of
 from tunewright.evaluate.curves import read_curves
 from tunewright.evaluate.mistakes import list_mistakes
 from tunewright.evaluate.results import Played
 from tunewright.evaluate.rival import prompt_text
+from tunewright.host.calibration import Calibration
 from tunewright.play.task import Task
 
 MOST_MISTAKES = 15
+CALIBRATION_PART = re.compile("<!-- calibration -->.*?<!-- end of calibration -->", re.DOTALL)
 
 
 def write_report(
@@ -31,23 +34,17 @@ def write_report(
     suspects: Sequence[tuple[Example, str]] = (),
 ) -> None:
     """Write both into a run folder. Training curves come from its metrics.jsonl, if it has one."""
-    from jinja2 import Environment, PackageLoader, StrictUndefined
-
     curves, metric = read_curves(folder), result.get("example_metric", result["metric"])
     mistakes = list_mistakes(played[list(played)[-1]], metric, task, rivals or {})
     tags = Counter(tag for mistake in mistakes for tag in mistake.tags)
-    environment = Environment(
-        loader=PackageLoader(__package__, "page"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = environment.get_template("report.html").render(
+    calibration = result["models"][-1].get("calibration")
+    page = render_page(
+        "report.html",
+        title=display.conclusion_sentence(result),
         result=result,
-        display=display,
+        calibration=calibration and Calibration.model_validate(calibration),
         bars=_bars(result),
-        curves=base64.b64encode(chart.curves_svg(curves)).decode() if curves else None,
+        curves=curves,
         matrices=[_matrix(model) for model in result["models"] if model["confusion"]],
         listings=list_changes(played, metric),
         metric=metric,
@@ -56,8 +53,39 @@ def write_report(
         tags={tag: (index, tags[tag]) for index, tag in enumerate(sorted(tags))},
         suspects=[(e.id, clip(prompt_text(e.messages)), as_text(e.target), reply) for e, reply in suspects],
     )
-    write_atomic(folder / "report.html", printable(page))
+    write_atomic(folder / "report.html", page)
     write_atomic(folder / "chart.png", chart.scores_png(result))
+
+
+def write_calibration_report(adapter_folder: Path, calibration: Calibration) -> Path:
+    """Put a calibration into the report of the adapter's run, or else into a page of its own."""
+    run = adapter_folder.parent
+    folder = run if adapter_folder.name == "adapter" and (run / "run.json").is_file() else adapter_folder
+    page = render_page("calibration.html", title="Calibration", calibration=calibration)
+    path = folder / "report.html"
+    report = path.read_text(encoding="utf-8") if path.is_file() else ""
+    if CALIBRATION_PART.search(report):
+        [part] = CALIBRATION_PART.findall(page)
+        page = CALIBRATION_PART.sub(lambda _: part, report)
+    else:
+        path = folder / "calibration.html"
+    write_atomic(path, page)
+    return path
+
+
+def render_page(name: str, **values: Any) -> str:
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    environment = Environment(
+        loader=PackageLoader(__package__, "page"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {"chart": chart, "coverage": coverage, "display": display}
+    environment.filters["svg_url"] = lambda svg: f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+    return printable(environment.get_template(name).render(**values))
 
 
 def _bars(result: display.Result) -> list[dict[str, Any]]:

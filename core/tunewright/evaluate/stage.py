@@ -25,6 +25,7 @@ from tunewright.evaluate.predictions import Predictions
 from tunewright.evaluate.report import write_report
 from tunewright.evaluate.results import choose_headline, summarize_evaluation
 from tunewright.evaluate.rival import Lesson, Rival, answered
+from tunewright.host.calibration import read_calibration
 from tunewright.host.context import Context
 from tunewright.host.interface import recorded_interface
 from tunewright.host.job import Job
@@ -168,7 +169,8 @@ class EvalStage:
         self, contest: Contest, base: Arm, lesson: Lesson
     ) -> tuple[dict[str, list[Episode]], dict[str, str], Sequence[tuple[Example, str]]]:
         """The rivals' episodes, why any failed, and the training rows that they doubt."""
-        played, failed, suspects = {}, {}, []
+        played, failed = {}, {}
+        suspects: list[tuple[Example, str]] = []
         for name in [*self._rivals, *self._predictions]:
             try:
                 model = self._predictions.get(name) or self._rivals[name].fit(lesson)
@@ -198,6 +200,8 @@ def _provenance(arm: Arm, adapter: Adapter | None, played: Mapping[str, Sequence
     if adapter is not None:
         seen = sum(map(adapter.has_seen, arm.examples))
         entry |= {"adapter_hash": adapter.digest(), "trained_on": seen}
+        if calibration := read_calibration(adapter):
+            entry["calibration"] = calibration.model_dump(mode="json")
         if seen:
             log.warning(
                 f"'{arm.name}' was trained on {seen} of the {len(arm.examples)} evaluation rows, "

@@ -11,6 +11,7 @@ from tunewright.adapters.models import find_model
 from tunewright.base.errors import InputError
 from tunewright.base.text import short_hash
 from tunewright.host.context import Context, default_backend
+from tunewright.host.interface import recorded_interface
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +43,8 @@ class Calibration(BaseModel):
 
 def calibration_fingerprint(adapter: Adapter) -> str:
     """A hash of all that decides an adapter's confidences and is stored with it."""
-    record = adapter.record
-    prompt = record.get("settings", {}).get("system_prompt") or record.get("system_prompt")
-    return short_hash(json.dumps([adapter.digest(), prompt, record.get("constraint", "auto")]))
+    prompt, constraint = recorded_interface(adapter).system_prompt, adapter.record.get("constraint", "auto")
+    return short_hash(json.dumps([adapter.digest(), prompt, constraint]))
 
 
 def read_calibration(adapter: Adapter) -> Calibration | None:

@@ -25,7 +25,7 @@ from tunewright.host.backend import Backend
 from tunewright.host.registry import Registry
 from tunewright.judging.client import JudgeClient
 from tunewright.judging.judge import JudgeOptions
-from tunewright.play.rewards import Reward, Weighted, reward_from_file, split_weight
+from tunewright.play.rewards import Reward, Weighted, per_episode, reward_from_file, split_weight
 from tunewright.play.sandbox import Sandbox, default_sandbox
 
 log = logging.getLogger(__name__)
@@ -152,6 +152,8 @@ class Context:
         """
         name, weight = split_weight(spec)
         file, colon, function = name.rpartition(":")
+        if name in self.registry.functions:
+            return Weighted(function, per_episode(self.registry.functions[name]), weight)
         if colon and file.endswith(".py"):
             return Weighted(function, reward_from_file(Path(self.settings.locate(file)), function), weight)
         values = {**(defaults(name) if defaults else {}), **self.settings.section(f"reward.{name}")}

@@ -46,6 +46,11 @@ class Job:
         self.name = name
         self.task_options = context.options("task", name, settings.task_options())
         self.task: Task = context.build("task", name, settings.task_options())
+        if settings.more_data and not (settings.data and hasattr(self.task, "open_file")):
+            raise InputError(
+                f"Further data files need a first one, and a task that reads rows, which '{name}' may not. "
+                "Join the rows in one file, and give it as --data."
+            )
         self._examples: dict[Split, Sequence[Example]] = {}
         self._prepared = False
 
@@ -109,6 +114,7 @@ class Job:
             "model": self.context.model_name(),
             "backend": settings.backend or default_backend(),
             "data": settings.data and settings.locate(settings.data),
+            "more_data": list(map(settings.locate, settings.more_data)),
             "test_data": settings.test_data and settings.locate(settings.test_data),
             "rewards": [self._locate_reward(spec) for spec in settings.rewards],
             "options": task_options | others,
@@ -117,7 +123,8 @@ class Job:
     def data_hashes(self) -> dict[str, str]:
         """The SHA-256 of each file that the task or its rewards read."""
         settings = self.settings
-        paths = [path for source in split_sources(settings).values() for path in source_files(source)]
+        sources = [*split_sources(settings).values(), *map(settings.locate, settings.more_data)]
+        paths = [path for source in sources for path in source_files(source)]
         named = [spec.rpartition(":")[0] for spec in settings.rewards]
         named += [value for value in settings.section("reward").values() if isinstance(value, str)]
         paths += [Path(settings.locate(source)) for source in named if source]

@@ -2,8 +2,10 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import entry_points
+from typing import Any
 
 import pluggy
 
@@ -42,6 +44,8 @@ class Registry:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.broken: dict[str, str] = {}
+        # Rewards that a program passed as functions, by the FILE.py:NAME under which their source is stored.
+        self.functions: dict[str, Callable[..., Any]] = {}
 
     @classmethod
     def discover(cls) -> "Registry":

@@ -16,7 +16,7 @@ from typing import Any
 from tunewright.base.concurrency import map_bounded
 from tunewright.base.errors import InputError, TunewrightError
 from tunewright.base.files import locked
-from tunewright.base.journal import Journal
+from tunewright.base.journal import Journal, make_room
 from tunewright.base.progress import progress_bar
 from tunewright.judging.cache import digest
 from tunewright.play.groups import check_ungraded
@@ -66,7 +66,7 @@ class JudgedFile:
         """The row with `fields` added. A value that is in their way moves to `previous_NAME`."""
         row = dict(self.rows[index])
         for name, value in {**fields, STAMP: {**self.stamp, "id": self._ids[index]}}.items():
-            _make_room(row, name)
+            make_room(row, name)
             row[name] = value
         return row
 
@@ -137,9 +137,3 @@ def check_apart(source: str | Path, out: Path) -> None:
     path = Path(source).expanduser()
     if path.exists() and out.exists() and path.samefile(out):
         raise InputError(f"--out is the input file {source}, which is never overwritten. Pick another --out.")
-
-
-def _make_room(row: Record, name: str) -> None:
-    if row.get(name) not in (None, ""):
-        _make_room(row, f"previous_{name}")
-        row[f"previous_{name}"] = row.pop(name)

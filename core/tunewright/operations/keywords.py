@@ -34,6 +34,8 @@ def read_keywords(
     given = {
         k: str(v) if isinstance(v, Path) else v for k, v in values.items() if v not in (None, (), [], {})
     }
+    if isinstance(files := given.get("data"), list | tuple):
+        given["data"], *given["more_data"] = map(str, [*files, *given.get("more_data", ())])
     settings = typed = {key: given.pop(key) for key in list(given) if key in Settings.model_fields}
     if not (adapter or judge_grades):
         return settings, given
@@ -56,6 +58,16 @@ def parse_keywords(
         known = [*own.model_fields, *Settings.model_fields]
         raise InputError(f"{where}: unknown key '{key}'. {suggest(key, known)}")
     return parse_options(Settings, settings, where), parse_options(own, rest, where)
+
+
+def whole_file(values: dict[str, Any], where: str) -> str | Path | None:
+    """Take `data` out of the keywords of an operation that uses every row of one file."""
+    data: str | Path | list[Any] | None = values.pop("data", None)
+    if isinstance(data, list | tuple):
+        if len(data) > 1:
+            raise InputError(f"{where} takes one --data. Join the rows in one file.")
+        data = next(iter(data), None)
+    return data
 
 
 def open_context(values: Mapping[str, Any], where: str, registry: Registry | None) -> Context:
@@ -85,7 +97,7 @@ def inherit_settings(
     if given.get("task", recorded.get("task")) == recorded.get("task"):
         keys = ["task", "split_seed", "skip_bad_rows"]
         keys += ["system_prompt"] if keep_prompt else []
-        keys += [] if given.get("data") or given.get("test_data") else ["data", "test_data"]
+        keys += [] if given.get("data") or given.get("test_data") else ["data", "more_data", "test_data"]
         prefixes: tuple[str, ...] = ("train.", "backend.", "tracker.", "publisher.")
         # Rewards can run code and spend API keys, so they come only from adapters on this machine.
         if Path(adapter_source).expanduser().exists() and not given.get("rewards"):

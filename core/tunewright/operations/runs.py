@@ -1,17 +1,24 @@
-"""`run`, `train`, `eval` and `optimize-prompt`. The last three are short recipes."""
+"""`run`, `train`, `eval`, `optimize-prompt` and `learning-curve`. All but the first are short recipes."""
 
+import json
 import tempfile
 from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from tunewright.base.errors import InputError
 from tunewright.base.options import parse_options
 from tunewright.base.settings import Settings
+from tunewright.evaluate.learning_curve import CURVE
+from tunewright.evaluate.lesson import quietly
+from tunewright.host.context import Context
+from tunewright.host.job import Job
 from tunewright.host.registry import Registry
-from tunewright.operations.keywords import Sources, name_sources, read_keywords
+from tunewright.operations.keywords import Sources, name_sources, read_keywords, whole_file
+from tunewright.operations.notebook import stored_inputs
 from tunewright.run.execute import advising_resume, execute, trains
-from tunewright.run.folder import read_record
+from tunewright.run.folder import overwriting, read_record
 from tunewright.run.recipe import Recipe, load_recipe
 from tunewright.run.run import RunResult
 
@@ -23,11 +30,13 @@ def run_recipe(
     overrides: Mapping[str, Any] | None = None,
     skip: Collection[str] = (),
     resume: bool = False,
+    overwrite: bool = False,
     registry: Registry | None = None,
 ) -> RunResult:
     """Run a recipe file, a built-in recipe or a run folder's recipe. By default in a new folder of `runs/`.
 
     `resume` finishes the run in `out`: by default the run folder that was named, or the recipe's newest.
+    `overwrite` replaces the run in `out`, and nothing but a run.
     """
     registry = registry or Registry.discover()
     name = "run" if isinstance(recipe, Recipe) else Path(recipe).stem
@@ -36,7 +45,7 @@ def run_recipe(
             out = out or recipe
         recipe = load_recipe(recipe, overrides, registry)
     folder = Path(out) if out else _default_folder(name, resume)
-    with advising_resume(folder):
+    with overwriting(folder, overwrite, resume), advising_resume(folder):
         return execute(recipe, folder, skip, registry, resume)
 
 
@@ -46,22 +55,28 @@ def train_adapter(
     method: str | None = None,
     start: str | Path | None = None,
     resume: bool = False,
+    overwrite: bool = False,
     registry: Registry | None = None,
     **values: Any,
 ) -> RunResult:
     """Train one adapter. Keywords are the fields of `Settings` and of the method's options.
 
-    The method is "sft" unless named. `resume` with no other keyword goes on as the run in `out` began.
+    The method is "sft" unless named. `resume` with no other keyword goes on as the run in `out` began, and
+    `overwrite` replaces that run. `data` may be a table or a list of files, and `rewards` may hold functions.
     """
-    if resume and not (any(read_keywords(values)) or method or start) and read_record(Path(out)):
-        return run_recipe(out, resume=True, registry=registry)
-    registry, adapter = registry or Registry.discover(), None if str(start) == "base" else start
-    settings, stage = read_keywords(values, registry, adapter, judge_grades=method == "grpo")
-    stage |= {"from": str(start)} if start else {}
-    if method and not trains(registry.get("stage", method)):
-        raise InputError(f"The stage '{method}' trains no adapter. Use a method such as sft, grpo or dpo.")
-    recipe = parse_options(Recipe, {**settings, "stages": [{"kind": method or "sft", **stage}]}, "train")
-    return run_recipe(recipe, out, resume=resume, registry=registry)
+    with overwriting(Path(out), overwrite, resume), stored_inputs(values, out, registry, resume) as given:
+        values, registry = given
+        if resume and not (any(read_keywords(values)) or method or start) and read_record(Path(out)):
+            return run_recipe(out, resume=True, registry=registry)
+        adapter = None if str(start) == "base" else start
+        settings, stage = read_keywords(values, registry, adapter, judge_grades=method == "grpo")
+        stage |= {"from": str(start)} if start else {}
+        if method and not trains(registry.get("stage", method)):
+            raise InputError(
+                f"The stage '{method}' trains no adapter. Use a method such as sft, grpo or dpo."
+            )
+        recipe = parse_options(Recipe, {**settings, "stages": [{"kind": method or "sft", **stage}]}, "train")
+        return run_recipe(recipe, out, resume=resume, registry=registry)
 
 
 def evaluate_models(
@@ -70,6 +85,7 @@ def evaluate_models(
     candidates: Sources = (),
     out: str | Path | None = None,
     resume: bool = False,
+    overwrite: bool = False,
     registry: Registry | None = None,
     **values: Any,
 ) -> dict[str, Any]:
@@ -78,24 +94,25 @@ def evaluate_models(
     Keywords are the fields of `Settings` and `EvalOptions`; here `data` is evaluated whole. What is not
     given comes from the last adapter's record.
     """
-    registry = registry or Registry.discover()
     if resume and out is None:
         raise InputError("--resume needs the --out folder of the unfinished evaluation.")
-    if values.get("data"):
-        values["test_data"] = values.pop("data")
     named = name_sources(adapters)
     last = next(reversed(named.values()), None)
-    settings, stage = read_keywords(values, registry, last, keep_prompt=False, judge_grades=True)
-    stage["predictions"] = name_sources(stage.get("predictions", ()))
-    if "train_data" in stage:
-        stage["train_data"] = Settings().locate(stage["train_data"])
-    stage |= {"kind": "eval", "adapters": named, "candidates": name_sources(candidates)}
-    recipe = parse_options(Recipe, {**settings, "stages": [stage]}, "eval")
-    if out is None:
-        with tempfile.TemporaryDirectory() as scratch:
-            result = execute(recipe, Path(scratch), registry=registry)
-    else:
-        result = run_recipe(recipe, out, resume=resume, registry=registry)
+    with ExitStack() as stack:
+        folder = Path(out or stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.enter_context(overwriting(folder, overwrite, resume))
+        values, registry = stack.enter_context(stored_inputs(values, folder, registry, resume))
+        if data := whole_file(values, "eval"):
+            values["test_data"] = data
+        settings, stage = read_keywords(values, registry, last, keep_prompt=False, judge_grades=True)
+        stage["predictions"] = name_sources(stage.get("predictions", ()))
+        if "train_data" in stage:
+            stage["train_data"] = Settings().locate(stage["train_data"])
+        stage |= {"kind": "eval", "adapters": named, "candidates": name_sources(candidates)}
+        recipe = parse_options(Recipe, {**settings, "stages": [stage]}, "eval")
+        if out:
+            stack.enter_context(advising_resume(folder))
+        result = execute(recipe, folder, registry=registry, resume=resume)
     assert result.evaluation is not None
     return result.evaluation
 
@@ -105,6 +122,7 @@ def optimize_prompt(
     *,
     limit: int | None = None,
     resume: bool = False,
+    overwrite: bool = False,
     registry: Registry | None = None,
     **values: Any,
 ) -> RunResult:
@@ -113,16 +131,54 @@ def optimize_prompt(
     Keywords are `judge`, the other fields of `Settings`, and the options of the stage `optimize-prompt`.
     The folder gets prompt.txt and prompt-history.json besides the evaluation.
     """
-    settings, given = read_keywords(values)
-    shared: dict[str, Any] = {
-        key: given[key] for key in ("temperature", "max_tokens", "max_ungraded") if key in given
-    }
-    stages: list[dict[str, Any]] = [
-        {"kind": "optimize-prompt", "name": "prompt", **given},
-        {"kind": "eval", "limit": limit, **shared},
-    ]
-    recipe = parse_options(Recipe, {**settings, "stages": stages}, "optimize-prompt")
-    return run_recipe(recipe, out, resume=resume, registry=registry)
+    with overwriting(Path(out), overwrite, resume), stored_inputs(values, out, registry, resume) as stored:
+        values, registry = stored
+        settings, given = read_keywords(values)
+        shared: dict[str, Any] = {
+            key: given[key] for key in ("temperature", "max_tokens", "max_ungraded") if key in given
+        }
+        stages: list[dict[str, Any]] = [
+            {"kind": "optimize-prompt", "name": "prompt", **given},
+            {"kind": "eval", "limit": limit, **shared},
+        ]
+        recipe = parse_options(Recipe, {**settings, "stages": stages}, "optimize-prompt")
+        return run_recipe(recipe, out, resume=resume, registry=registry)
+
+
+def learning_curve(
+    out: str | Path,
+    *,
+    points: int = 4,
+    split: str = "test",
+    resume: bool = False,
+    overwrite: bool = False,
+    registry: Registry | None = None,
+    **values: Any,
+) -> dict[str, Any]:
+    """Train on all rows, a half, a quarter and so on, and return what learning-curve.json holds.
+
+    Keywords are the fields of `Settings` and `SftOptions`. The folder's adapter is the one of all rows.
+    """
+    with overwriting(Path(out), overwrite, resume), stored_inputs(values, out, registry, resume) as stored:
+        values, registry = stored
+        settings, given = read_keywords(values)
+        with quietly(), Context(parse_options(Settings, settings, "learning-curve"), registry) as context:
+            rows = len(Job(context).examples("train", given.pop("limit", None)))
+        sizes = [size for halvings in reversed(range(points)) if (size := rows >> halvings) > 1]
+        if len(sizes) < 2:
+            raise InputError("A learning curve needs two points or more. Give more rows, or raise --points.")
+        stages: list[dict[str, Any]] = [
+            *(
+                {"kind": "sft", "name": f"{size}-rows", "from": "base", "limit": size, **given}
+                for size in sizes
+            ),
+            {"kind": "eval", "split": split},
+            {"kind": "learning-curve", "split": split},
+        ]
+        recipe = parse_options(Recipe, {**settings, "stages": stages}, "learning-curve")
+        run = run_recipe(recipe, out, resume=resume, registry=registry)
+    curve: dict[str, Any] = json.loads((run.folder / CURVE).read_bytes())
+    return curve
 
 
 def _default_folder(name: str, resume: bool) -> Path:

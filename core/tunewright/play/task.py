@@ -36,6 +36,17 @@ class Task(ABC):
         """Turn the text that a person typed for `generate` into an example in the task's usual form."""
         return Example("typed", [{"role": "user", "content": text}])
 
+    def ask_row(self, row: Mapping[str, Any]) -> Example | None:
+        """Turn a row that `predict` read, which need have no answer, into an example. May raise BadRow.
+
+        With None, the row is read as in the `dataset` task, and a plain text is passed to `ask`.
+        """
+        return None
+
+    def reply_value(self, reply: str) -> Any:
+        """What a reply means to a program, as `Prediction.value` gives it. With None, its text or JSON."""
+        return None
+
     def constraint(self, example: Example) -> Constraint | None:
         """Which replies are possible: `Choices`, a `JsonSchema` or a `Regex`. By default, any."""
         return None

@@ -1,7 +1,10 @@
 """Who may write to a run folder, and whether a run may go on in it."""
 
 import json
-from collections.abc import Mapping
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, cast
@@ -9,12 +12,14 @@ from typing import Any, cast
 from pydantic_core import to_jsonable_python
 
 from tunewright.base.errors import InputError
+from tunewright.base.files import locked
 from tunewright.base.moves import follow_move
 from tunewright.base.options import Options
 from tunewright.run.record import RunRecord
 
 FORMAT_VERSION = 1
 LOCK = ".lock"
+GIVEN = "from-python"  # the tables and functions that a program passed, which are saved before the run starts
 # What changes how a run is computed or watched, and not what comes of it.
 FREE_TO_CHANGE = (
     *("backend", "trackers", "judge_url", "options.backend.*", "options.tracker.*", "options.train.*"),
@@ -44,10 +49,35 @@ def earlier_run(folder: Path, resume: bool) -> RunRecord | None:
     if record and not resume:
         remedy = "Pick" if record["status"] == "done" else "Add --resume to finish it, or pick"
         raise InputError(f"{folder} holds a run, which is never overwritten. {remedy} another --out.")
-    others = [p for p in folder.glob("*") if p.name != LOCK and not p.name.startswith(".run.json")]
+    others = [
+        p for p in folder.glob("*") if p.name not in (LOCK, GIVEN) and not p.name.startswith(".run.json")
+    ]
     if not record and (others or folder.is_file()):
         raise InputError(f"{folder} is not empty, and is never overwritten. Pick another --out.")
     return record
+
+
+@contextmanager
+def overwriting(folder: Path, asked: bool, resume: bool) -> Iterator[None]:
+    """If `asked`, make way for a new run. The old one comes back if the new one fails before it starts."""
+    if asked and resume:
+        raise InputError("A run is either resumed or overwritten. Ask for one of the two.")
+    folder = folder.resolve()
+    if not (asked and (folder / "run.json").is_file()):
+        yield
+        return
+    if Path.cwd().is_relative_to(folder):
+        raise InputError(f"{folder} is the working directory, so it is not overwritten. Leave it first.")
+    old = Path(tempfile.mkdtemp(prefix=f".{folder.name}.old-", dir=folder.parent))
+    try:
+        with locked(folder, folder / LOCK):
+            folder.rename(old / folder.name)
+        yield
+    finally:
+        if (old / folder.name).exists() and not (folder / "run.json").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            (old / folder.name).rename(folder)
+        shutil.rmtree(old)
 
 
 def check_same_run(folder: Path, earlier: Mapping[str, Any], asked: Mapping[str, Any]) -> None:

@@ -163,6 +163,9 @@ class Training:
             "settings": self.job.resolved_settings() | {"system_prompt": self.system_prompt},
             "system_prompt": self.system_prompt or (openings.pop() if len(openings) == 1 else None),
             "constraint": write_constraint(self.constraint),
+            "inputs": layout().to_json()
+            if (layout := getattr(self.job.task, "input_layout", None))
+            else None,
             "train": self.options.model_dump(mode="json", by_alias=True),
             "data_hashes": self.run.record["data_hashes"],
             **base_record(context.model_name(), context.backend().describe()),

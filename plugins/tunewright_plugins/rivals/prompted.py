@@ -1,6 +1,5 @@
 """The rival `prompted`: the base model, told the job and shown a few examples."""
 
-import json
 import random
 from collections import Counter
 from collections.abc import Sequence
@@ -11,14 +10,15 @@ from pydantic import NonNegativeInt
 from tunewright import (
     ChatModel,
     ChatRequest,
+    Choices,
     Completion,
     Context,
-    JsonSchema,
     LocalModel,
     Message,
     Options,
     derive_seed,
 )
+from tunewright.chat import constraint_instructions
 from tunewright.evaluate import Lesson
 
 MOST_TOKENS = 2000  # of instructions and examples, which a local backend reads once
@@ -72,11 +72,8 @@ class Prompted:
 
 
 def _instructions(lesson: Lesson) -> str:
-    if lesson.labels:
-        return "Classify each message. Reply with exactly one of these labels:\n" + "\n".join(lesson.labels)
-    if isinstance(lesson.constraint, JsonSchema):
-        schema = {key: value for key, value in lesson.constraint.schema.items() if key != "x-guidance"}
-        return f"Reply with JSON alone, which fits this schema:\n{json.dumps(schema, ensure_ascii=False)}"
+    if constraint := Choices(lesson.labels) if lesson.labels else lesson.constraint:
+        return constraint_instructions(constraint)
     return "Reply to each message in the same way and form as to the ones before it."
 
 

@@ -24,7 +24,10 @@ from tunewright import (
     load_template,
     save_adapter,
     write_atomic,
+    write_json,
 )
+from tunewright.evaluate import calibration_sentence
+from tunewright.host import Calibration, read_calibration
 from tunewright_publish.export.check import Reference, probe_prompts
 from tunewright_publish.export.modelfile import modelfile
 from tunewright_publish.trained import system_prompt
@@ -49,6 +52,10 @@ class Merge:
         network.generation_config.eos_token_id = sorted(self.template.stop_tokens)
         network.to(TORCH_DTYPES[dtype]).save_pretrained(folder)
         self.template.tokenizer.save_pretrained(folder)
+        if calibration := self._calibration(dtype):
+            write_json(
+                folder / "calibration.json", {"format_version": 1, **calibration.model_dump(mode="json")}
+            )
         del network
         return {"dtype": dtype, "check": reference.check(_load(str(folder)), dtype)}
 
@@ -61,13 +68,26 @@ class Merge:
         vocabulary = Vocabulary(self.template, system_prompt(self.adapter))
         network, reference = self._merge()
         write_gguf(path, network, vocabulary, dtype)
-        write_atomic(modelfile_path, modelfile(path.name, self.template, system_prompt(self.adapter)))
+        text = modelfile(path.name, self.template, system_prompt(self.adapter))
+        if calibration := self._calibration(dtype):
+            text += f"# {calibration_sentence(calibration)}\n"
+            text += f"# calibration: {calibration.model_dump_json(exclude={'curve'})}\n"
+        write_atomic(modelfile_path, text)
         config = network.config
         del network
         # transformers has a GGUF reader of its own, which shares no code with the writer.
         with redirect_stderr(io.StringIO()):  # its progress bar cannot be turned off
             exported = _load(str(path.parent), gguf_file=path.name, config=config)
         return {"dtype": dtype, "check": reference.check(exported, dtype)}
+
+    def _calibration(self, dtype: str) -> Calibration | None:
+        if calibration := read_calibration(self.adapter):
+            log.warning(
+                f"The threshold {calibration.threshold:.6g} is written with the export. It was calibrated "
+                f"on {calibration.backend} in {calibration.precision}, under the adapter's constraint. "
+                f"Merged in {dtype}, confidences differ a little, so check it where the export will run."
+            )
+        return calibration
 
     def _merge(self) -> tuple[Any, Reference]:
         log.info(f"Merging the adapter into {self.base.name}")

@@ -16,6 +16,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tunewright import Adapter, Choices, Example, InputError, JsonSchema, Regex, RunError
 from tunewright.chat import read_constraint
+from tunewright.evaluate import CALIBRATION_ASSUMPTIONS, calibration_sentence, coverage_table
+from tunewright.host import read_calibration
 from tunewright_publish.release.evidence import Evidence
 from tunewright_publish.release.markdown import cell, code, fence
 from tunewright_publish.release.privacy import public_name, scrub
@@ -98,6 +100,7 @@ class Card:
             metadata=metadata.to_yaml(),
             files=files,
             answers=self._answers(),
+            calibration=self._calibration(),
             record=scrub(self.adapter.record),
             result=scrub(self.evidence.result),
             messages="".join(["messages = [\n", *(f"    {message!r},\n" for message in messages), "]"]),
@@ -118,6 +121,16 @@ class Card:
             case Regex(pattern):
                 return {"pattern": pattern}
         return {}
+
+    def _calibration(self) -> dict[str, Any] | None:
+        if (found := read_calibration(self.adapter)) is None:
+            return None
+        table = coverage_table(found.curve, found.threshold)
+        return dict(found) | {
+            "said": calibration_sentence(found),
+            "table": table,
+            "if": CALIBRATION_ASSUMPTIONS,
+        }
 
     def _metadata(self) -> ModelCardData:
         entry = self.evidence.entry

@@ -1,11 +1,12 @@
 """An OpenAI-compatible server for a base model and its adapters."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunewright import Context, Registry, Settings, name_sources, parse_options, require
+from tunewright import Context, InputError, Registry, Settings, name_sources, parse_options, require
 from tunewright_publish.serve.options import ServeOptions
 
 if TYPE_CHECKING:
@@ -23,20 +24,30 @@ def serve_adapters(
     **values: Any,
 ) -> Iterator["Server"]:
     """Serve in a background thread for as long as the `with` block lasts. Keywords are `ServeOptions`."""
-    for module in ("fastapi", "uvicorn"):
+    for module in ("fastapi", "uvicorn", "prometheus_client"):
         require(module, "serve", "Serving")
-    from tunewright_publish.serve.models import Models, read_adapters
-    from tunewright_publish.serve.rewriting import rewriting_tasks
+    from tunewright_publish.serve.fallback import Fallback
+    from tunewright_publish.serve.models import Models, check_adapters
     from tunewright_publish.serve.server import Server
 
-    chosen = parse_options(ServeOptions, values, "serve")
-    sources = name_sources(adapters)
-    own_base, interfaces = read_adapters(sources, model)
-    given = {"model": model or own_base, "backend": backend, "options": dict(options or {})}
-    with (
-        Context(parse_options(Settings, given, "serve"), registry) as context,
-        rewriting_tasks(sources, context.registry) as tasks,
-        Server(chosen) as server,
-    ):
-        server.start(lambda: Models(context, sources, interfaces, tasks))
+    chosen, sources = parse_options(ServeOptions, values, "serve"), name_sources(adapters)
+    for key in options or ():
+        if key.partition(".")[0] not in ("backend", *["fallback"] * bool(chosen.fallback)):
+            raise InputError(
+                f"Serving takes only `backend.` options, and `fallback.` ones with --fallback, and '{key}' "
+                "is not one. Leave it out."
+            )
+    if chosen.fallback and not sources:
+        raise InputError("A fallback stands behind an adapter. Name one to serve.")
+    # The providers of judges reach the fallback, so its settings are a judge's.
+    given: dict[str, Any] = {
+        "model": check_adapters(sources, model, bool(chosen.fallback)),
+        "backend": backend,
+        "judge": chosen.fallback,
+        "judge_url": chosen.fallback_url,
+        "options": {re.sub("^fallback", "judge", key): value for key, value in (options or {}).items()},
+    }
+    with Context(parse_options(Settings, given, "serve"), registry) as context, Server(chosen) as server:
+        fallback = Fallback(context, chosen.record) if chosen.fallback else None
+        server.start(lambda: Models(context, sources, bool(fallback)), fallback)
         yield server

@@ -1,23 +1,41 @@
 """The routes."""
 
+import asyncio
 import time
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel, TypeAdapter
 from starlette.exceptions import HTTPException
 
-from tunewright_publish.serve.completion import ChatCompletion
-from tunewright_publish.serve.errors import Refusal, as_refusal
+from tunewright_publish.serve.cascade import Cascade
+from tunewright_publish.serve.completion import ChatCompletion, Json
+from tunewright_publish.serve.errors import Refusal, as_refusal, event
 from tunewright_publish.serve.gate import HEALTH, Gate
-from tunewright_publish.serve.models import BASE, Models
+from tunewright_publish.serve.models import BASE
 from tunewright_publish.serve.options import ServeOptions
+from tunewright_publish.serve.responses import chat_request, response, response_events
+
+JSON_OBJECT = TypeAdapter(Json)
 
 
-def make_app(models: Models, options: ServeOptions) -> FastAPI:
-    app = FastAPI(openapi_url=None)
-    app.add_middleware(Gate, options=options)
-    started = int(time.time())
+class Swap(BaseModel):
+    adapter: str
+
+
+def make_app(cascade: Cascade, options: ServeOptions, stopping: asyncio.Event) -> FastAPI:
+    app, models, started = FastAPI(openapi_url=None), cascade.models, int(time.time())
+    app.add_middleware(Gate, options=options, stopping=stopping)
+    if origins := [origin.rstrip("/") for origin in options.allow_origins]:
+        # Added last, so that it runs first: a browser's preflight carries no key.
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+        )
 
     @app.exception_handler(Refusal)
     @app.exception_handler(HTTPException)
@@ -28,30 +46,81 @@ def make_app(models: Models, options: ServeOptions) -> FastAPI:
     async def health() -> dict[str, Any]:
         return {"status": "ok", "replies_in_flight": models.local.batcher.in_flight}
 
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(cascade.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
     @app.get("/v1/models")
     async def list_models() -> dict[str, Any]:
         return {"object": "list", "data": [await show_model(name) for name in models.names]}
 
     @app.get("/v1/models/{name:path}")
     async def show_model(name: str) -> dict[str, Any]:
+        served = models.get(name)
         return {
             "id": name,
             "object": "model",
             "created": started,
             "owned_by": "tunewright",
-            "parent": BASE if models.adapter(name) else None,
+            "parent": BASE if served.slot else None,
             "max_model_len": models.local.template.context_length,
+            "threshold": served.threshold,
         }
+
+    @app.put("/v1/models/{name:path}")
+    async def swap_model(name: str, request: Request) -> dict[str, Any]:
+        if not options.allow_swap:
+            raise Refusal(403, "swap_not_allowed", "To swap adapters, start the server with --allow-swap.")
+        with _refusing():
+            await asyncio.to_thread(models.put, name, Swap.model_validate_json(await request.body()).adapter)
+        return await show_model(name)
 
     @app.post("/v1/chat/completions")
     async def complete(request: Request) -> Response:
-        try:
-            completion = ChatCompletion(await request.body(), models, options.greedy)
-            if completion.body.stream:
-                headers = {"Cache-Control": "no-cache"}
-                return StreamingResponse(completion.events(), headers=headers, media_type="text/event-stream")
-            return JSONResponse(await completion.whole())
-        except Exception as error:
-            raise as_refusal(error) from error
+        with _refusing():
+            completion = ChatCompletion(
+                JSON_OBJECT.validate_json(await request.body()), models, options.greedy
+            )
+            if not completion.body.stream:
+                return JSONResponse(await cascade.whole(completion))
+            wanted = completion.body.stream_options
+            return await _stream(cascade.chunks(completion), bool(wanted and wanted.include_usage), "[DONE]")
+
+    @app.post("/v1/responses")
+    async def respond(request: Request) -> Response:
+        with _refusing():
+            sent = JSON_OBJECT.validate_json(await request.body())
+            completion = ChatCompletion(chat_request(sent), models, options.greedy)
+            if not completion.body.stream:
+                return JSONResponse(response(sent, await cascade.whole(completion)))
+            return await _stream(response_events(sent, cascade.chunks(completion)))
 
     return app
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise as_refusal(error) from error
+
+
+async def _stream(values: AsyncGenerator[Json, None], with_usage: bool = True, end: str = "") -> Response:
+    """The first value is awaited here, so that a fallback that is down still sets the status."""
+    first = await anext(values)
+
+    async def events() -> AsyncIterator[str]:
+        try:
+            async with aclosing(values):
+                yield event(first)
+                async for value in values:
+                    if with_usage or "usage" not in value:
+                        yield event(value)
+        except Exception as error:  # the status has been sent, so the failure goes into the stream
+            yield event(as_refusal(error).body())
+            return
+        if end:
+            yield f"data: {end}\n\n"
+
+    return StreamingResponse(events(), headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")

@@ -17,8 +17,6 @@ PENALTIES: dict[str, list[Any]] = {
 }
 FEATURES: dict[str, list[Any]] = {
     "logit_bias": [{}],
-    "response_format": [{"type": "text"}],
-    "tool_choice": ["auto", "none"],
     "functions": [[]],
     "modalities": [["text"]],
     "chat_template_kwargs": [{}],
@@ -55,6 +53,15 @@ class Tool(Open):
     function: Function
 
 
+class Schema(Open):
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Open):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Schema | None = None
+
+
 class StreamOptions(Open):
     include_usage: bool | None = None
 
@@ -63,7 +70,8 @@ class ChatBody(Open):
     model: str
     messages: list[Said] = Field(min_length=1)
     tools: list[Tool] | None = None
-    tool_choice: Any = None
+    tool_choice: Tool | Literal["auto", "none", "required"] | None = None
+    response_format: ResponseFormat | None = None
     parallel_tool_calls: bool | None = None
     max_completion_tokens: PositiveInt | None = None
     max_tokens: PositiveInt | None = None

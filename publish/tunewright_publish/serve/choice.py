@@ -1,13 +1,14 @@
 """One reply, from the batch's tokens to OpenAI's choices."""
 
+import math
 import re
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
 from tunewright import Event, LocalModel, Message, Request
-from tunewright.chat import Constraint
 from tunewright_publish.serve.body import ChatBody
+from tunewright_publish.serve.structure import Structure
 
 BROKEN = "\ufffd"  # what half of a character decodes to
 CALL_OPENING = re.compile(r"[<{\[]|\Z")
@@ -23,19 +24,25 @@ class ChoiceSampler:
         model: LocalModel,
         request: Request,
         body: ChatBody,
-        tools: Sequence[Mapping[str, Any]],
-        constraint: Constraint | None,
+        structure: Structure,
+        threshold: float | None,
     ) -> None:
         self.index = index
         self.model = model
-        self.constraint = constraint
+        self.structure = structure
+        self.threshold = threshold
         self.template = model.template
         self.request = request
         self.body = body
-        self.tools = tools
+        self.tools = structure.tools
         self.length = 0  # in tokens, the one that ends the turn included
         self._events: list[Event] = []
         self._finish = "stop"
+        self._logprob = 0.0
+
+    @property
+    def text(self) -> str:
+        return self._text()[0]
 
     async def whole(self) -> dict[str, Any]:
         async for _ in self._sample():
@@ -46,6 +53,7 @@ class ChoiceSampler:
             "message": message,
             "logprobs": self._logprobs(0),
             "finish_reason": finish,
+            **self._verdict(),
         }
 
     async def deltas(self) -> AsyncGenerator[dict[str, Any], None]:
@@ -68,12 +76,20 @@ class ChoiceSampler:
             yield piece({"content": rest})
         for index, call in enumerate(message.get("tool_calls", ())):
             yield piece({"tool_calls": [{"index": index, **call}]})
-        yield piece({}, finish)
+        yield piece({}, finish) | self._verdict()
+
+    def _verdict(self) -> dict[str, Any]:
+        """The threshold was calibrated on greedy replies, so it says nothing of a sampled one."""
+        confidence = math.exp(self._logprob)
+        if self.threshold is None or self.request.temperature:
+            return {"confidence": confidence, "accepted": None}
+        return {"confidence": confidence, "accepted": self._finish == "stop" and confidence >= self.threshold}
 
     async def _sample(self) -> AsyncGenerator[None, None]:
-        async with aclosing(self.model.stream(self.request, self.constraint)) as stream:
+        async with aclosing(self.model.stream(self.request, self.structure.constraint)) as stream:
             async for event in stream:
                 self.length += 1
+                self._logprob += event.logprob
                 if event.token not in self.template.stop_tokens:
                     self._events.append(event)
                 if self.body.stops and self._text()[1]:
@@ -84,7 +100,7 @@ class ChoiceSampler:
     def _text(self) -> tuple[str, bool]:
         """The reply up to its first stop text, and whether it has one."""
         text = self.template.decode([event.token for event in self._events])
-        if self.constraint:
+        if self.structure.constraint:
             opening = self.model.guides.opening
             text = "" if opening.startswith(text) else text.removeprefix(opening)
         end = min((text.index(stop) for stop in self.body.stops if stop in text), default=None)
@@ -92,7 +108,7 @@ class ChoiceSampler:
 
     def _settled_text(self) -> str:
         """The start of the reply that no later token can turn into a stop text, a call or another letter."""
-        text = self._text()[0].rstrip(BROKEN)
+        text = "" if self.structure.forced else self._text()[0].rstrip(BROKEN)
         starts = (stop[:size] for stop in self.body.stops for size in range(1, len(stop)))
         text = text[: len(text) - max((len(start) for start in starts if text.endswith(start)), default=0)]
         if not self.tools:
@@ -101,7 +117,11 @@ class ChoiceSampler:
         return "" if text[:1].isspace() else CALL_OPENING.split(text, maxsplit=1)[0].rstrip()
 
     def _outcome(self) -> tuple[Message, str]:
-        message = self.template.parse_reply(self._text()[0], self.tools, self.request.seed)
+        text, seed = self._text()[0], self.request.seed
+        if self.structure.forced:
+            message = self.structure.call(text, f"call_{seed:016x}") or {"role": "assistant", "content": text}
+        else:
+            message = self.template.parse_reply(text, self.tools, seed)
         if "tool_calls" not in message:
             return message, self._finish
         if self.body.parallel_tool_calls is False:

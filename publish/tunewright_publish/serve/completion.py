@@ -1,9 +1,8 @@
-"""One chat completion: its choices, as a whole or as server-sent events."""
+"""One chat completion by the base model or an adapter: its choices, as a whole or in chunks."""
 
-import json
 import secrets
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -11,69 +10,91 @@ from typing import Any
 from tunewright import ChatRequest, Sampling, derive_seed, map_bounded
 from tunewright_publish.serve.body import ChatBody
 from tunewright_publish.serve.choice import ChoiceSampler
-from tunewright_publish.serve.errors import as_refusal
 from tunewright_publish.serve.models import Models
+from tunewright_publish.serve.structure import read_structure
 
 COLDEST = 1e-4  # dividing by less can overflow, which would fail everyone in the batch
+Json = dict[str, Any]
 
 
 class ChatCompletion:
     """One chat completion request. Any refusal happens here, before the first byte of a stream is sent."""
 
-    def __init__(self, raw: bytes, models: Models, greedy: bool) -> None:
-        self.body = body = ChatBody.model_validate_json(raw)
-        adapter = models.adapter(body.model)
+    def __init__(self, sent: Json, models: Models, greedy: bool) -> None:
+        self.body = body = ChatBody.model_validate(sent)
+        self.served = served = models.get(body.model)
+        # Only a greedy reply can be held against the threshold.
+        greedy = greedy or (models.need_thresholds and served.threshold is not None)
         body.check_supported(greedy)
         # The template reads these as they were sent: the order of a schema's keys is part of the prompt.
-        sent = json.loads(raw)
-        messages, tools = sent["messages"], sent["tools"] if body.tools and body.tool_choice != "none" else []
-        messages = models.as_trained(body.model, messages)
+        tools = sent["tools"] if body.tools and body.tool_choice != "none" else []
+        self.messages = served.as_trained(sent["messages"])
+        self.structure = structure = read_structure(body, tools, served.constraint)
         temperature = 0.0 if greedy or body.top_p == 0 else body.temperature or 0.0
         sampling = Sampling(
             body.max_completion_tokens or body.max_tokens or models.local.template.context_length,
             temperature if temperature >= COLDEST else 0.0,
             body.top_p or 1.0,
         )
-        request, _ = models.local.token_request(ChatRequest(messages, sampling, adapter=adapter, tools=tools))
-        request = replace(request, top_logprobs=body.top_logprobs or 0)
+        asked = ChatRequest(self.messages, sampling, adapter=served.slot, tools=structure.tools)
+        request = replace(models.local.token_request(asked)[0], top_logprobs=body.top_logprobs or 0)
+        if structure.constraint:
+            models.local.guides.start(structure.constraint)
         seed = secrets.randbits(63) if body.seed is None else body.seed
-        # The adapter's constraint would leave it no way to call a tool.
-        constraint = None if tools else models.constraint(body.model)
+        requests = [replace(request, seed=derive_seed(seed, index)) for index in range(body.n or 1)]
         self.choices = [
-            ChoiceSampler(
-                index, models.local, replace(request, seed=derive_seed(seed, index)), body, tools, constraint
-            )
-            for index in range(body.n or 1)
+            ChoiceSampler(index, models.local, each, body, structure, served.threshold)
+            for index, each in enumerate(requests)
         ]
         self._prompt_tokens = len(request.prompt)
         self._head = {
             "id": f"chatcmpl-{secrets.token_hex(12)}",
             "created": int(time.time()),
             "model": body.model,
+            "answered_by": body.model,
         }
 
-    async def whole(self) -> dict[str, Any]:
+    async def whole(self) -> Json:
         choices = await map_bounded(ChoiceSampler.whole, self.choices, len(self.choices))
-        return self._head | {"object": "chat.completion", "choices": choices, "usage": self._usage()}
+        reply = {"object": "chat.completion", "choices": choices, "usage": self._usage()}
+        return self._head | reply | verdict_of(choices[0])
 
-    async def events(self) -> AsyncGenerator[str, None]:
+    async def chunks(self) -> AsyncGenerator[Json, None]:
+        """The reply as it is written. The last chunk has the usage alone."""
         head = self._head | {"object": "chat.completion.chunk"}
-        try:
-            for choice in self.choices:
-                async with aclosing(choice.deltas()) as deltas:
-                    async for delta in deltas:
-                        yield _event(head | {"choices": [delta]})
-        except Exception as error:  # the status has been sent, so the failure goes into the stream
-            yield _event(as_refusal(error).body())
-            return
-        if self.body.stream_options and self.body.stream_options.include_usage:
-            yield _event(head | {"choices": [], "usage": self._usage()})
-        yield "data: [DONE]\n\n"
+        for choice in self.choices:
+            async with aclosing(choice.deltas()) as deltas:
+                async for delta in deltas:
+                    yield head | {"choices": [delta]} | verdict_of(delta)
+        yield head | {"choices": [], "usage": self._usage()}
 
     def _usage(self) -> dict[str, int]:
-        read, written = self._prompt_tokens, sum(choice.length for choice in self.choices)
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        return usage(self._prompt_tokens, sum(choice.length for choice in self.choices))
 
 
-def _event(value: dict[str, Any]) -> str:
-    return f"data: {json.dumps(value)}\n\n"
+def usage(read: int, written: int) -> dict[str, int]:
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+
+def verdict_of(reply: Mapping[str, Any]) -> Json:
+    return {key: reply[key] for key in ("confidence", "accepted") if key in reply}
+
+
+def as_chunks(whole: Json) -> Iterator[Json]:
+    """A finished reply as `ChatCompletion.chunks` would have given it."""
+    head = {key: whole[key] for key in ("id", "created", "model", "answered_by")}
+    head["object"] = "chat.completion.chunk"
+    for choice in whole["choices"]:
+        delta = dict(choice["message"])
+        if "tool_calls" in delta:
+            delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(delta["tool_calls"])]
+        said: Json = {
+            "index": choice["index"],
+            "delta": delta,
+            "logprobs": choice["logprobs"],
+            "finish_reason": None,
+        }
+        ending: Json = said | {"delta": {}, "logprobs": None, "finish_reason": choice["finish_reason"]}
+        yield head | {"choices": [said]}
+        yield head | {"choices": [ending | verdict_of(choice)]} | verdict_of(choice)
+    yield head | {"choices": [], "usage": whole["usage"]}

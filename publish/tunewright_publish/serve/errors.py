@@ -1,5 +1,6 @@
 """Errors in the shape that OpenAI clients read."""
 
+import json
 import logging
 from typing import Any
 
@@ -41,7 +42,13 @@ def as_refusal(error: Exception) -> Refusal:
         case InputError():
             return Refusal(400, "invalid_value", str(error))
         case HTTPException():
-            routes = "This server has GET /v1/models and POST /v1/chat/completions."
+            routes = "This server has GET /v1/models, POST /v1/chat/completions and POST /v1/responses."
             return Refusal(error.status_code, "unknown_url", f"{error.detail}. {routes}")
     log.warning(f"A request failed: {type(error).__name__}: {error}")
     return Refusal(500, "internal_error", "The model failed to reply. The server's log has the cause.")
+
+
+def event(value: dict[str, Any]) -> str:
+    """A server-sent event. Those of the Responses API are also named, after their type."""
+    name = f"event: {value['type']}\n" if "type" in value else ""
+    return f"{name}data: {json.dumps(value)}\n\n"

@@ -1,27 +1,45 @@
-"""What every request passes through: the key, the limits, and a watch for the client's leaving."""
+"""What every request passes through: the key, the limits, and a watch for either side's leaving."""
 
 import asyncio
 import secrets
+from collections.abc import Awaitable
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tunewright_publish.serve.errors import Refusal
+from tunewright_publish.serve.errors import Refusal, event
 from tunewright_publish.serve.options import ServeOptions
 
 HEALTH = "/health"
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, options: ServeOptions) -> None:
+    def __init__(self, app: ASGIApp, options: ServeOptions, stopping: asyncio.Event) -> None:
         self.app = app
         self.options = options
+        self.stopping = stopping
         self.open_requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] == HEALTH:
             await self.app(scope, receive, send)
             return
+        sent: Message = {}
+
+        async def noting_send(message: Message) -> None:
+            nonlocal sent
+            sent = message
+            await send(message)
+
+        if await _finishes_first(self._admit(scope, receive, noting_send), self.stopping.wait()):
+            return
+        refusal = Refusal(503, "server_stopping", "The server is stopping. Send the request again.")
+        if not sent:
+            await refusal.response()(scope, receive, send)
+        elif sent.get("more_body") or "status" in sent:
+            await send({"type": "http.response.body", "body": event(refusal.body()).encode()})
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
             self._check_key(request)
@@ -33,9 +51,13 @@ class Gate:
             return
         except ClientDisconnect:
             return
+        inbox: asyncio.Queue[Message] = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": body})
         self.open_requests += 1
         try:
-            await self._answer_while_connected(scope, body, receive, send)
+            # With the body read, the only message still to come is the disconnect. Cancelling the answer
+            # closes its stream of tokens, which frees its place in the batch.
+            await _finishes_first(self.app(scope, inbox.get, send), receive())
         finally:
             self.open_requests -= 1
 
@@ -56,21 +78,16 @@ class Gate:
                 raise Refusal(413, "request_too_large", message)
         return bytes(body)
 
-    async def _answer_while_connected(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        """Answer a request, and cancel that if the client disconnects.
 
-        Cancelling the answer closes its stream of tokens, which frees its place in the batch.
-        """
-        inbox: asyncio.Queue[Message] = asyncio.Queue()
-        inbox.put_nowait({"type": "http.request", "body": body})
-        answer = asyncio.ensure_future(self.app(scope, inbox.get, send))
-        # With the body read, the only message still to come is the disconnect.
-        gone = asyncio.ensure_future(receive())
-        try:
-            await asyncio.wait([answer, gone], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            answer.cancel()
-            gone.cancel()
-            await asyncio.wait([answer, gone])
-        if not answer.cancelled():
-            answer.result()
+async def _finishes_first(work: Awaitable[None], interruption: Awaitable[object]) -> bool:
+    """Run `work` until it ends, or until the interruption comes and cancels it."""
+    tasks = [asyncio.ensure_future(work), asyncio.ensure_future(interruption)]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    if not tasks[0].cancelled():
+        tasks[0].result()
+    return not tasks[0].cancelled()

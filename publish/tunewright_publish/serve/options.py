@@ -1,4 +1,8 @@
-from pydantic import Field, PositiveInt
+import re
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, PositiveInt, model_validator
 
 from tunewright import Options
 
@@ -14,3 +18,26 @@ class ServeOptions(Options):
     max_body_bytes: PositiveInt = 1 << 20
     max_requests: PositiveInt = 256
     """Requests beyond this many at once get a 429."""
+    fallback: str | None = None
+    """The larger model, as PROVIDER:MODEL, that answers where an adapter is under its threshold."""
+    fallback_url: str | None = None
+    """The address of an `openai-compatible` fallback."""
+    record: Path | None = None
+    """A JSONL file to which the fallback's answers are appended."""
+    audit: float = Field(default=0.0, ge=0, le=1)
+    """The share of accepted requests that the fallback answers too."""
+    allow_origins: list[str] = []
+    """The origins of web pages that may call the server."""
+    allow_swap: bool = False
+    """Let clients load an adapter, with PUT /v1/models/NAME."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.fallback and (self.fallback_url or self.record or self.audit):
+            raise ValueError("--fallback-url, --record and --audit need --fallback PROVIDER:MODEL")
+        for origin in self.allow_origins:
+            if not re.fullmatch(r"\*|[\w+.-]+://[^/\s]+/?", origin):
+                raise ValueError(
+                    f"'{origin}' is not an origin. Write it as https://example.com, with no path"
+                )
+        return self

@@ -1,8 +1,6 @@
 """The tasks that turn a client's request into the prompt that their adapter learned."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
 
 from tunewright import (
     Adapter,
@@ -21,22 +19,17 @@ from tunewright_publish.trained import system_prompt
 log = logging.getLogger(__name__)
 
 
-@contextmanager
-def rewriting_tasks(sources: Mapping[str, str], registry: Registry) -> Iterator[dict[str, Task]]:
-    """By adapter, each task that has a `rewrite_request` of its own, set up as it was in training."""
-    tasks = {}
-    with ExitStack() as contexts:
-        for name, source in sources.items():
-            adapter = load_adapter(source)
-            if not _rewrites(adapter, registry):
-                continue
-            try:
-                values = inherit_settings({}, source) | {"system_prompt": system_prompt(adapter)}
-                settings = parse_options(Settings, values, source)
-                tasks[name] = Job(contexts.enter_context(Context(settings, registry))).task
-            except TunewrightError as error:
-                log.warning(f"Requests reach '{name}' as they are sent, since its task did not load: {error}")
-        yield tasks
+def rewriting_task(name: str, source: str, context: Context) -> Task | None:
+    """The adapter's task, set up as it was in training, if it has a `rewrite_request` of its own."""
+    adapter = load_adapter(source)
+    if not _rewrites(adapter, context.registry):
+        return None
+    try:
+        values = inherit_settings({}, source) | {"system_prompt": system_prompt(adapter)}
+        return Job(context.owned(Context(parse_options(Settings, values, source), context.registry))).task
+    except TunewrightError as error:
+        log.warning(f"Requests reach '{name}' as they are sent, since its task did not load: {error}")
+        return None
 
 
 def _rewrites(adapter: Adapter, registry: Registry) -> bool:

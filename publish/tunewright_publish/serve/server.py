@@ -7,12 +7,15 @@ import socket
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Self
 
 import uvicorn
 
 from tunewright import InputError, RunError
 from tunewright_publish.serve.app import make_app
+from tunewright_publish.serve.cascade import Cascade
+from tunewright_publish.serve.fallback import Fallback
 from tunewright_publish.serve.models import Models
 from tunewright_publish.serve.options import ServeOptions
 
@@ -26,7 +29,6 @@ class Server:
 
     def __init__(self, options: ServeOptions) -> None:
         self.options = options
-        self.models: list[str] = []
         self._socket = _listen(options.host, options.port)
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
@@ -35,29 +37,53 @@ class Server:
         self._web_thread = ThreadPoolExecutor(1, "web")
         # MLX ties arrays that are not yet computed to their thread, so the model loads where it will run.
         self._model_thread = ThreadPoolExecutor(1, "model")
+        self._models: Models | None = None
+        self._stopping = asyncio.Event()
         self._uvicorn: uvicorn.Server | None = None
         self._serving: Future[None] = Future()
 
-    def start(self, load: Callable[[], Models]) -> None:
-        models = self._model_thread.submit(load).result()
-        self.models = models.names
+    @property
+    def models(self) -> list[str]:
+        """The names that requests may ask for."""
+        return self._models.names if self._models else []
+
+    def swap(self, name: str, adapter: str | Path) -> None:
+        """Serve another adapter as `name`. Requests that have begun finish with the old one."""
+        assert self._models is not None
+        self._model_thread.submit(self._models.put, name, str(adapter)).result()
+
+    def start(self, load: Callable[[], Models], fallback: Fallback | None = None) -> None:
+        self._models = self._model_thread.submit(load).result()
+        if fallback:
+            self._model_thread.submit(fallback.load).result()
+        cascade = Cascade(self._models, self.options, fallback)
         config = uvicorn.Config(
-            make_app(models, self.options),
+            make_app(cascade, self.options, self._stopping),
             lifespan="off",
             ws="none",
             log_config=None,
-            timeout_graceful_shutdown=GRACE_SECONDS,
+            timeout_graceful_shutdown=2 * GRACE_SECONDS,  # for a client that neither sends nor reads
         )
         self._uvicorn = uvicorn.Server(config)
-        self._serving = self._web_thread.submit(asyncio.run, self._serve(self._uvicorn))
+        self._serving = self._web_thread.submit(asyncio.run, self._serve(self._uvicorn, cascade))
         while not self._uvicorn.started and not self._serving.done():
             time.sleep(0.01)
         if self._serving.done():
             raise RunError(f"The server did not start: {self._serving.exception()}")
 
-    async def _serve(self, server: uvicorn.Server) -> None:
+    async def _serve(self, server: uvicorn.Server, cascade: Cascade) -> None:
         asyncio.get_running_loop().set_default_executor(self._model_thread)
+        ending = asyncio.create_task(self._end_late_replies(server))
         await server.serve([self._socket])
+        ending.cancel()
+        await cascade.close(GRACE_SECONDS)
+
+    async def _end_late_replies(self, server: uvicorn.Server) -> None:
+        """End them with an error that their clients can read. uvicorn would cancel them, with tracebacks."""
+        while not server.should_exit:
+            await asyncio.sleep(0.1)
+        await asyncio.sleep(GRACE_SECONDS)
+        self._stopping.set()
 
     def wait(self) -> None:
         """Block until the process is interrupted."""

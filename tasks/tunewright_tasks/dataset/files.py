@@ -17,10 +17,12 @@ from tunewright import (
     LeftOut,
     Message,
     Record,
+    Settings,
     Split,
     find_layout,
     fold_text,
     sound_rows,
+    split_sources,
     with_system_prompt,
 )
 from tunewright.data import ReadOptions
@@ -67,6 +69,10 @@ class Files:
             )
         return self._files[source]
 
+    def layout(self, source: str) -> Layout:
+        """The layout of an open file."""
+        return self._layouts.get(source) or self._layouts[Path(source).name]
+
     def read(self, file: ExampleFile, skip_bad_rows: bool) -> list[Example]:
         """All examples of an open file."""
         self._keeping = True
@@ -76,10 +82,14 @@ class Files:
             self._keeping = False
 
     def counterexamples(
-        self, split: Split, splits: Mapping[Split, Sequence[Example]], sources: Mapping[Split, str]
+        self, split: Split, splits: Mapping[Split, Sequence[Example]], settings: Settings
     ) -> list[Example]:
         """The rows marked bad. Those of a held-out file stay with it, and others follow their prompt."""
-        bad = {side: list(self._marked_bad[source].values()) for side, source in sources.items()}
+        bad = {
+            side: list(self._marked_bad[source].values()) for side, source in split_sources(settings).items()
+        }
+        for source in map(settings.locate, settings.more_data if "train" in bad else ()):
+            bad["train"] += self._marked_bad[source].values()
         held_out: tuple[Split, ...] = ("validation", "test")
         sides = {
             e.prompt_key(): side for side in held_out for e in (*splits.get(side, ()), *bad.get(side, ()))
@@ -97,6 +107,10 @@ class Files:
 
     def _find_layout(self, source: str) -> Layout:
         options = self.options
+        first = next(sound_rows(source, lambda row, _: row, self._reading), {})
+        if "label_source" in first and "messages" in first and "messages" not in options.input:
+            # What `serve --record` wrote, whichever columns the file of the first training had.
+            return find_layout(source, scored="min_score" in options.model_fields_set)
         return find_layout(
             source,
             options.input,

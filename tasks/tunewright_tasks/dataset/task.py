@@ -17,6 +17,7 @@ from tunewright import (
     Example,
     ExampleFile,
     InputError,
+    Layout,
     LeftOut,
     LocalModel,
     Preference,
@@ -64,6 +65,10 @@ class Dataset(Task):
             return self.labels.respelled(parsed) if isinstance(parsed, Example) else parsed
 
         return replace(file, parse=parse, labelled=file.labelled and bool(self.labels))
+
+    def input_layout(self) -> Layout:
+        """How the columns of the training file make a prompt. The adapter's record keeps it for `predict`."""
+        return self._files.layout(self._first_file.source)
 
     def examples(self, split: Split) -> Sequence[Example]:
         if not self._splits.get(split):
@@ -149,7 +154,7 @@ class Dataset(Task):
         return Preference(self._files.prompt(record), record.reply, record.rejected, record.tools)
 
     def counterexamples(self, split: Split) -> Sequence[Example]:
-        return self._files.counterexamples(split, self._splits, split_sources(self.settings))
+        return self._files.counterexamples(split, self._splits, self.settings)
 
     def classify(self, episode: Episode) -> tuple[str, str] | None:
         if not self.labels or "exact" not in self._reward_names:

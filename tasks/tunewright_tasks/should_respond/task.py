@@ -104,6 +104,18 @@ class ShouldRespond(Task):
         row = Conversation.from_transcript(self.options.agent, text).to_row()
         return Example("typed", self._messages(row), row=row)
 
+    def ask_row(self, row: Mapping[str, Any]) -> Example | None:
+        if is_eliza_row(row):
+            prompt = eliza_prompt(row)
+            return Example("row", self.rewrite_request(prompt) or prompt, row=row)
+        if "history" not in row and "agent" not in row:
+            return None
+        read_conversation(row)
+        return Example("row", self._messages(row), row=row)
+
+    def reply_value(self, reply: str) -> str | None:
+        return read_action(reply, self.options.action_aliases)
+
     def constraint(self, example: Example) -> Choices:
         return REPLIES
 

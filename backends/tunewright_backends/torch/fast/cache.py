@@ -8,6 +8,7 @@ import torch
 from tunewright_backends.torch.fast.attention import Slots
 
 Edge = tuple[int | str | None, int]  # the parent's slot, or the adapter for a first token; and the token
+MOST_KEPT_SLOTS = 1 << 17  # each also takes some hundred bytes of Python objects
 
 
 class PrefixCache:
@@ -20,7 +21,7 @@ class PrefixCache:
         """`slot` has the shape, type and device of one token's key and value in one layer."""
         self._slot = slot
         self._layers = layers
-        self._kept = kept_bytes // (layers * slot.nbytes)
+        self._kept = min(kept_bytes // (layers * slot.nbytes), MOST_KEPT_SLOTS)
         self.clear()
 
     def clear(self) -> None:

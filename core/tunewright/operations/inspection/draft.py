@@ -1,6 +1,5 @@
 """`init`: a commented recipe that fits a file and this machine."""
 
-import math
 import os
 from pathlib import Path
 from typing import Any
@@ -15,8 +14,6 @@ from tunewright.host.registry import Registry
 from tunewright.operations.inspection.check import Findings, examine
 from tunewright.operations.inspection.opening import opened
 
-ENOUGH_STEPS = 150
-MOST_EPOCHS = 5
 MOST_CPU_ROWS = 5000
 MOST_TEST_ROWS = 500
 
@@ -82,17 +79,16 @@ def _options(job: Job) -> list[str]:
 
 def _training(file: ExampleFile, rows: int, on_cpu: bool) -> list[list[str]]:
     rows = max(1, round(rows * (1 - TEST_SHARE - VALIDATION_SHARE)))
-    batch_size = 8 if on_cpu or rows < 16 * ENOUGH_STEPS else 16
-    epochs = min(math.ceil(ENOUGH_STEPS * batch_size / rows), MOST_EPOCHS)
     limit = []
     if on_cpu and rows > MOST_CPU_ROWS:
         limit = [f"limit = {MOST_CPU_ROWS}  # a sample, as a CPU is slow; remove this line to use every row"]
     grpo = ["[[stages]]", 'kind = "grpo"', f"steps = {20 if on_cpu else 200}", "group_size = 8"]
     if file.format == "prompts":
         return [["# Learn from the reward.", *grpo]]
-    sft = ["# Imitate the answers.", "[[stages]]", 'kind = "sft"', f"epochs = {epochs}"]
-    sft += [
-        f"batch_size = {batch_size}",
+    sft = [
+        "# Imitate the answers. Unless you set them, epochs, batch_size and rank are fitted to the rows.",
+        "[[stages]]",
+        'kind = "sft"',
         *limit,
         "# validate_every = 50  # keep the best checkpoint, not the last",
     ]
@@ -107,7 +103,11 @@ def _training(file: ExampleFile, rows: int, on_cpu: bool) -> list[list[str]]:
 
 
 def _evaluation(rows: int) -> list[str]:
-    lines = ["# Compare with the base model on the held-out rows.", "[[stages]]", 'kind = "eval"']
+    lines = [
+        "# Compare with the base model and its rivals on the held-out rows.",
+        "[[stages]]",
+        'kind = "eval"',
+    ]
     return lines + [f"limit = {MOST_TEST_ROWS}"] * (rows * TEST_SHARE > MOST_TEST_ROWS)
 
 

@@ -1,0 +1,177 @@
+"""`calibrate`: find the confidence above which an adapter's answers can be relied on, and store it."""
+
+import json
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants
+from pydantic import Field
+
+from tunewright.adapters.store import FORMAT_VERSION, RECORD, find_adapter
+from tunewright.base.concurrency import map_bounded
+from tunewright.base.episodes import Episode, Example
+from tunewright.base.errors import InputError
+from tunewright.base.files import write_json
+from tunewright.base.progress import progress_bar
+from tunewright.base.text import fold_label
+from tunewright.chat.constraints import Choices
+from tunewright.data.reader import read_rows
+from tunewright.evaluate.report import write_calibration_report
+from tunewright.evaluate.results import choose_headline
+from tunewright.evaluate.rival import answered
+from tunewright.evaluate.scoring import headline
+from tunewright.evaluate.threshold import Cut, certify, error_curve, rows_needed
+from tunewright.host.calibration import Calibration, arithmetic, calibration_fingerprint
+from tunewright.host.job import Job
+from tunewright.host.registry import Registry
+from tunewright.operations.keywords import whole_file
+from tunewright.operations.notebook import stored_inputs
+from tunewright.operations.predict import AnswerOptions, adapter_context
+from tunewright.play.groups import check_ungraded, failures
+from tunewright.predict.answerer import CONCURRENCY, Answerer
+from tunewright.predict.held_out import fair_rows, is_audited
+from tunewright.predict.inputs import RowReader
+from tunewright.predict.rows import BATCH_ROWS
+
+log = logging.getLogger(__name__)
+
+
+class CalibrateOptions(AnswerOptions):
+    max_error: float = Field(default=0.05, gt=0, lt=1)
+    out_of_scope: str | None = None
+
+
+def calibrate_adapter(
+    adapter: str | Path, *, registry: Registry | None = None, **values: Any
+) -> dict[str, Any]:
+    """Find the threshold that accepts the most rows within `max_error`, and store it with the adapter.
+
+    Keywords are `max_error`, `out_of_scope` (a file of inputs that no answer fits), `max_tokens` and the
+    fields of `Settings`. `data` is used whole; without it, the run's test rows are. If no threshold can be
+    certified, `threshold` is None, `problem` says why, and the adapter stays as it was.
+    """
+    folder = find_adapter(adapter)
+    if folder.is_relative_to(constants.HF_HUB_CACHE):
+        raise InputError(
+            "The threshold is stored with the adapter, so that must be in a folder of yours. Copy it first: "
+            f"tunewright export {adapter} --format peft --out FOLDER"
+        )
+    with stored_inputs(values, None, registry) as (values, registry):
+        if own_file := whole_file(values, "calibrate"):
+            values["test_data"] = own_file
+        context, options = adapter_context(adapter, values, CalibrateOptions, "calibrate", registry)
+        with context:
+            answerer, job = Answerer(context, str(adapter), options.max_tokens), Job(context)
+            if not answerer.is_as_trained:
+                raise InputError(
+                    "A threshold is for the adapter's own prompt and constraint. Leave yours out."
+                )
+            if not own_file:
+                log.info("No --data was given, so the run's test rows are used.")
+            examples, left_out = fair_rows(answerer, job, _examples(answerer, job, options))
+            result = {
+                "threshold": None,
+                "coverage": 0.0,
+                "max_error": options.max_error,
+                "rows": len(examples),
+            }
+            result |= _calibrate(answerer, job, examples, options.max_error)
+    return result | {"left_out": left_out}
+
+
+def _examples(answerer: Answerer, job: Job, options: CalibrateOptions) -> list[Example]:
+    """The labelled rows, and those that no answer fits, which have no target."""
+    labelled = job.examples("test")
+    if not answered(job.task, labelled[:BATCH_ROWS]) and not labelled[0].tools:
+        raise InputError(
+            "Calibration needs rows that are answered in one reply and have a right answer. "
+            "Give such rows with --data."
+        )
+    job.prepare()
+    # Where the larger model's answer fitted no label, `serve --record` marked the row as not to be learned.
+    unanswerable = [example for example in job.task.counterexamples("test") if is_audited(example.row)]
+    if source := options.out_of_scope:
+        first = list(islice(read_rows(source, lambda row, _: row), BATCH_ROWS))
+        reader = RowReader(answerer, source, first, ())
+        unanswerable += read_rows(source, lambda row, _: reader(row))
+    return [*labelled, *(replace(example, target=None) for example in unanswerable)]
+
+
+def _calibrate(answerer: Answerer, job: Job, examples: Sequence[Example], max_error: float) -> dict[str, Any]:
+    needed, bound = rows_needed(max_error), f"A bound of {max_error * 100:g}%"
+    if len(examples) < needed:
+        return {
+            "problem": f"{bound} needs at least {needed:,} rows, even if none is answered wrongly, and there "
+            f"are {len(examples):,}. Give more with --data, or raise --max-error."
+        }
+    answerer.load()
+    confidences, right = _measure(answerer, job, examples)
+    curve, cut = error_curve(confidences, right), certify(confidences, right, max_error)
+    if cut is None or cut.threshold <= 0:
+        return {"curve": curve, "problem": f"{bound} cannot be shown: {_shortfall(curve, max_error)}"}
+    backend, precision = arithmetic(answerer.context)
+    calibration = Calibration(
+        **cut._asdict(),
+        max_error=max_error,
+        rows=len(examples),
+        out_of_scope=_count_out_of_scope(answerer, job, examples),
+        curve=list(curve),
+        fingerprint=calibration_fingerprint(answerer.adapter),
+        backend=backend,
+        precision=precision,
+    )
+    folder, stored = find_adapter(answerer.source), calibration.model_dump(mode="json")
+    # Read anew, as the loaded record has paths that followed a move.
+    record = json.loads((folder / RECORD).read_bytes()) if (folder / RECORD).exists() else {}
+    write_json(folder / RECORD, {"format_version": FORMAT_VERSION} | record | {"calibration": stored})
+    return stored | {"report": str(write_calibration_report(folder, calibration))}
+
+
+def _measure(answerer: Answerer, job: Job, examples: Sequence[Example]) -> tuple[list[float], list[bool]]:
+    """Each example's confidence, and whether its answer is right. A failed answer is never accepted."""
+    confidences, episodes = [], []
+    with progress_bar("calibrate", len(examples)) as advance:
+        for start in range(0, len(examples), BATCH_ROWS):
+            batch = examples[start : start + BATCH_ROWS]
+            for example, answer in zip(batch, answerer.answer(batch), strict=True):
+                confidences.append(0.0 if answer.error else answer.confidence or 0.0)
+                reply = answer.message or {"role": "assistant", "content": ""}
+                episodes.append(Episode(example, [*answerer.messages(example), reply]))
+                advance()
+    graded = [episode for episode in episodes if episode.example.target is not None]
+    job.context.wait(map_bounded(lambda episode: job.rewards.grade([episode]), graded, CONCURRENCY))
+    # Leaving such rows out could hide errors, so none is allowed.
+    check_ungraded(failures(graded), len(graded), 0, "rows", "Fix that, and calibrate again.")
+    metric, _ = choose_headline(job.task, graded, None, {})
+    scores = [headline(episode, metric) or 0 for episode in episodes]
+    if not all(0 <= score <= 1 for score in scores):
+        raise InputError(
+            f"An answer counts as right when it scores 1, and this {metric} is not between 0 and 1. "
+            "Name a reward that is, with --reward."
+        )
+    return confidences, [math.isclose(score, 1) for score in scores]
+
+
+def _shortfall(curve: Sequence[Cut], max_error: float) -> str:
+    best = min((cut for cut in curve if cut.coverage >= 0.3), key=lambda cut: cut.error)
+    said = f"at best {best.error:.1%} are wrong, among the most confident {best.coverage:.0%} of the rows."
+    if best.error >= max_error:
+        return f"{said} Train a better adapter, or raise --max-error."
+    # The normal approximation of the test, at the rate that was seen.
+    accepted = max(rows_needed(max_error), 4 * max_error * (1 - max_error) / (max_error - best.error) ** 2)
+    return (
+        f"{said} If that holds, about {math.ceil(accepted / best.coverage / 10) * 10:,} rows would show it."
+    )
+
+
+def _count_out_of_scope(answerer: Answerer, job: Job, examples: Sequence[Example]) -> int:
+    count = sum(example.target is None for example in examples)
+    if isinstance(answerer.constraint, Choices):
+        labels = set(map(fold_label, answerer.constraint.labels))
+        count += sum(fold_label(reply) not in labels for _, reply in answered(job.task, examples))
+    return count

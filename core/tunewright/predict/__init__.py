@@ -1,0 +1,1 @@
+"""Putting an adapter to work on new texts and rows."""

@@ -1,0 +1,71 @@
+"""The rows that a threshold may be certified on: those that neither taught the adapter nor chose it."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tunewright.adapters.store import find_adapter
+from tunewright.base.earlier_split import row_key
+from tunewright.base.episodes import Example
+from tunewright.base.errors import TunewrightError
+from tunewright.base.moves import enclosing_run
+from tunewright.evaluate.lesson import quietly, training_job
+from tunewright.host.job import Job
+from tunewright.predict.answerer import Answerer
+from tunewright.run.folder import read_record
+from tunewright.run.held_out import read_split
+
+log = logging.getLogger(__name__)
+
+REASONS = {
+    "trained_on": "the adapter was trained on them",
+    "chose_checkpoint": "they chose its checkpoint or its prompt",
+    "repeated": "they repeat another row",
+    "not_audited": "they were recorded for being hard, and not by --audit",
+}
+
+
+def is_audited(row: Mapping[str, Any]) -> bool | None:
+    """For a row that `serve --record` wrote, whether it is in the random sample. None for any other row."""
+    metadata = row.get("metadata") if "label_source" in row else None
+    return metadata.get("audit") if isinstance(metadata, Mapping) else None
+
+
+def fair_rows(
+    answerer: Answerer, job: Job, examples: Sequence[Example]
+) -> tuple[list[Example], dict[str, int]]:
+    """The examples that can be used, and how many are left out for each of `REASONS`."""
+    adapter, chosen_on = answerer.adapter, _validation_keys(answerer, job)
+    if not adapter.trained_rows:
+        log.warning(
+            "The adapter does not say which rows it was trained on. Make sure that none is among these."
+        )
+    kept: dict[str, Example] = {}
+    left_out: Counter[str] = Counter()
+    for example in examples:
+        key = row_key(example)
+        faults = [adapter.has_seen(example), key in chosen_on, key in kept, is_audited(example.row) is False]
+        if any(faults):
+            left_out[list(REASONS)[faults.index(True)]] += 1
+        else:
+            kept[key] = example
+    for reason, count in left_out.items():
+        log.warning(f"{count:,} of the {len(examples):,} rows are left out: {REASONS[reason]}.")
+    return list(kept.values()), {reason: left_out[reason] for reason in REASONS}
+
+
+def _validation_keys(answerer: Answerer, job: Job) -> set[str]:
+    run = enclosing_run(find_adapter(answerer.source))
+    record = read_record(run) if run else None
+    stages = record["config"]["stages"] if record else [answerer.adapter.record.get("train", {})]
+    if not any(stage.get("validate_every") or stage.get("kind") == "optimize-prompt" for stage in stages):
+        return set()
+    if run and (split := read_split(run)):
+        return {key for key, side in split.sides.items() if side == "validation"}
+    try:
+        with quietly():
+            return set(map(row_key, training_job(job, answerer.adapter, None).examples("validation")))
+    except (TunewrightError, OSError):
+        log.warning("The rows that chose the checkpoint were not found. Make sure that none is among these.")
+        return set()

@@ -1,0 +1,103 @@
+"""Answering a file's rows as they are read, a batch at a time."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Any
+
+from tunewright.base.episodes import Example
+from tunewright.base.errors import InputError
+from tunewright.base.journal import make_room
+from tunewright.base.progress import progress_bar
+from tunewright.base.text import as_text, short_hash
+from tunewright.data.reader import Problem, scan_rows
+from tunewright.data.rows import BadRow, Fields, ReadOptions, Unreadable
+from tunewright.predict.answerer import Answerer, Prediction
+from tunewright.predict.inputs import RowReader
+from tunewright.predict.output import RESULT_COLUMNS, Line, Output, Row
+
+log = logging.getLogger(__name__)
+
+BATCH_ROWS = 256
+Read = Fields | Problem
+
+
+class FileRows:
+    """The rows of a file or of standard input, of which only the first batch has been read."""
+
+    def __init__(self, answerer: Answerer, source: str, options: ReadOptions, inputs: Sequence[str]) -> None:
+        self.answerer, self.source = answerer, source
+        self.total = None if source == "-" else sum(1 for _ in _read(source, options, quiet=True))
+        rows = _read(source, options)
+        first = list(islice(rows, BATCH_ROWS))
+        if not (sound := [row for row in first if not isinstance(row, Problem)]):
+            raise InputError(f"The first rows of {source} are all bad. The first: {first[0]}")
+        self.reader = RowReader(answerer, source, sound, inputs)
+        self.reader.describe(sound)
+        self.rows = chain(first, rows)
+        self.counts: Counter[str] = Counter()
+        self.first_error: str | None = None
+
+    def skip_answered(self, output: Output) -> None:
+        """Pass over the rows that an earlier pass answered."""
+        for key, answered in output.earlier():
+            if (row := next(self.rows, None)) is None or _key(row) != key:
+                raise InputError(
+                    f"Row {self.counts['rows'] + 1} of {self.source} is not the one answered before. "
+                    "Pick another --out, or remove the .partial file."
+                )
+            self._count(answered)
+        if self.counts:
+            log.info(f"{self.counts['rows']:,} rows were answered earlier, and are kept.")
+
+    def answer(self, output: Output) -> None:
+        with progress_bar("predict", self.total, self.counts["rows"]) as advance:
+            while batch := list(islice(self.rows, BATCH_ROWS)):
+                output.write(lines := self._answer(batch))
+                for _, row in lines:
+                    self._count(row)
+                    advance()
+
+    def _answer(self, batch: Sequence[Read]) -> list[Line]:
+        posed = list(map(self._pose, batch))
+        answers = iter(self.answerer.answer([each for each in posed if isinstance(each, Example)]))
+        return [
+            (_key(row), _with_answer(row, next(answers) if isinstance(each, Example) else each))
+            for row, each in zip(batch, posed, strict=True)
+        ]
+
+    def _pose(self, row: Read) -> Example | Prediction:
+        if isinstance(row, Problem):
+            return self.answerer.failure(f"line {row.line or row.row}: {row.error}")
+        try:
+            return self.reader(row)
+        except BadRow as error:
+            return self.answerer.failure(str(error).strip())
+
+    def _count(self, row: Mapping[str, Any]) -> None:
+        self.counts.update(rows=1, accepted=bool(row["accepted"]), errors=bool(row.get("error")))
+        self.first_error = self.first_error or row.get("error")
+
+
+def _read(source: str, options: ReadOptions, quiet: bool = False) -> Iterator[Read]:
+    rows: Iterator[Any] = scan_rows(source, lambda row, _: row, log.debug if quiet else log.warning, options)
+    for row in rows:
+        if isinstance(row, Problem) and isinstance(row.error, Unreadable):
+            raise InputError(str(row))
+        yield row
+
+
+def _key(row: Read) -> str:
+    return "" if isinstance(row, Problem) else short_hash(json.dumps(row, default=str))
+
+
+def _with_answer(row: Read, answer: Prediction) -> Row:
+    own = {} if isinstance(row, Problem) else row.as_written()
+    for name in RESULT_COLUMNS:
+        make_room(own, name)
+    called = answer.message and answer.message.get("tool_calls")
+    said = as_text([call["function"] for call in called]) if called else answer.text
+    results = {"prediction": said, "confidence": answer.confidence, "accepted": answer.accepted}
+    return own | results | ({"error": answer.error} if answer.error else {})

@@ -1,0 +1,95 @@
+import json
+import shutil
+
+import pytest
+
+import tunewright
+from tests.label_files import label_rows, write_csv, write_jsonl
+from tunewright import calibrate_adapter, evaluate_models, load_adapter, run_recipe, train_adapter
+from tunewright.host import read_calibration
+from tunewright_publish import export_adapter
+
+FRESH = label_rows(range(400, 500))
+
+
+@pytest.fixture
+def run(label_run, tmp_path):
+    return shutil.copytree(label_run, tmp_path / "sorter")
+
+
+def test_the_threshold_is_stored_and_used(cli, run, tmp_path):
+    result = cli(
+        "calibrate", run, "--max-error", 0.05, "--data", write_csv(tmp_path / "new.csv", FRESH), "--json"
+    ).json
+    assert (result["coverage"], result["max_error"], result["rows"]) == (1, 0.05, 100)
+    with tunewright.load(run) as model:
+        answers = model.predict([row["text"] for row in FRESH])
+        assert model.threshold == result["threshold"] == pytest.approx(min(a.confidence for a in answers))
+    assert sum(answer.accepted for answer in answers) >= 99
+    page = (run / "calibration.html").read_text()
+    assert "Error against coverage" in page and "drawn like the calibration rows" in page
+
+
+def test_without_data_it_uses_the_test_rows_and_says_how_many_it_needs(cli, run):
+    outcome = cli("calibrate", run, "--max-error", 0.05, "--json")
+    assert outcome.code == 1 and "test rows are used" in outcome.err and "at least 59 rows" in outcome.err
+    assert (json.loads(outcome.out)["threshold"], json.loads(outcome.out)["rows"]) == (None, 20)
+    assert read_calibration(load_adapter(run)) is None
+    outcome = cli("calibrate", run, "--max-error", 0.2)
+    assert "With 95% confidence, under 20% of accepted" in outcome.out.splitlines()[-1]
+
+
+def test_rows_that_taught_or_chose_the_adapter_are_left_out(tiny_model, tmp_path):
+    rows = label_rows(range(100, 300))
+    train_adapter(tmp_path / "run", data=rows, model=tiny_model, steps=2, validate_every=1)
+    result = calibrate_adapter(tmp_path / "run", data=rows + FRESH[:5] + FRESH[:2])
+    assert result["rows"] == 20 + 5
+    assert result["left_out"] == {"trained_on": 170, "chose_checkpoint": 10, "repeated": 2, "not_audited": 0}
+
+
+def test_rows_that_fit_no_label_are_errors_when_accepted(run, tmp_path):
+    unfit = [{"text": row["text"], "label": "other"} for row in label_rows(range(500, 530))]
+    inputs = write_jsonl(tmp_path / "unfit.jsonl", [{"text": row["text"]} for row in unfit])
+    for given in ({"data": FRESH + unfit}, {"data": FRESH, "out_of_scope": inputs}):
+        result = calibrate_adapter(run, max_error=0.5, **given)
+        assert (result["coverage"], result["out_of_scope"], result["error"]) == (1, 30, 30 / 130)
+
+
+def test_a_bound_that_cannot_be_shown_keeps_the_earlier_threshold(cli, run, tmp_path):
+    earlier = calibrate_adapter(run, data=FRESH)["threshold"]
+    wrong = [row | {"label": other["label"]} for row, other in zip(FRESH, FRESH[1:], strict=False)]
+    outcome = cli("calibrate", run, "--data", write_csv(tmp_path / "wrong.csv", wrong))
+    assert outcome.code == 1 and "at best 100.0% are wrong" in outcome.err
+    assert read_calibration(load_adapter(run)).threshold == earlier
+
+
+def test_further_training_drops_the_threshold(run, tmp_path):
+    calibrate_adapter(run, data=FRESH)
+    assert (
+        "calibration" not in load_adapter(train_adapter(tmp_path / "more", start=run, steps=1).folder).record
+    )
+
+
+def test_reports_and_the_card_show_it_and_it_travels(cli, label_run, tmp_path):
+    stages = {"stages": [{"kind": "sft", "from": str(label_run), "steps": 1}, {"kind": "eval"}]}
+    run = run_recipe(label_run, tmp_path / "run", overrides=stages).folder
+    for max_error in (0.1, 0.05):
+        result = calibrate_adapter(run, data=FRESH, max_error=max_error)
+    evaluate_models([run], out=tmp_path / "eval", rivals=["none"])
+    for page in (run / "report.html", tmp_path / "eval/report.html"):
+        assert page.read_text().count("Error against coverage") == 1 and "under 5% of" in page.read_text()
+
+    assert cli("publish", run, tmp_path / "release", "--publisher", "folder", "--allow-unproven").code == 0
+    card = (tmp_path / "release/README.md").read_text()
+    assert "| 100% | 0.0% |" in card and "If the inputs drift" in card
+    for format in ("peft", "mlx", "merged"):
+        export_adapter(run, tmp_path / format, format=format)
+    for folder in ("release", "peft", "mlx"):
+        assert read_calibration(load_adapter(tmp_path / folder)).threshold == result["threshold"]
+    assert json.loads((tmp_path / "merged/calibration.json").read_text())["threshold"] == result["threshold"]
+
+
+def test_a_job_without_right_answers_is_refused(cli, tiny_model, tmp_path):
+    train_adapter(tmp_path / "run", task="sales", model=tiny_model, steps=1, limit=1)
+    outcome = cli("calibrate", tmp_path / "run")
+    assert outcome.code == 2 and "answered in one reply" in outcome.err

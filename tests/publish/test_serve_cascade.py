@@ -1,0 +1,201 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx2
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+import tunewright
+from tests.judge_server import Answer, judge_server
+from tests.label_files import LABELS, label_rows, read_jsonl, with_threshold
+from tests.publish.calls import asking, eventually, streamed, whole
+from tunewright import calibrate_adapter, load_adapter, train_adapter
+from tunewright_publish import serve_adapters
+
+LARGE = "openai-compatible:large"
+
+
+@pytest.fixture
+def large():
+    with judge_server() as server:
+        server.answers("**First**.")
+        yield server
+
+
+@pytest.fixture
+def cascade(label_run, large, tmp_path):
+    @contextmanager
+    def start(threshold, **values):
+        adapter = with_threshold(label_run, tmp_path / "sorter", threshold)
+        values = {"fallback": LARGE, "fallback_url": large.url} | values
+        with (
+            serve_adapters([adapter], port=0, **values) as server,
+            openai.OpenAI(base_url=server.url, api_key="none", max_retries=0) as client,
+        ):
+            yield server, client
+
+    return start
+
+
+def figures(server):
+    text = httpx2.get(server.url.removesuffix("/v1") + "/metrics").text
+    samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+    return {s.name.removeprefix("tunewright_").removesuffix("_total"): s.value for s in samples}
+
+
+def test_replies_carry_the_confidence_that_predict_gives(cascade, label_run):
+    with tunewright.load(label_run) as model:
+        [expected] = model.predict("501 b")
+    with cascade(0.5, fallback=None, fallback_url=None) as (_, client):
+        reply = whole(client, asking("501 b", "sorter"))
+        *_, last = client.chat.completions.create(**asking("501 b", "sorter"), stream=True)
+        assert whole(client, asking("501 b", "sorter", temperature=1)).accepted is None
+    for each in (reply, reply.choices[0], last):
+        assert (each.confidence, each.accepted) == (pytest.approx(expected.confidence), True)
+    assert reply.answered_by == "sorter"
+
+
+@pytest.mark.parametrize("ask", [whole, streamed])
+def test_a_confident_reply_stays_and_an_unsure_one_is_replaced(cascade, large, ask):
+    with cascade(0.5) as (server, client):
+        reply = ask(client, asking("501 b", "sorter", temperature=2))
+        assert (reply.choices[0].message.content, reply.answered_by, large.requests) == (
+            "second",
+            "sorter",
+            [],
+        )
+        assert figures(server)["fallback_tokens_saved"] == reply.usage.total_tokens
+    with cascade(1.1) as (server, client):
+        reply = ask(client, asking("501 b", "sorter"))
+        assert (reply.choices[0].message.content, reply.answered_by) == ("first", LARGE)
+        assert (reply.choices[0].accepted, reply.usage.total_tokens) == (False, 18)
+        counts = figures(server)
+        assert [
+            counts[name] for name in ("requests", "deferred", "fallback_tokens", "request_seconds_count")
+        ] == [1, 1, 18, 1]
+        assert ask(client, asking("501 b", "base", max_tokens=2)).answered_by == "base"
+    [system, user] = large.requests[0]["body"]["messages"]
+    assert system["content"].endswith("labels:\nfirst\nsecond") and user == {
+        "role": "user",
+        "content": "501 b",
+    }
+
+
+@pytest.mark.parametrize("ask", [whole, streamed])
+def test_the_caller_is_told_when_the_fallback_is_down(cascade, large, ask):
+    with cascade(1.1, options={"fallback.timeout": 0.3}) as (server, client):
+        for script in (lambda body: Answer("Down", status=500), large.hang):
+            large.script = script
+            with pytest.raises(openai.InternalServerError, match="not confident") as caught:
+                ask(client, asking("501 b", "sorter"))
+            assert (caught.value.status_code, caught.value.code) == (502, "fallback_unavailable")
+        large.answers("first")
+        assert ask(client, asking("501 b", "sorter")).answered_by == LARGE
+        assert figures(server)["fallback_errors"] == 2
+
+
+def test_nothing_is_kept_without_the_flag(cascade, large, tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNEWRIGHT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    with cascade(1.1, audit=1) as (_, client):
+        whole(client, asking("501 b", "sorter"))
+    assert not any(b"501 b" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def test_what_was_recorded_is_trained_on(cascade, large, label_run, tiny_model, tmp_path):
+    record = tmp_path / "deferred.jsonl"
+    large.answers("second", "I cannot tell.", "first")
+    for texts in (["901 b", "what?"], ["902 a"]):
+        with cascade(1.1, record=record) as (_, client):
+            said = [whole(client, asking(text, "sorter")).choices[0].message.content for text in texts]
+        with record.open("a") as file:
+            file.write('{"messages": "cut short by a kill' * (len(said) == 2))
+    rows = read_jsonl(record.read_text())
+    assert [(row["messages"][1]["content"], row["score"]) for row in rows] == [
+        ("second", 1),
+        ("I cannot tell.", 0),
+        ("first", 1),
+    ]
+    assert {(row["label_source"], row["metadata"]["labelled_by"]) for row in rows} == {
+        ("model-labelled", LARGE)
+    }
+    run = train_adapter(
+        tmp_path / "next", data=[label_run.parent / "rows.csv", record], model=tiny_model, steps=1
+    )
+    adapter = load_adapter(run.folder)
+    assert len(adapter.trained_rows) == 170 + 2 and adapter.record["constraint"] == {"choices": list(LABELS)}
+
+
+def test_an_audit_shows_drift_and_gives_fair_rows_to_calibrate_on(cascade, large, tmp_path, monkeypatch):
+    record, draws = tmp_path / "record.jsonl", iter([0.1, 0.9] * 20)
+    monkeypatch.setattr("tunewright_publish.serve.cascade.random.random", lambda: next(draws))
+    large.answers("second", "None of them", "first")
+    with cascade(0.5, audit=0.5, record=record) as (server, client):
+        for number, row in enumerate(label_rows(range(400, 430))):
+            assert whole(client, asking(row["text"], "sorter")).choices[0].message.content == row["label"]
+            eventually(lambda number=number: figures(server)["audited"] == number // 2 + 1)
+        counts = figures(server)
+    assert (counts["audit_disagreements"], counts["fallback_tokens_saved"]) == (2, 15 * 18)
+    with cascade(1.1, audit=0.5, record=record) as (server, client):
+        for text in ("500 a", "502 a"):
+            whole(client, asking(text, "sorter"))
+    result = calibrate_adapter(tmp_path / "sorter", data=record, max_error=0.5)
+    assert (result["rows"], result["left_out"]["not_audited"], result["error"]) == (16, 1, 2 / 16)
+
+
+def test_an_adapter_is_swapped_without_dropping_a_request(cascade, label_run, tmp_path):
+    other = with_threshold(label_run, tmp_path / "other", 0.1, constraint={"choices": ["sure", "fine"]})
+    said, done = [], threading.Event()
+    with cascade(0.5, allow_swap=True) as (server, client):
+
+        def keep_asking():
+            while not done.is_set():
+                said.append(whole(client, asking("501 b", "sorter")).choices[0].message.content)
+
+        with ThreadPoolExecutor(4) as pool:
+            callers = [pool.submit(keep_asking) for _ in range(4)]
+            try:
+                eventually(lambda: "second" in said)
+                route = f"{server.url}/models/sorter"
+                assert (
+                    "calibrate"
+                    in httpx2.put(route, json={"adapter": str(label_run)}).json()["error"]["message"]
+                )
+                assert httpx2.put(route, json={"adapter": str(other)}).json()["threshold"] == 0.1
+                eventually(lambda: said[-1] == "sure")
+                server.swap("sorter", tmp_path / "sorter")
+                eventually(lambda: said[-1] == "second")
+            finally:
+                done.set()
+            assert [caller.result() for caller in callers] == [None] * 4
+    assert set(said) == {"second", "sure"}
+    with cascade(0.5) as (server, _):
+        assert httpx2.put(f"{server.url}/models/sorter", json={"adapter": str(other)}).status_code == 403
+
+
+def test_a_local_model_can_be_the_fallback(cascade, tiny_model):
+    given = {"fallback": f"local:{tiny_model}", "fallback_url": None, "options": {"fallback.max_tokens": 3}}
+    with cascade(1.1, **given) as (_, client):
+        reply = whole(client, asking("501 b", "sorter"))
+    assert (reply.answered_by, reply.choices[0].finish_reason) == (given["fallback"], "length")
+
+
+def test_bad_arguments_stop_it_before_it_serves(cli, label_run, large, tmp_path, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    adapter, notes = with_threshold(label_run, tmp_path / "sorter", 0.5), tmp_path / "notes.txt"
+    notes.write_text("mine")
+    fallback = "--fallback", LARGE, "--fallback-url", large.url
+    for arguments, words in [
+        ([label_run, *fallback], "tunewright calibrate"),
+        ([adapter, "--record", notes], "need --fallback"),
+        ([adapter, *fallback, "--record", notes], "not written by --record"),
+        ([adapter, *fallback, "--audit", 2], "audit"),
+        ([adapter, *fallback[:2]], "needs --fallback-url"),
+        ([adapter, "--fallback", "openai:large"], "The fallback needs OPENAI_API_KEY"),
+        ([adapter, "--allow-origin", "example.com"], "is not an origin"),
+    ]:
+        outcome = cli("serve", *arguments, "--port", 0)
+        assert (outcome.code, words in outcome.err) == (2, True), outcome.err
+    assert notes.read_text() == "mine"
