@@ -156,7 +156,7 @@ def test_only_the_named_origins_may_call_from_a_page(server):
 def test_an_oversized_prompt_is_refused_without_tokenising_it_all(client, monkeypatch):
     sizes, encode = [], Template.encode
     monkeypatch.setattr(Template, "encode", lambda self, text: sizes.append(len(text)) or encode(self, text))
-    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+    with pytest.raises(openai.BadRequestError, match="Over the context length"):
         whole(client, asking("word " * 200_000, "base"))
     assert sum(sizes) < 30_000
 

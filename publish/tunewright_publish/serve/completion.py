@@ -83,18 +83,15 @@ def verdict_of(reply: Mapping[str, Any]) -> Json:
 def as_chunks(whole: Json) -> Iterator[Json]:
     """A finished reply as `ChatCompletion.chunks` would have given it."""
     head = {key: whole[key] for key in ("id", "created", "model", "answered_by")}
-    head["object"] = "chat.completion.chunk"
+    head |= {"object": "chat.completion.chunk", **verdict_of(whole)}
     for choice in whole["choices"]:
         delta = dict(choice["message"])
         if "tool_calls" in delta:
             delta["tool_calls"] = [{"index": index, **call} for index, call in enumerate(delta["tool_calls"])]
-        said: Json = {
-            "index": choice["index"],
-            "delta": delta,
-            "logprobs": choice["logprobs"],
-            "finish_reason": None,
-        }
-        ending: Json = said | {"delta": {}, "logprobs": None, "finish_reason": choice["finish_reason"]}
+        said: Json = choice | {"delta": delta, "finish_reason": None}
+        del said["message"]
         yield head | {"choices": [said]}
-        yield head | {"choices": [ending | verdict_of(choice)]} | verdict_of(choice)
+        yield head | {
+            "choices": [said | {"delta": {}, "logprobs": None, "finish_reason": choice["finish_reason"]}]
+        }
     yield head | {"choices": [], "usage": whole["usage"]}

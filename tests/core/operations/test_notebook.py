@@ -12,14 +12,14 @@ from tunewright.operations.function_source import Unstorable, module_source
 from tunewright.train.loop import Loop
 
 ROWS = label_rows(range(100, 160))
-VOWELS, WORD = {"a", "e"}, re.compile("[a-z]")
+BONUS, VOWELS, WORD = 2, {"a", "e"}, re.compile("[a-z]")
 
 
 def count_letters(text):
     return len(WORD.findall(text))
 
 
-def lettered(completion: str, bonus=len(VOWELS)) -> float:
+def lettered(completion: str, bonus=BONUS) -> float:
     return count_letters(completion) + bonus * sum(letter in VOWELS for letter in completion) + math.sin(0)
 
 
