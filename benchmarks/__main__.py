@@ -10,7 +10,17 @@ from typing import Any
 
 import click
 
-from benchmarks import evaluation, floor, grpo_step, mlx_grpo, quality, sales_step, serve_latency, sft_step
+from benchmarks import (
+    evaluation,
+    floor,
+    grpo_step,
+    mlx_grpo,
+    predict,
+    quality,
+    sales_step,
+    serve_latency,
+    sft_step,
+)
 from benchmarks.measure import Result, Setup, alone
 from tunewright import SMALL_MODEL
 
@@ -45,19 +55,21 @@ def scaling(setup: Setup) -> Contenders:
     }
 
 
-# Each benchmark, and the flag that it cannot do without.
-BENCHMARKS: dict[str, tuple[Callable[[Setup], Contenders], str | None]] = {
-    "floor": (lambda setup: {"hardware": alone(floor.rates, setup)}, None),
-    "grpo": (lambda setup: grpo(setup, 400, 32), None),
-    "long-replies": (lambda setup: grpo(setup, 40, 256), None),
-    "sft": (sft, "banking77"),
-    "sales": (sales, None),
-    "eval": (evaluation.compare, "adapter"),
-    "serve": (serve_latency.compare, "adapter"),
-    "mlx": (mlx_grpo.compare, None),
-    "scaling": (scaling, None),
-    "long-run": (lambda setup: {"tiny model": alone(grpo_step.long_run, setup)}, None),
-    "quality": (quality.compare, None),
+# Each benchmark, and the flags that it cannot do without.
+BENCHMARKS: dict[str, tuple[Callable[[Setup], Contenders], list[str]]] = {
+    "floor": (lambda setup: {"hardware": alone(floor.rates, setup)}, []),
+    "grpo": (lambda setup: grpo(setup, 400, 32), []),
+    "long-replies": (lambda setup: grpo(setup, 40, 256), []),
+    "sft": (sft, ["banking77"]),
+    "sales": (sales, []),
+    "eval": (evaluation.compare, ["adapter"]),
+    "predict": (predict.compare, ["banking77", "banking_adapter"]),
+    "predict-memory": (predict.memory, []),
+    "serve": (serve_latency.compare, ["adapter"]),
+    "mlx": (mlx_grpo.compare, []),
+    "scaling": (scaling, []),
+    "long-run": (lambda setup: {"tiny model": alone(grpo_step.long_run, setup)}, []),
+    "quality": (quality.compare, []),
 }
 
 
@@ -83,6 +95,7 @@ def describe(result: Result, first: Result) -> str:
 @click.option("--banking77", type=click.Path(exists=True, path_type=Path), help="BANKING77's train.csv.")
 @click.option("--adapter", type=click.Path(exists=True, path_type=Path), help="A should-respond run.")
 @click.option("--sales-adapter", type=click.Path(exists=True, path_type=Path), help="Where `sales` starts.")
+@click.option("--banking-adapter", type=click.Path(exists=True, path_type=Path), help="A BANKING77 run.")
 @click.option("--out", type=Path, help="Also keep every figure here, as JSON.")
 def main(only: tuple[str, ...], out: Path | None, **values: Any) -> None:
     setup = Setup(**values)
@@ -90,8 +103,8 @@ def main(only: tuple[str, ...], out: Path | None, **values: Any) -> None:
     record: Result = {"setup": asdict(setup), "platform": platform.platform(), "versions": versions}
     for name in only or BENCHMARKS:
         run, needs = BENCHMARKS[name]
-        if needs and not getattr(setup, needs):
-            click.echo(f"{name}: skipped, since it needs --{needs}")
+        if missing := [flag for flag in needs if not getattr(setup, flag)]:
+            click.echo(f"{name}: skipped, since it needs --{missing[0].replace('_', '-')}")
             continue
         contenders = record[name] = run(setup)
         for contender, result in contenders.items():

@@ -4,7 +4,8 @@ import time
 from typing import Any
 
 from benchmarks.floor import beside_floor
-from benchmarks.measure import Result, Setup, alone
+from benchmarks.measure import Result, Setup, alone, count_same_answers
+from benchmarks.peer import batched_generate, load_network
 from tunewright import Context, Job, Player, Sampling, Settings, load_template, map_bounded
 from tunewright_tasks.should_respond.reply import END
 
@@ -30,35 +31,21 @@ def ours(setup: Setup) -> Result:
 
 def generate(setup: Setup, batch_size: int) -> Result:
     from peft import PeftModel
-    from transformers import AutoModelForCausalLM
 
-    template = load_template(setup.model)
-    tokenizer, stop_tokens = template.tokenizer, list(template.stop_tokens)
+    template, network = load_template(setup.model), load_network(setup)
     prompts = [template.prompt(example.messages)[0] for example in open_job(setup).examples("test")]
-    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # the least padding
-    network = AutoModelForCausalLM.from_pretrained(setup.model, dtype=setup.dtype, device_map=setup.device)
 
     def finished(input_ids: Any, scores: Any) -> Any:
         # Far cheaper than `stop_strings`, which reads the whole vocabulary on every call.
-        tails = tokenizer.batch_decode(input_ids[:, -4:])
+        tails = template.tokenizer.batch_decode(input_ids[:, -4:])
         return input_ids.new_tensor([END in tail for tail in tails]).bool()
 
     def answer(model: Any) -> tuple[list[str], float]:
-        said, started = {}, time.perf_counter()
-        for first in range(0, len(order), batch_size):
-            chosen = order[first : first + batch_size]
-            rows = {"input_ids": [prompts[index] for index in chosen]}
-            batch = tokenizer.pad(rows, padding_side="left", return_tensors="pt").to(model.device)
-            tokens = model.generate(
-                **batch,
-                max_new_tokens=MAX_TOKENS,
-                do_sample=False,
-                eos_token_id=stop_tokens,
-                stopping_criteria=[finished],
-            )
-            for index, reply in zip(chosen, tokens[:, batch["input_ids"].shape[1] :].tolist(), strict=True):
-                said[index] = template.decode([token for token in reply if token not in stop_tokens])
-        return [said[index] for index in range(len(prompts))], time.perf_counter() - started
+        started = time.perf_counter()
+        said = batched_generate(
+            model, template, prompts, batch_size, max_new_tokens=MAX_TOKENS, stopping_criteria=[finished]
+        )
+        return said, time.perf_counter() - started
 
     base, base_seconds = answer(network)
     tuned, seconds = answer(PeftModel.from_pretrained(network, setup.adapter / "adapter").merge_and_unload())
@@ -66,13 +53,10 @@ def generate(setup: Setup, batch_size: int) -> Result:
 
 
 def compare(setup: Setup) -> dict[str, Result]:
-    results = {
-        "tunewright": alone(beside_floor, ours, setup),
-        "generate, one at a time": alone(generate, setup, 1),
-        "generate, 32 at a time": alone(generate, setup, 32),
-    }
-    expected = results["tunewright"]["answers"]
-    for result in results.values():
-        same = sum(a == b for a, b in zip(result.pop("answers"), expected, strict=True))
-        result["same_answers"] = f"{same}/{len(expected)}"
-    return results
+    return count_same_answers(
+        {
+            "tunewright": alone(beside_floor, ours, setup),
+            "generate, one at a time": alone(generate, setup, 1),
+            "generate, 32 at a time": alone(generate, setup, 32),
+        }
+    )

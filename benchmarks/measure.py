@@ -27,6 +27,7 @@ class Setup:
     banking77: Path | None = None
     adapter: Path | None = None
     sales_adapter: Path | None = None
+    banking_adapter: Path | None = None
 
     def backend_options(self, **more: Any) -> dict[str, Any]:
         options = {"device": self.device, "dtype": self.dtype, **more}
@@ -67,3 +68,12 @@ def run_folder() -> Iterator[Path]:
 def logged_steps(folder: Path) -> list[Result]:
     lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     return [line for line in lines if "seconds" in line]
+
+
+def count_same_answers(results: dict[str, Result]) -> dict[str, Result]:
+    """Replace each contender's `answers` with how many of them equal the first contender's."""
+    expected = next(iter(results.values()))["answers"]
+    for result in results.values():
+        same = sum(a == b for a, b in zip(result.pop("answers"), expected, strict=True))
+        result["same_answers"] = f"{same}/{len(expected)}"
+    return results

@@ -1,10 +1,12 @@
-"""TRL at its fastest settings for one device: no activation checkpointing, no saving, no logging."""
+"""TRL and transformers at their fastest settings for one device: no checkpointing, saving or logging."""
 
 import time
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
 from benchmarks.measure import Result, Setup, step_times
+from tunewright import ChatTemplate
 
 
 def trl_arguments(setup: Setup, folder: str) -> dict[str, Any]:
@@ -46,3 +48,24 @@ def time_trainer(trainer: Any) -> Result:
     trainer.add_callback(Clock())
     trainer.train()
     return step_times([end - start for start, end in pairwise(marks)])
+
+
+def load_network(setup: Setup) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(setup.model, dtype=setup.dtype, device_map=setup.device)
+
+
+def batched_generate(
+    model: Any, template: ChatTemplate, prompts: Sequence[Sequence[int]], batch_size: int, **options: Any
+) -> list[str]:
+    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # the least padding
+    said, stop_tokens = {}, list(template.stop_tokens)
+    for first in range(0, len(order), batch_size):
+        chosen = order[first : first + batch_size]
+        rows = {"input_ids": [prompts[index] for index in chosen]}
+        batch = template.tokenizer.pad(rows, padding_side="left", return_tensors="pt").to(model.device)
+        tokens = model.generate(**batch, do_sample=False, eos_token_id=stop_tokens, **options)
+        for index, reply in zip(chosen, tokens[:, batch["input_ids"].shape[1] :].tolist(), strict=True):
+            said[index] = template.decode([token for token in reply if token not in stop_tokens])
+    return [said[index] for index in range(len(prompts))]
