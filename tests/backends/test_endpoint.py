@@ -134,10 +134,10 @@ def test_only_the_named_key_is_sent_and_none_is_saved(evaluate, server, monkeypa
     for variable in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "SERVER_KEY"):
         monkeypatch.setenv(variable, key)
     assert evaluate("--limit", 1).code == 0
-    assert key not in server.requests[0]["headers"]
+    assert not any(key in request["headers"] for request in server.requests)
     server.answer = lambda request: (401, {"error": {"message": f"bad key {key}"}})
     outcome = evaluate("--limit", 1, "-o", "backend.api_key_env=SERVER_KEY", "--out", tmp_path / "out")
-    assert f"Bearer {key}" in server.requests[1]["headers"] and "bad key" in outcome.err
+    assert f"Bearer {key}" in server.requests[-1]["headers"] and "bad key" in outcome.err
     assert key not in outcome.err + "".join(path.read_text() for path in tmp_path.rglob("*.json*"))
 
 

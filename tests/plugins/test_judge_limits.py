@@ -132,7 +132,7 @@ def test_a_dead_judge_ends_an_evaluation_within_30_calls(
         "run",
         "--json",
     ]
-    command += judge_flags(provider, cache="false")
+    command += ["--rival", "none", *judge_flags(provider, cache="false")]
     after(server, 10, failure)
     outcome = cli(*command)
     assert outcome.code == 1 and "Down" in outcome.err

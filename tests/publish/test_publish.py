@@ -91,7 +91,7 @@ def test_the_card_has_valid_metadata_the_verdict_and_the_prompt(cli, hub, run):
     assert results["accuracy"] == evaluation["models"][-1]["metrics"]["accuracy"]
     low, high = evaluation["comparisons"][0]["ci95"]
     for words in (
-        "**better**",
+        "**This adapter cannot be told apart from `tfidf`, its strongest rival",
         "On 40 paired test examples",
         f"{low:+.3f} to {high:+.3f}",
         "vllm serve acme/tiny",
@@ -195,7 +195,8 @@ def test_a_dry_run_lists_the_files_and_needs_no_account(cli, hub, run, monkeypat
     monkeypatch.delenv("HF_TOKEN")
     outcome = cli("publish", run, REPO, "--dry-run")
     assert (outcome.code, hub.routes) == (0, [])
-    assert {line.split()[1] for line in outcome.out.splitlines()[:-2]} == FILES
+    assert {line.split()[1] for line in outcome.out.splitlines()[-2 - len(FILES) : -2]} == FILES
+    assert f"# `{REPO}`" in outcome.out
 
 
 def remove_evaluation(run):
@@ -273,7 +274,7 @@ def test_a_repeat_with_no_change_makes_no_commit(cli, hub, run):
 def test_a_repository_of_the_other_visibility_gets_nothing(cli, hub, run, private, flags):
     hub.add(REPO, private)
     outcome = cli("publish", run, REPO, *flags)
-    assert (outcome.code, hub.routes) == (2, ["info"])
+    assert (outcome.code, hub.routes) == (2, ["info", "may_write"])
     assert "nothing was uploaded" in outcome.err
 
 

@@ -16,7 +16,7 @@ COMMANDS = {
     "train sft": f"train --data tickets.csv {SHORT} --out new/sft",
     "train grpo": f"train --method grpo --task echo --group-size 4 {SHORT} --out new/grpo",
     "train dpo": f"train --method dpo --data pairs.jsonl {SHORT} --out new/dpo",
-    "run": "run recipe.toml --set sft.steps=1 --set grpo.steps=1 --out new/run",
+    "run": "run recipe.toml --set sft.steps=1 --set grpo.steps=1 --set grpo.max_tokens=48 --out new/run",
     "eval": f"eval --adapter finished {ON_CPU} --max-tokens 6 --out new/eval",
     "generate": f"generate --adapter finished {ON_CPU} --max-tokens 2",
     "play": "play --task echo",

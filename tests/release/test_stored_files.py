@@ -119,7 +119,8 @@ def test_a_finished_run_is_served_with_the_replies_that_it_gave(workspace):
 
 
 def test_a_recipe_starts_a_new_run(workspace):
-    workspace.run("run recipe.toml --set sft.steps=1 --out new")
+    # A byte is a token here, so 8 would not get past the opening that the task's constraint forces.
+    workspace.run("run recipe.toml --set sft.steps=1 --set grpo.max_tokens=48 --out new")
     stages = workspace.read("new/run.json")["stages"]
     assert [(stage["name"], stage["status"]) for stage in stages] == [
         (name, "done") for name in ("sft", "grpo", "eval")

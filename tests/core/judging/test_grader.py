@@ -178,7 +178,7 @@ def evaluate(judge, model, registry):
     """The base model says "weak" and the adapter "strong"."""
     model.script = lambda request: "strong" if request.adapter else "weak"
     settings = {"task": "echo", "backend": "scripted", "judge": "scripted:m", "registry": registry}
-    return lambda **values: evaluate_models({"tuned": "tuned"}, **settings | values)
+    return lambda **values: evaluate_models({"tuned": "tuned"}, rivals=["none"], **settings | values)
 
 
 @pytest.mark.parametrize(

@@ -61,9 +61,9 @@ def test_a_resumed_rollout_keeps_its_times_and_leaves_out_what_was_not_played(ro
         return script
 
     model.script = failing_from(140)
-    assert rollout("echo").code == 1
+    assert rollout("echo", "--no-grade").code == 1  # grading would let the failures overtake the others
     model.script = failing_from(162)
-    assert "2 ungraded" in rollout("echo", "--resume").out
+    assert "2 ungraded" in rollout("echo", "--no-grade", "--resume").out
     starts = [row["startTime"] for row in jsonl("steps.jsonl")]
     assert len(starts) == 62 and max(starts[:40]) < min(starts[40:])
 

@@ -252,7 +252,7 @@ def test_a_non_finite_loss_leaves_the_last_good_checkpoint(cli, commands, tmp_pa
 
 
 def test_eval_plays_only_what_is_missing(cli, unbroken, tmp_path, monkeypatch):
-    command = ["eval", "--adapter", unbroken / "sft", "--limit", "12", "--json", "--out"]
+    command = ["eval", "--adapter", unbroken / "sft", "--limit", "12", "--rival", "none", "--json", "--out"]
     whole = cli(*command, tmp_path / "whole").json
     rewards = EchoTask().rewards()
     monkeypatch.setattr(EchoTask, "rewards", lambda self: rewards)
@@ -278,7 +278,7 @@ def test_a_recipe_goes_on_at_its_unfinished_stage(cli, registry, tiny_model, tmp
 
     registry.add("reward", Plugin("flaky", lambda options, context: per_episode(flaky)))
     monkeypatch.chdir(tmp_path)
-    stages = 'stages = [{kind = "sft", steps = 2}, {kind = "eval"}]'
+    stages = 'stages = [{kind = "sft", steps = 2}, {kind = "eval", rivals = ["none"]}]'
     Path("my.toml").write_text(f"task = 'echo'\nmodel = '{tiny_model}'\nrewards = ['flaky']\n{stages}")
     assert cli("run", "my.toml").code == 1
     outage.clear()

@@ -3,8 +3,8 @@
 import json
 import resource
 import shutil
-import signal
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -116,9 +116,7 @@ def test_a_copied_project_reads_its_own_files_and_resumes(cli, project, tmp_path
         'stages = [{kind = "sft", steps = 1, rank = 1}, {kind = "eval", max_tokens = 1}]'
     )
     with monkeypatch.context() as patch:
-        patch.setattr(
-            "tunewright.evaluate.stage.EvalStage.run", lambda *_: signal.raise_signal(signal.SIGINT)
-        )
+        patch.setattr("tunewright.evaluate.stage.EvalStage.run", Mock(side_effect=KeyboardInterrupt))
         assert cli("run", "recipe.toml", "--out", "runs/a").code == 130
     monkeypatch.chdir(copy := shutil.copytree(".", tmp_path / "copy"))
     assert cli("run", "runs/a", "--resume").code == 0

@@ -78,7 +78,9 @@ def test_rows_that_truncation_empties_are_reported_and_the_rest_train(tiny_model
             return [Example(str(n), [{"role": "user", "content": "x" * 10 * n}], "y") for n in range(1, 6)]
 
     registry.add("task", Plugin("uneven", lambda options, context: Uneven()))
-    run = train_adapter(tmp_path / "run", task="uneven", model=tiny_model, max_tokens=55, registry=registry)
+    run = train_adapter(
+        tmp_path / "run", task="uneven", model=tiny_model, max_tokens=55, epochs=1, registry=registry
+    )
     assert "2 of 5 examples are dropped" in caplog.text
     [line] = metrics(run.folder)
     assert line["tokens"] == 3 * 2 and line["loss"] > 1
@@ -94,7 +96,12 @@ def test_micro_batches_change_nothing_and_the_remainder_is_trained(tiny_model, r
     registry.add("task", Plugin("uneven", lambda options, context: Uneven()))
     runs = [
         train_adapter(
-            tmp_path / str(size), task="uneven", model=tiny_model, token_budget=size, registry=registry
+            tmp_path / str(size),
+            task="uneven",
+            model=tiny_model,
+            token_budget=size,
+            epochs=1,
+            registry=registry,
         )
         for size in (4096, 120)
     ]

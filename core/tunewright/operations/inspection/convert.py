@@ -29,5 +29,7 @@ def _chat_row(job: Job, example: Example, paired: bool) -> dict[str, Any]:
     if shown.tools:
         row["tools"] = list(shown.tools)
     if paired and (pair := job.task.preference(example)):
+        # A demonstration may respell the reply, and the two would then be read back as two turns.
+        row["messages"] = with_system_prompt([*pair.prompt, *pair.chosen], job.settings.system_prompt)
         row |= {"chosen": list(pair.chosen), "rejected": list(pair.rejected)}
     return row
