@@ -8,6 +8,7 @@ from typing import Any
 
 from tunewright.base.episodes import Example
 from tunewright.base.errors import InputError, TunewrightError
+from tunewright.data.columns import METADATA
 from tunewright.data.examples import describe_reading
 from tunewright.data.layouts import NO_TARGET, find_layout
 from tunewright.data.records import Layout
@@ -79,8 +80,9 @@ class RowReader:
                 f"The adapter reads the columns {', '.join(needed)}, and {source} lacks "
                 f"{', '.join(missing)}. Give the columns those names."
             )
+        only = names if len(names) == 1 and names[0] not in METADATA else []
         try:
-            found = find_layout(source, inputs or names[: len(names) == 1], NO_TARGET, rows=rows)
+            found = find_layout(source, inputs or only, NO_TARGET, rows=rows)
         except InputError:
             if inputs:
                 raise

@@ -79,6 +79,11 @@ def test_the_input_is_found_in_files_of_other_layouts(cli, label_run, tmp_path, 
     assert [list(r.messages) for r in asked] == [[{"role": "user", "content": t}] for t in ("501 b", "502 a")]
 
 
+def test_a_file_of_nothing_but_ids_is_not_answered(cli, label_run, tmp_path):
+    outcome = cli("predict", label_run, write_csv(tmp_path / "new.csv", [{"id": "501"}, {"id": "502"}]))
+    assert outcome.code == 2 and "-o input=COLUMN" in outcome.err
+
+
 def test_an_unclear_input_is_asked_for(cli, label_run, tmp_path):
     file = write_csv(tmp_path / "new.csv", [{"left": "501 b", "right": "502 a"}])
     outcome = cli("predict", label_run, file)
