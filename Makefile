@@ -5,7 +5,7 @@ WORKERS ?= 2
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install quickstart test lint docs
+.PHONY: install quickstart test test-models lint docs
 
 install: .venv/.installed
 
@@ -15,6 +15,10 @@ quickstart: .venv/.installed
 test: .venv/.installed-dev
 	tests/install_programs.sh
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(TESTS)
+
+# Every family in docs/reference/models.md.
+test-models: .venv/.installed-dev
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m '' tests/test_model_families.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -109,14 +109,23 @@ def serve(run: Path, rows: Rows, record: Path) -> Result:
 @click.option("--first-rows", default=770, show_default=True)
 @click.option("--served-rows", default=3000, show_default=True)
 @click.option("--max-error", default=0.05, show_default=True)
-def main(folder: Path, out: Path, model: str, first_rows: int, served_rows: int, max_error: float) -> None:
+@click.option("--epochs", type=float, help="For the second training. By default they are fitted to the rows.")
+def main(
+    folder: Path,
+    out: Path,
+    model: str,
+    first_rows: int,
+    served_rows: int,
+    max_error: float,
+    epochs: float | None,
+) -> None:
     rows, record = shuffled_rows(folder / "train.csv"), out / "deferred.jsonl"
     first, served = rows[:first_rows], rows[first_rows : first_rows + served_rows]
     settings = {"model": model, "options": {"test_share": 0, "validation_share": 0}}
     before = train_adapter(out / "before", data=first, **settings).folder
     click.echo(f"before: {calibrate_and_measure(before, folder / 'test.csv', max_error)}")
     click.echo(f"served: {serve(before, served, record)}")
-    after = train_adapter(out / "after", data=[first, record], **settings).folder
+    after = train_adapter(out / "after", data=[first, record], epochs=epochs, **settings).folder
     click.echo(f"after: {calibrate_and_measure(after, folder / 'test.csv', max_error)}")
 
 

@@ -8,7 +8,13 @@ from tunewright.adapters.bases import base_record
 from tunewright.adapters.checks import check_base, check_fit
 from tunewright.adapters.mlx_format import transformers_path
 from tunewright.adapters.models import ACCELERATED_MODEL, SMALL_MODEL, ModelInfo, find_model
-from tunewright.adapters.store import convert_adapter, find_adapter, load_adapter, save_adapter
+from tunewright.adapters.store import (
+    TOKENIZER_FILES,
+    convert_adapter,
+    find_adapter,
+    load_adapter,
+    save_adapter,
+)
 from tunewright.base.arrays import Floats
 from tunewright.base.concurrency import map_bounded
 from tunewright.base.episodes import (
@@ -38,7 +44,7 @@ from tunewright.base.progress import progress_bar, stderr
 from tunewright.base.seeds import derive_seed, seeded_sample
 from tunewright.base.settings import Settings
 from tunewright.base.terminal import print_json, printable, stdout
-from tunewright.base.text import fold_answer, fold_text
+from tunewright.base.text import fold_answer, fold_text, split_thought
 from tunewright.chat.calls import tool_call
 from tunewright.chat.chat import Chat, with_system_prompt
 from tunewright.chat.constraints import Choices, JsonSchema, Regex
@@ -123,29 +129,29 @@ from tunewright.train.stage import StageRunner
 from tunewright.train.training import Training
 
 __all__ = [
-    "ACCELERATED_MODEL", "Adam", "Adapter", "Array", "ArrayOps", "Backend", "BadReply", "BadRow", "Chat",
-    "ChatModel", "ChatRequest", "Checkpointer", "Choice", "ChoosingJudge", "Completion", "Context",
-    "ContextFull", "CrossEntropy", "Demonstration", "DpoOptions", "Episode", "Event", "Example",
-    "ExampleFile", "Finish", "Floats", "Grader", "Group", "GrpoOptions", "InputError", "Job", "Judge",
-    "JudgeClient", "JudgeOptions", "JudgeUnavailable", "Labelling", "Layout", "LeftOut", "Limits",
-    "LocalModel", "Loss", "Message", "Metrics", "ModelInfo", "Options", "OutOfMemory", "PairedTest",
-    "PairwiseReward", "Player", "Plugin", "Policy", "PolicyGradient", "Preference", "PreferenceLoss",
-    "Program", "ProgramResult", "Publisher", "RENDEZVOUS", "Recipe", "Record", "Registry", "Reply", "Request",
-    "Reward", "RewardMix", "Rollouts", "Row", "Rubric", "RubricOptions", "Run", "RunError", "RunResult",
-    "SMALL_MODEL", "Sampling", "Sandbox", "Score", "Settings", "SftOptions", "Split", "Stage", "StageResult",
-    "StageRunner", "State", "TRAINABLE", "Task", "Template", "ToolError", "TrackedRun", "Tracker",
-    "TrainOptions", "Training", "Transcript", "TunewrightError", "Turn", "Ungraded", "Weighted", "WorkerLost",
-    "World", "atomic_folder", "base_record", "check_base", "check_data", "check_finite", "check_fit",
-    "convert_adapter", "convert_data", "default_backend", "demonstration_rows", "derive_seed", "draft_recipe",
-    "evaluate_models", "file_splits", "find_adapter", "find_layout", "find_model", "fold_answer", "fold_text",
+    "ACCELERATED_MODEL", "RENDEZVOUS", "SMALL_MODEL", "TOKENIZER_FILES", "TRAINABLE", "Adam", "Adapter",
+    "Array", "ArrayOps", "Backend", "BadReply", "BadRow", "Chat", "ChatModel", "ChatRequest", "Checkpointer",
+    "Choice", "Choices", "ChoosingJudge", "Completion", "Context", "ContextFull", "CrossEntropy",
+    "Demonstration", "DpoOptions", "Episode", "Event", "Example", "ExampleFile", "Finish", "Floats", "Grader",
+    "Group", "GrpoOptions", "InputError", "Job", "JsonSchema", "Judge", "JudgeClient", "JudgeOptions",
+    "JudgeUnavailable", "Labelling", "Layout", "LeftOut", "Limits", "LocalModel", "Loss", "Message",
+    "Metrics", "ModelInfo", "Options", "OutOfMemory", "PairedTest", "PairwiseReward", "Player", "Plugin",
+    "Policy", "PolicyGradient", "Prediction", "Predictor", "Preference", "PreferenceLoss", "Program",
+    "ProgramResult", "Publisher", "Recipe", "Record", "Regex", "Registry", "Reply", "Request", "Reward",
+    "RewardMix", "Rollouts", "Row", "Rubric", "RubricOptions", "Run", "RunError", "RunResult", "Sampling",
+    "Sandbox", "Score", "Settings", "SftOptions", "Split", "Stage", "StageResult", "StageRunner", "State",
+    "Task", "Template", "ToolError", "TrackedRun", "Tracker", "TrainOptions", "Training", "Transcript",
+    "TunewrightError", "Turn", "Ungraded", "Weighted", "WorkerLost", "World", "atomic_folder", "base_record",
+    "calibrate_adapter", "check_base", "check_data", "check_finite", "check_fit", "convert_adapter",
+    "convert_data", "default_backend", "demonstration_rows", "derive_seed", "draft_recipe", "evaluate_models",
+    "file_splits", "find_adapter", "find_layout", "find_model", "fold_answer", "fold_text",
     "generate_replies", "hookimpl", "inherit_settings", "install_command", "json_flag", "judge_flags",
-    "label_file", "launched_as", "load_adapter", "load_recipe", "load_rubric", "load_template", "lora_keys",
-    "map_bounded", "mean_logprob", "micro_batches", "model_flags", "name_sources", "new_adapter",
-    "optimize_prompt", "options_flag", "paired_test", "parse_options", "per_episode", "print_json",
-    "printable", "progress_bar", "rank_file", "read_rows", "read_text", "require", "roll_out", "run_recipe",
-    "save_adapter", "seeded_sample", "settings_flags", "sound_rows", "split_examples", "split_sources",
-    "stderr", "stdout", "suggest", "summarize_evaluation", "tool_call", "tool_schema", "train_adapter",
-    "transformers_path", "turn_rows", "with_system_prompt", "write_atomic", "write_json",
-    "Choices", "JsonSchema", "Regex", "Prediction", "Predictor", "calibrate_adapter", "learning_curve",
-    "list_runs", "load", "predict_file",
+    "label_file", "launched_as", "learning_curve", "list_runs", "load", "load_adapter", "load_recipe",
+    "load_rubric", "load_template", "lora_keys", "map_bounded", "mean_logprob", "micro_batches",
+    "model_flags", "name_sources", "new_adapter", "optimize_prompt", "options_flag", "paired_test",
+    "parse_options", "per_episode", "predict_file", "print_json", "printable", "progress_bar", "rank_file",
+    "read_rows", "read_text", "require", "roll_out", "run_recipe", "save_adapter", "seeded_sample",
+    "settings_flags", "sound_rows", "split_examples", "split_sources", "split_thought", "stderr", "stdout",
+    "suggest", "summarize_evaluation", "tool_call", "tool_schema", "train_adapter", "transformers_path",
+    "turn_rows", "with_system_prompt", "write_atomic", "write_json",
 ]  # fmt: skip

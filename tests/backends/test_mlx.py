@@ -30,7 +30,10 @@ from tunewright.testing.backends import (
 
 mlx_lm = pytest.importorskip("mlx_lm")
 
+import mlx.core as mx  # noqa: E402
+
 from tunewright_backends.mlx import backend as mlx_backend  # noqa: E402
+from tunewright_backends.mlx.network import Recomputed  # noqa: E402
 from tunewright_backends.mlx.scoring import SHARING_TYPES  # noqa: E402
 
 
@@ -65,6 +68,36 @@ def test_activation_checkpointing_changes_nothing(tiny_model, load_policy):
         for options in ({"fast": True}, {"activation_checkpointing": True})
     )
     assert_close(recomputed, kept, "the gradient")
+
+
+@pytest.mark.parametrize("architecture", [*SHARING_TYPES, "lfm2"])
+def test_activation_checkpointing_reaches_every_block(architecture, tiny_models, load_policy):
+    network = load_policy("mlx", tiny_models(architecture), fast=True).network
+    with network.training(checkpointing=True):
+        assert [isinstance(block, Recomputed) for block in network.model.layers] == [True, True]
+    assert not any(isinstance(block, Recomputed) for block in network.model.layers)
+
+
+def test_the_cache_of_freed_buffers_is_bounded(tiny_model, open_backend):
+    mx.set_cache_limit(2**40)
+    open_backend("mlx").load(tiny_model)
+    assert mx.set_cache_limit(mlx_backend.MOST_CACHED_BYTES) <= mlx_backend.MOST_CACHED_BYTES
+
+
+def test_attention_under_a_gradient_is_exact_with_large_keys(tiny_model, load_policy):
+    rng = np.random.default_rng(0)
+    parts = [mx.array(rng.normal(mean, 1, (1, 1, 8, 16))).astype(mx.bfloat16) for mean in (0, 100, 0)]
+
+    def slope(dtype):
+        queries, keys, values = (part.astype(dtype) for part in parts)
+        attend = mx.fast.scaled_dot_product_attention
+        return np.array(
+            mx.grad(lambda q: attend(q, keys, values, scale=0.25).sum())(queries).astype(mx.float32)
+        )
+
+    exact = slope(mx.float32)
+    with load_policy("mlx", tiny_model, fast=True).network.training(checkpointing=False):
+        assert np.linalg.norm(slope(mx.bfloat16) - exact) < 0.02 * np.linalg.norm(exact)
 
 
 def test_bfloat16_stays_close(tiny_model, load_policy):

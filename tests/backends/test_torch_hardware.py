@@ -113,3 +113,19 @@ def test_each_process_takes_its_own_gpu_in_bfloat16(monkeypatch):
     monkeypatch.setenv("LOCAL_RANK", "2")
     with pytest.raises(InputError, match="this machine has 2"):
         pick_device("auto")
+
+
+def test_running_out_of_memory_while_loading_names_a_remedy(tiny_model, open_backend, monkeypatch):
+    def fail(*arguments, **options):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", fail)
+    with pytest.raises(OutOfMemory, match="load_in_4bit"):
+        open_backend("torch").load(tiny_model)
+
+
+def test_cudnn_attention_is_off_on_cuda(open_backend, monkeypatch):
+    monkeypatch.setattr("tunewright_backends.torch.backend.pick_device", lambda _: torch.device("cuda"))
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    open_backend("torch")
+    assert not torch.backends.cuda.cudnn_sdp_enabled()

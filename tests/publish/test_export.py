@@ -1,19 +1,15 @@
 import json
 import shutil
-import socket
-import subprocess
-import time
-from contextlib import contextmanager
 from dataclasses import replace
 
 import gguf
-import httpx2
 import numpy as np
 import pytest
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from tests.llama_server import llama_server
 from tunewright import load_adapter, load_template, new_adapter, save_adapter
 from tunewright.testing import make_tiny_model
 from tunewright_publish import export_adapter
@@ -49,22 +45,6 @@ def logprobs(base, adapter=None, tokens=TOKENS):
     model = PeftModel.from_pretrained(model, adapter) if adapter else model
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0, -1].log_softmax(-1)
-
-
-@contextmanager
-def llama_server(path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = ["llama-server", "-m", path, "--port", str(port), "--alias", "tuned", "-t", "1", "-c", "2048"]
-    url = f"http://127.0.0.1:{port}"
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
-        try:
-            with httpx2.Client(base_url=url, timeout=60, transport=httpx2.HTTPTransport(retries=8)) as client:
-                while client.get("/health").status_code != 200:
-                    time.sleep(0.05)
-                yield client
-        finally:
-            process.terminate()
 
 
 @pytest.mark.parametrize("format", ["peft", "mlx"])

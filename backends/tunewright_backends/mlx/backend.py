@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model, maybe_set_recommended_wired_limit
 
 from tunewright import ACCELERATED_MODEL, SMALL_MODEL, Backend, Context, InputError, find_model
-from tunewright_backends.mlx.hardware import free_memory, on_gpu
+from tunewright_backends.mlx.hardware import free_memory, memory_errors, on_gpu
 from tunewright_backends.mlx.network import Network
 from tunewright_backends.mlx.options import MlxOptions
 from tunewright_backends.mlx.policy import MlxPolicy
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 QUANTISED_MODEL = "mlx-community/Qwen2.5-1.5B-Instruct-4bit"
 MEMORY_FOR_FULL_PRECISION = 8e9  # what training the default model in 16 bits takes, with some room
 GROUP_SIZE = 64
+MOST_CACHED_BYTES = 2**29
 
 
 class MlxBackend(Backend):
@@ -49,6 +50,9 @@ class MlxBackend(Backend):
             "full_precision_base": self.options.full_precision_base,
         }
 
+    def peak_memory(self) -> int | None:
+        return int(mx.get_peak_memory()) if on_gpu() else None
+
     def load(self, model: str) -> MlxPolicy:
         info = find_model(model)
         try:
@@ -68,7 +72,10 @@ class MlxBackend(Backend):
             _warn_if_tight(model, sum(values.nbytes for _, values in tree_flatten(network.parameters())))
         maybe_set_recommended_wired_limit()
         # All of it, not only the parameters: another thread cannot finish what this one left unevaluated.
-        mx.eval(network.state)
+        with memory_errors("Close other programs"):
+            mx.eval(network.state)
+        # Freed buffers are kept for reuse, but our shapes seldom recur, and Metal reclaims them very late.
+        mx.set_cache_limit(min(MOST_CACHED_BYTES, free_memory() // 8))
         return MlxPolicy(Network(network, config), self.options)
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -22,6 +24,7 @@ class Lora:
 
 
 NO_LORA = Lora({}, 0.0)
+ATTENTION = mx.fast.scaled_dot_product_attention
 
 
 class LoraLinear(nn.Module):  # type: ignore[misc]
@@ -46,7 +49,7 @@ class Network:
         self.lora = NO_LORA
         self.shapes: dict[str, tuple[int, int]] = {}
         self._unwrapped: dict[str, tuple[str, Any]] = {}
-        self._picks: Array | None = None
+        self._before_head: Callable[[Array], Array] | None = None  # for the pass that is being built
         in_blocks = {id(module) for block in model.layers for module in block.modules()}
         for path, module in sorted(model.named_modules(), key=lambda named: named[0]):
             if isinstance(module, nn.Linear | nn.QuantizedLinear) and id(module) in in_blocks:
@@ -71,10 +74,28 @@ class Network:
 
     def logits(self, tokens: Array, lora: Lora, cache: Any = None, picks: Array | None = None) -> Array:
         """Float32 logits for each of `picks`, which index the flattened tokens; by default, for all."""
-        self.lora, self._picks = lora, picks
-        # If the model has a head that is not known here, the picking happens after it.
-        logits = self._pick(self.model(tokens, cache=cache))
-        return logits.reshape(-1, logits.shape[-1]).astype(mx.float32)
+        pick = (lambda values: values) if picks is None else partial(_picked, picks)
+        return self._through_model(tokens, lora, cache, pick)
+
+    def hidden(
+        self, tokens: Array, lora: Lora, cache: Any, picks: Array
+    ) -> tuple[Array, Callable[[Array], Array]]:
+        """The final state of each of `picks`, and the function that makes logits of some of those states.
+
+        That function runs the model for what it does to its logits, such as scaling them. MLX computes only
+        what is used, so the blocks cost nothing there, and the head costs nothing here.
+        """
+        states = []
+
+        def keep(values: Array) -> Array:
+            states.append(_picked(picks, values)[0])
+            return states[0][None]
+
+        def head(part: Array) -> Array:
+            return self._through_model(tokens[:1, :1], NO_LORA, None, lambda _: part[None])
+
+        self._through_model(tokens, lora, cache, keep)
+        return states[0], head
 
     @contextmanager
     def training(self, checkpointing: bool) -> Iterator[None]:
@@ -82,23 +103,52 @@ class Network:
 
         Some layers have a kernel for sampling that has no gradient, and avoid it in training mode.
         """
-        blocks = list(self.model.layers)
+        blocks = {id(block) for block in self.model.layers} if checkpointing else set()
+        # Some models' `layers` is a fresh list each time, so the blocks are replaced where they are stored.
+        places = [
+            (held, index, block)
+            for module in self.model.modules()
+            for held in module.values()
+            if isinstance(held, list)
+            for index, block in enumerate(held)
+            if id(block) in blocks
+        ]
         self.model.train()
-        if checkpointing:
-            self.model.layers[:] = [Recomputed(block, self) for block in blocks]
+        for held, index, block in places:
+            held[index] = Recomputed(block, self)
         try:
-            yield
+            with patch.object(mx.fast, "scaled_dot_product_attention", _attention_in_float32):
+                yield
         finally:
-            self.model.layers[:] = blocks
+            for held, index, block in places:
+                held[index] = block
             self.model.eval()
             self.lora = NO_LORA
 
-    def _picking(self, head: Callable[[Array], Array]) -> Callable[[Array], Array]:
-        return lambda hidden: head(self._pick(hidden))
+    def _through_model(
+        self, tokens: Array, lora: Lora, cache: Any, before_head: Callable[[Array], Array]
+    ) -> Array:
+        self.lora, self._before_head = lora, before_head
+        # If the model has a head that is not known here, `before_head` gets its logits.
+        logits = self._intercept(self.model(tokens, cache=cache))
+        return logits.reshape(-1, logits.shape[-1]).astype(mx.float32)
 
-    def _pick(self, values: Array) -> Array:
-        picks, self._picks = self._picks, None
-        return values if picks is None else values.reshape(-1, values.shape[-1])[picks][None]
+    def _picking(self, head: Callable[[Array], Array]) -> Callable[[Array], Array]:
+        return lambda hidden: head(self._intercept(hidden))
+
+    def _intercept(self, values: Array) -> Array:
+        before_head, self._before_head = self._before_head, None
+        return values if before_head is None else before_head(values)
+
+
+def _picked(picks: Array, values: Array) -> Array:
+    return values.reshape(-1, values.shape[-1])[picks][None]
+
+
+def _attention_in_float32(queries: Array, keys: Array, values: Array, **options: Any) -> Array:
+    """Under a gradient MLX leaves its fused kernel, and would round the scores to the inputs' 16 bits."""
+    wide = (part.astype(mx.float32) for part in (queries, keys, values))
+    return ATTENTION(*wide, **options).astype(queries.dtype)
 
 
 class Recomputed:

@@ -22,12 +22,17 @@ class FlatAdam:
         mx.eval(self.weights, self.first, self.second)
         self.gradient: Array | None = None
 
-    def add_gradient(self, gradients: Mapping[str, Array], *others: Any) -> None:
-        """Accumulate a gradient. `others` come from the same graph, and are evaluated with it."""
-        flat = self._flatten(gradients)
+    def add_gradient(self, gradients: Mapping[str, Array], scale: float, *others: Any) -> bool:
+        """Accumulate the gradient of a loss times `scale`, unless that made it overflow.
+
+        `others` come from the same graph, and are evaluated with it.
+        """
+        flat = self._flatten(gradients) / scale
         total = flat if self.gradient is None else self.gradient + flat
-        mx.eval(total, others)
-        self.gradient = total
+        mx.eval(flat, total, others)
+        if fits := scale == 1 or bool(mx.isfinite(flat).all().item()):
+            self.gradient = total
+        return fits
 
     def step(self, params: Adam) -> float:
         """Apply the gradient unless it is not finite, clear it, and return its norm."""

@@ -6,7 +6,7 @@ from tunewright import Options
 
 
 class MlxOptions(Options):
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The base model's precision. By default as stored, but float32 on a CPU. Adapters stay float32."""
     fast: bool = True
     """Compute a shared prefix once where that is exact. False computes every sequence whole."""

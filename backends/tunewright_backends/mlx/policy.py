@@ -10,6 +10,7 @@ from dataclasses import replace
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx.utils import tree_flatten
 from mlx_lm.models.cache import LRUPromptCache
 
 from tunewright import (
@@ -27,7 +28,7 @@ from tunewright import (
     State,
     check_fit,
 )
-from tunewright.compute import RequestTable, target_masks
+from tunewright.compute import LossScale, RequestTable, target_masks
 from tunewright_backends.mlx.decoder import Decoder
 from tunewright_backends.mlx.hardware import free_memory, memory_errors
 from tunewright_backends.mlx.network import NO_LORA, Lora, Network, Weights
@@ -61,6 +62,8 @@ class MlxPolicy:
         self._decoders: dict[str | None, Decoder] = {}
         self._requests = RequestTable(self._loras)
         self._ids = itertools.count()
+        dtypes = {values.dtype for _, values in tree_flatten(network.model.parameters())}
+        self._loss_scale = LossScale() if mx.float16 in dtypes else None
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
         return self.network.shapes
@@ -99,19 +102,21 @@ class MlxPolicy:
         lora, rows = self._lora(TRAINABLE), [row for group in groups for row in group]
         passes, masks = plan_passes(rows, self.shares_prefix), target_masks(rows)
 
-        def objective(weights: Weights) -> tuple[Array, dict[str, Array]]:
+        def objective(weights: Weights, scale: float) -> tuple[Array, dict[str, Array]]:
             values = target_logprobs(self.network, passes, Lora(weights, lora.scale), loss.temperature, masks)
             parts = iter(_by_row(values, rows))
             totals = {"loss": mx.array(0.0)}
             for group in groups:
                 for name, value in loss(MlxOps(), group, [next(parts) for _ in group]).items():
                     totals[name] = totals.get(name, mx.array(0.0)) + value
-            return totals["loss"], totals
+            return totals["loss"] * scale, totals
 
         with memory_errors("Lower --max-tokens, set backend.activation_checkpointing=true"):
-            with self.network.training(self._needs_checkpointing(passes)):
-                (_, totals), gradients = mx.value_and_grad(objective)(lora.weights)
-            self._optimizer.add_gradient(gradients, totals)
+            for scale in self._loss_scale.attempts() if self._loss_scale else [1.0]:
+                with self.network.training(self._needs_checkpointing(passes)):
+                    (_, totals), gradients = mx.value_and_grad(objective)(lora.weights, scale)
+                if self._optimizer.add_gradient(gradients, scale, totals):
+                    break
         return {name: float(value.item()) for name, value in totals.items()}
 
     def zero_grad(self) -> None:

@@ -1,13 +1,14 @@
 """The log-probabilities of rows' targets, as a graph that can be differentiated."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from tunewright import Array
-from tunewright.compute import Mask
+from tunewright.compute import MOST_LOGITS, Mask
 from tunewright_backends.mlx.network import Lora, Network
 from tunewright_backends.mlx.prefix import Layout, PrefixCache
 from tunewright_backends.mlx.sampling import masked
@@ -43,17 +44,53 @@ def target_logprobs(
         targets = [(row * width + at, *rest) for row, s in enumerate(batch) for at, *rest in s.targets]
         picks, wanted, own_places = zip(*targets, strict=True) if targets else ((0,), (), ())
         caches = _caches(batch, kept, len(network.model.layers)) if parents else []
-        logits = network.logits(tokens, lora, caches or None, mx.array(picks))
+        hidden, head = network.hidden(tokens, lora, caches or None, mx.array(picks))
         if targets:
-            logits = logits / temperature if temperature != 1 else logits
-            logits = masked(logits, [masks[place] for place in own_places]) if masks else logits
-            chosen = mx.take_along_axis(logits, mx.array(wanted)[:, None], axis=1)[:, 0]
-            parts.append(chosen - mx.logsumexp(logits, axis=1))
+            own_masks = [masks[place] for place in own_places] if masks else None
+            vocabulary = network.config.get("text_config", network.config).get("vocab_size", 1)
+            score = partial(_logprobs, head, mx.array(wanted), temperature, own_masks)
+            parts.append(_in_chunks(score, hidden, max(1, MOST_LOGITS // vocabulary)))
             places += own_places
         for row, segment in enumerate(batch):
             if segment in parents:
                 kept[segment] = [_history(cache, row, segment) for cache in caches]
     return mx.concatenate(parts)[mx.array(np.argsort(places))] if parts else mx.zeros(0)
+
+
+def _logprobs(
+    head: Callable[[Array], Array],
+    wanted: Array,
+    temperature: float,
+    masks: Sequence[Mask | None] | None,
+    part: slice,
+    hidden: Array,
+) -> Array:
+    logits = head(hidden) / temperature if temperature != 1 else head(hidden)
+    logits = masked(logits, masks[part]) if masks else logits
+    return mx.take_along_axis(logits, wanted[part, None], axis=1)[:, 0] - mx.logsumexp(logits, axis=1)
+
+
+def _in_chunks(score: Callable[[slice, Array], Array], hidden: Array, size: int) -> Array:
+    """Score `size` states at a time. Each chunk waits for the last, or MLX would hold them all at once."""
+    parts = [slice(start, start + size) for start in range(0, len(hidden), size)]
+    if len(parts) == 1:
+        return score(parts[0], hidden)
+
+    def in_turn(compute: Callable[[slice, Array], Array], states: Array, first: Array) -> Array:
+        results = [first]
+        for part in parts:
+            results.append(compute(part, mx.depends(states[part], results[-1])))
+        return mx.concatenate(results[1:])
+
+    def backward(states: Array, cotangent: Array, _: Array) -> Array:
+        def slope(part: slice, chunk: Array) -> Array:
+            return mx.vjp(partial(score, part), [chunk], [mx.depends(cotangent[part], chunk)])[1][0]
+
+        return in_turn(slope, states, cotangent)
+
+    forward = mx.custom_function(lambda states: in_turn(score, states, states))
+    forward.vjp(backward)
+    return forward(hidden)
 
 
 def _history(cache: PrefixCache, row: int, segment: Segment) -> list[Array]:

@@ -1,15 +1,23 @@
 """Loading a model, and choosing its path."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from tunewright import ACCELERATED_MODEL, SMALL_MODEL, Backend, Context, InputError, find_model, require
 from tunewright_backends.torch.distributed import TorchWorld
 from tunewright_backends.torch.fast import FastEngine, is_supported
-from tunewright_backends.torch.hardware import free_memory, pick_device, pick_dtype
+from tunewright_backends.torch.hardware import (
+    free_memory,
+    memory_errors,
+    peak_memory,
+    pick_device,
+    pick_dtype,
+)
 from tunewright_backends.torch.options import TorchOptions
 from tunewright_backends.torch.policy import TorchPolicy
+
+LOADING_REMEDY = "Load it in 4 bits with -o backend.load_in_4bit=true, close other programs"
 
 
 class TorchBackend(Backend):
@@ -19,6 +27,9 @@ class TorchBackend(Backend):
         self.options = options
         self.device = pick_device(options.device)
         self.dtype = pick_dtype(options.dtype, self.device)
+        if self.device.type == "cuda":
+            # It plans anew for each shape, and ours change with every token. It has also given NaN gradients.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         if options.load_in_4bit:
             require("bitsandbytes", "bitsandbytes", "A 4-bit base model")
         self._world = TorchWorld(self.device, options.timeout_minutes)
@@ -38,13 +49,18 @@ class TorchBackend(Backend):
     def world(self) -> TorchWorld:
         return self._world
 
-    def load(self, model: str) -> TorchPolicy:
-        network = self.load_network(model)
-        if self.options.fast and is_supported(network.config):
-            return TorchPolicy(FastEngine(network, self.options), self.options, self._world)
-        from tunewright_backends.torch.plain import PlainEngine  # peft takes seconds to import
+    def peak_memory(self) -> int | None:
+        return peak_memory(self.device)
 
-        return TorchPolicy(PlainEngine(network, self.options), self.options, self._world)
+    def load(self, model: str) -> TorchPolicy:
+        network, engine = self.load_network(model), cast(type, FastEngine)
+        if not (self.options.fast and is_supported(network.config)):
+            from tunewright_backends.torch.plain import PlainEngine  # peft takes seconds to import
+
+            engine = PlainEngine
+        with memory_errors(LOADING_REMEDY):
+            made = engine(network, self.options)
+        return TorchPolicy(made, self.options, self._world, scales_loss=self.dtype == torch.float16)
 
     def load_network(self, model: str, sharded: bool = False) -> Any:
         """The frozen transformers model. One that is to be `sharded` is not moved to the device."""
@@ -56,7 +72,8 @@ class TorchBackend(Backend):
             raise InputError(
                 f"'{model}' is quantised for MLX. Use --backend mlx, or its full-precision base."
             )
-        self.dtype = pick_dtype(self.options.dtype, self.device, info.config.get("hidden_size", 1024))
+        width, model_type = info.config.get("hidden_size", 1024), info.config.get("model_type", "")
+        self.dtype = pick_dtype(self.options.dtype, self.device, width, model_type)
         extra = {}
         if self.options.load_in_4bit:
             extra["quantization_config"] = BitsAndBytesConfig(
@@ -64,14 +81,15 @@ class TorchBackend(Backend):
             )
         logging.disable_progress_bar()
         try:
-            network, loaded = AutoModelForCausalLM.from_pretrained(
-                info.name,
-                revision=info.revision,
-                dtype=self.dtype,
-                device_map=None if sharded else {"": self.device},
-                output_loading_info=True,
-                **extra,
-            )
+            with memory_errors(LOADING_REMEDY):
+                network, loaded = AutoModelForCausalLM.from_pretrained(
+                    info.name,
+                    revision=info.revision,
+                    dtype=self.dtype,
+                    device_map=None if sharded else {"": self.device},
+                    output_loading_info=True,
+                    **extra,
+                )
         except (OSError, ValueError) as error:
             cause = str(error).strip().splitlines()[0]
             raise InputError(f"'{model}' did not load as a causal language model: {cause}") from error

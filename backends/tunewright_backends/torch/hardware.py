@@ -11,6 +11,7 @@ from tunewright import InputError, OutOfMemory
 
 # Below this width, matrix products are too small for bfloat16 to repay its rounding on a CPU.
 NARROWEST_BFLOAT16_MODEL = 256
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def pick_device(asked: str) -> torch.device:
@@ -38,11 +39,19 @@ def has_bfloat16(device: torch.device) -> bool:
     return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
-def pick_dtype(asked: str, device: torch.device, width: int = NARROWEST_BFLOAT16_MODEL) -> torch.dtype:
-    if asked == "auto":
-        worthwhile = device.type != "cpu" or width >= NARROWEST_BFLOAT16_MODEL
-        return torch.bfloat16 if worthwhile and has_bfloat16(device) else torch.float32
-    return torch.bfloat16 if asked == "bfloat16" else torch.float32
+def pick_dtype(
+    asked: str, device: torch.device, width: int = NARROWEST_BFLOAT16_MODEL, model_type: str = ""
+) -> torch.dtype:
+    if asked != "auto":
+        return DTYPES[asked]
+    if (device.type != "cpu" or width >= NARROWEST_BFLOAT16_MODEL) and has_bfloat16(device):
+        return torch.bfloat16
+    # Gemma's activations overflow float16.
+    return torch.float16 if device.type == "cuda" and not model_type.startswith("gemma") else torch.float32
+
+
+def peak_memory(device: torch.device) -> int | None:
+    return int(torch.cuda.max_memory_allocated(device)) if device.type == "cuda" else None
 
 
 def free_memory(device: torch.device) -> int:

@@ -8,8 +8,9 @@ from tunewright import Options
 class TorchOptions(Options):
     device: str = "auto"
     """The device to run on: cuda, cuda:N, mps or cpu. By default the fastest one present."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The base model's precision. By default bfloat16 where the hardware has it. Adapters stay float32."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The base model's precision. By default bfloat16 where the hardware has it, and float16 on an older
+    NVIDIA GPU. Adapters stay float32."""
     fast: bool = True
     """Share prefixes and fuse layers where that is exact. False runs transformers and peft as they are."""
     max_batch: PositiveInt = 64

@@ -4,14 +4,17 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from tunewright import Adapter, Row, lora_keys
-from tunewright.compute import Generation, target_masks
+from tunewright.compute import MOST_LOGITS, Generation, target_masks
 from tunewright_backends.torch.masks import masked
 from tunewright_backends.torch.options import TorchOptions
 
@@ -84,12 +87,28 @@ class PlainEngine:
         tokens = self._tensor([[*row.tokens, *[0] * (width - len(row.tokens))] for row in rows])
         batch = self._tensor([index for index, row in enumerate(rows) for _ in row.targets])
         positions = self._tensor([position for row in rows for position in row.targets])
-        # The head sees only the positions that predict a target; whatever the model does after it still runs.
-        head = self.network.get_output_embeddings()
-        with head.register_forward_pre_hook(lambda _, inputs: (inputs[0][batch, positions - 1][None],)):
-            logits = self.network(input_ids=tokens, use_cache=False).logits[0].float() / temperature
-        logits = masked(logits, target_masks(rows))
-        return -torch.nn.functional.cross_entropy(logits, tokens[batch, positions], reduction="none")
+        head, backbone = self.network.get_output_embeddings(), self.network.base_model
+        masks = target_masks(rows)
+
+        def logprobs(part: slice) -> torch.Tensor:
+            # The head sees only these targets' positions; whatever the model does after it still runs.
+            picked = batch[part], positions[part] - 1
+            with head.register_forward_pre_hook(lambda _, inputs: (inputs[0][picked][None],)):
+                logits = self.network(input_ids=tokens, use_cache=False).logits[0].float() / temperature
+            wanted = tokens[batch[part], positions[part]]
+            return -cross_entropy(masked(logits, masks and masks[part]), wanted, reduction="none")
+
+        size = max(1, MOST_LOGITS // len(head.weight))
+        if len(positions) <= size:
+            return logprobs(slice(None))
+        output = backbone(input_ids=tokens, use_cache=False)
+
+        def from_output(part: slice) -> torch.Tensor:
+            with patch.object(backbone, "forward", lambda *_, **__: output):
+                return logprobs(part)
+
+        parts = (slice(start, start + size) for start in range(0, len(positions), size))
+        return torch.cat([checkpoint(from_output, part, use_reentrant=False) for part in parts])
 
     def next_logits(self, replies: Sequence[Generation]) -> tuple[list[Generation], torch.Tensor]:
         unfinished = set(replies)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -23,7 +23,7 @@ from tunewright import (
     State,
     check_fit,
 )
-from tunewright.compute import RequestTable
+from tunewright.compute import LossScale, RequestTable
 from tunewright_backends.torch.distributed import TorchWorld
 from tunewright_backends.torch.engine import Engine
 from tunewright_backends.torch.hardware import free_memory, memory_errors
@@ -52,11 +52,14 @@ class TorchOps:
 class TorchPolicy:
     obeys_constraints = True
 
-    def __init__(self, engine: Engine, options: TorchOptions, world: TorchWorld) -> None:
+    def __init__(
+        self, engine: Engine, options: TorchOptions, world: TorchWorld, scales_loss: bool = False
+    ) -> None:
         self.engine = engine
         self.options = options
         self.world = world
         self.shares_prefix = engine.shares_prefix
+        self._loss_scale = LossScale() if scales_loss else None
         self.parameters: dict[str, torch.Tensor] = {}
         self._adapters: dict[str, Adapter] = {}
         self._requests = RequestTable(self._adapters)
@@ -94,14 +97,21 @@ class TorchPolicy:
         self._requests.check_adapter(TRAINABLE)
         rows = [row for group in groups for row in group]
         self.engine.checkpointing = self._needs_checkpointing(rows)
-        totals: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros((), device=self.engine.device))
-        with memory_errors("Lower --max-tokens, or set backend.activation_checkpointing=true"):
+
+        def objective() -> dict[str, torch.Tensor]:
+            totals: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros((), device=self.engine.device))
             values = self.engine.target_logprobs(rows, TRAINABLE, loss.temperature)
             parts = iter(values.split([len(row.targets) for row in rows]))
             for group in groups:
                 for name, value in loss(TorchOps(values.device), group, [next(parts) for _ in group]).items():
                     totals[name] = totals[name] + value
-            totals["loss"].backward()
+            return totals
+
+        with memory_errors("Lower --max-tokens, or set backend.activation_checkpointing=true"):
+            if self._loss_scale:
+                totals = self._scaled_backward(objective, self._loss_scale)
+            else:
+                (totals := objective())["loss"].backward()
         return {name: float(value.detach()) for name, value in totals.items()}
 
     def zero_grad(self) -> None:
@@ -145,6 +155,20 @@ class TorchPolicy:
             self._optimizer.state[self.parameters[key]] = {
                 name: torch.tensor(value, device=self.engine.device) for name, value in values.items()
             }
+
+    def _scaled_backward(
+        self, objective: Callable[[], dict[str, torch.Tensor]], loss_scale: LossScale
+    ) -> dict[str, torch.Tensor]:
+        tensors = list(self.parameters.values())
+        for scale in loss_scale.attempts():
+            totals = objective()
+            gradients = torch.autograd.grad(totals["loss"] * scale, tensors, materialize_grads=True)
+            if torch.nn.utils.get_total_norm(gradients).isfinite():
+                break
+        for tensor, gradient in zip(tensors, gradients, strict=True):
+            unscaled = gradient.contiguous() / scale
+            tensor.grad = unscaled if tensor.grad is None else tensor.grad.add_(unscaled)
+        return totals
 
     def _put(self, name: str, adapter: Adapter) -> dict[str, torch.Tensor]:
         check_fit(adapter, self.engine.shapes, f"'{name}'")

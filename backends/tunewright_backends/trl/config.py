@@ -68,7 +68,11 @@ def make_config(method: "Method", backend: "TrlBackend", steps: int, scratch: st
         "max_grad_norm": stage.max_grad_norm,
         "seed": training.seed % 2**32,
         "use_cpu": backend.device.type == "cpu",
-        "bf16": on_cuda and backend.dtype == torch.bfloat16 and not options.config.get("fp16"),
+        # With bf16 and a 4-bit base, TRL would round the adapter to 16 bits.
+        "bf16": on_cuda
+        and backend.dtype == torch.bfloat16
+        and not (options.config.get("fp16") or options.load_in_4bit),
+        "fp16": on_cuda and backend.dtype == torch.float16,
         "activation_checkpointing": on_cuda if checkpointing is None else checkpointing,
         "train_sampling_strategy": "sequential",
         "remove_unused_columns": False,

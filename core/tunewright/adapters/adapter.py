@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,7 @@ class Adapter:
     # Given a model's layers, those that the adapter's config file promises weights for.
     promised: Callable[[list[str]], list[str]] | None = None
     trained_prompts: frozenset[str] = frozenset()  # hashes of the same examples' prompt keys
+    tokenizer: Path | None = None  # the folder of its own tokenizer or chat template, if it has one
 
     @property
     def scale(self) -> float:

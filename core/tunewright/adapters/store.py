@@ -22,7 +22,20 @@ CONFIG, RECORD, TRAINED_ROWS = "adapter_config.json", "tunewright.json", "traine
 TRAINED_PROMPTS = "trained_prompts.txt"
 FORMAT_VERSION = 1
 HUB_ID = re.compile(r"(?P<repo>(?P<user>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
-HUB_FILES = [CONFIG, peft_format.WEIGHTS, mlx_format.WEIGHTS, RECORD, TRAINED_ROWS, "eval.json"]
+TOKENIZER_FILES = (
+    *("tokenizer_config.json", "chat_template.jinja", "tokenizer.json", "tokenizer.model", "vocab.json"),
+    *("merges.txt", "added_tokens.json", "special_tokens_map.json"),
+)
+"""The files in which an adapter may bring its own tokenizer and chat template."""
+HUB_FILES = [
+    CONFIG,
+    peft_format.WEIGHTS,
+    mlx_format.WEIGHTS,
+    RECORD,
+    TRAINED_ROWS,
+    "eval.json",
+    *TOKENIZER_FILES,
+]
 
 AdapterFormat = Literal["peft", "mlx"]
 
@@ -73,7 +86,10 @@ def load_adapter(source: str | Path) -> Adapter:
     if run := enclosing_run(folder):
         folders = recorded_folders(run)
         base, record = follow_move(base, folders, run), follow_move(record, folders, run)
-    return replace(adapter, base_model=base, record=record, trained_rows=rows, trained_prompts=prompts)
+    own = folder if any((folder / name).is_file() for name in TOKENIZER_FILES[:2]) else None
+    return replace(
+        adapter, base_model=base, record=record, trained_rows=rows, trained_prompts=prompts, tokenizer=own
+    )
 
 
 def save_adapter(adapter: Adapter, folder: Path, format: AdapterFormat = "peft") -> None:
@@ -88,6 +104,9 @@ def save_adapter(adapter: Adapter, folder: Path, format: AdapterFormat = "peft")
         write_atomic(partial / name, save(arrays, metadata={"format": framework}))
         if adapter.record:
             write_json(partial / RECORD, {**adapter.record, "format_version": FORMAT_VERSION})
+        for file in TOKENIZER_FILES:
+            if adapter.tokenizer and (adapter.tokenizer / file).is_file():
+                write_atomic(partial / file, (adapter.tokenizer / file).read_bytes())
         if adapter.trained_rows:
             write_atomic(partial / TRAINED_ROWS, "\n".join(sorted(adapter.trained_rows)) + "\n")
             write_atomic(partial / TRAINED_PROMPTS, "\n".join(sorted(adapter.trained_prompts)) + "\n")

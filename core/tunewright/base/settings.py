@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Mapping
+from datetime import date
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
@@ -46,6 +47,11 @@ class Settings(Options):
     constraint: str | dict[str, Any] = "auto"
     """Which replies are possible: auto (the adapter's or the task's), none, choices:A,B, regex:PATTERN, or a
     file with a JSON schema."""
+    thinking: Literal["auto", "on", "off", "template"] = "auto"
+    """Whether a model that can reason before it answers does so. With auto, an adapter does as it was trained
+    to, and otherwise the task's answers decide. With template, the chat template's own default holds."""
+    template_arguments: dict[str, bool | int | float | str] = {}
+    """Further arguments of the chat template, such as `reasoning_effort`, or the `date` as YYYY-MM-DD."""
     skip_bad_rows: bool = False
     """Leave out and count the rows that cannot be read. By default the first such row is an error."""
     options: dict[str, Any] = {}
@@ -57,12 +63,22 @@ class Settings(Options):
     folder: Path | None = Field(default=None, exclude=True)
     """The folder from which relative paths are resolved."""
 
-    earlier_defaults: ClassVar[Mapping[str, Any]] = {"constraint": "none"}
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {"constraint": "none", "thinking": "template"}
 
     @field_validator("constraint", mode="before")
     @classmethod
     def _store_constraint(cls, value: Any) -> Any:
         return value.to_json() if hasattr(value, "to_json") else value
+
+    @field_validator("template_arguments")
+    @classmethod
+    def _check_arguments(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        for name in arguments:
+            if not (name.isidentifier() and name.isascii()):
+                raise ValueError(f"'{name}' cannot be the name of a template's argument")
+        if "date" not in arguments:
+            return arguments
+        return arguments | {"date": date.fromisoformat(str(arguments["date"])).isoformat()}
 
     @field_validator("options")
     @classmethod
@@ -81,6 +97,11 @@ class Settings(Options):
         """Return the options without a prefix, which belong to the task."""
         prefixes = tuple(f"{name}." for name in SECTIONS)
         return {key: value for key, value in self.options.items() if not key.startswith(prefixes)}
+
+    def template_overrides(self) -> dict[str, Any]:
+        """The arguments of the chat template that the user set."""
+        thinking = {"enable_thinking": self.thinking == "on"} if self.thinking in ("on", "off") else {}
+        return self.template_arguments | thinking
 
     def locate(self, source: str) -> str:
         """The absolute path of `source` if it is here; otherwise it may be a Hub id, and stays as it is."""

@@ -65,3 +65,13 @@ def short_hash(text: str) -> str:
 def as_text(value: Any) -> str:
     """A text as it is, and any other value as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def split_thought(reply: str) -> tuple[str, str]:
+    """A reply's reasoning, and its answer. A reply that ends inside its reasoning has no answer."""
+    thought, closed, answer = reply.rpartition("</think>")
+    if not closed:
+        if not reply.lstrip().startswith("<think>"):
+            return "", reply
+        thought, answer = reply, ""
+    return thought.strip().removeprefix("<think>").strip(), answer.lstrip()

@@ -10,6 +10,7 @@ from tunewright.chat.constraints import (
 )
 from tunewright.chat.ollama import check_whole_prompt
 from tunewright.chat.openai import plain_message
+from tunewright.chat.thoughts import may_open_thought, tagged_thought
 
 __all__ = [
     "Choices",
@@ -18,6 +19,8 @@ __all__ = [
     "Regex",
     "check_whole_prompt",
     "constraint_instructions",
+    "may_open_thought",
     "plain_message",
     "read_constraint",
+    "tagged_thought",
 ]

@@ -13,6 +13,7 @@ from tunewright.base.errors import InputError
 from tunewright.chat.calls import HERMES, LLAMA, TEXT, XML, CallStyle, Tools, response_template_style
 from tunewright.chat.messages import in_text_form, with_calls_in_content, with_system_as_user
 from tunewright.chat.openai import normalize, normalize_tools
+from tunewright.chat.thoughts import thought_and_answer
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,8 @@ class Dialect:
             fitted, tools = self._fit_tools(fitted, tools)
         if self._system_limit is not None:
             fitted = with_system_as_user(fitted, self._system_limit)
+        if self._takes_thinking_field:
+            fitted = [_with_thinking_field(m) if m["role"] == "assistant" else m for m in fitted]
         if any(message.get("reasoning_content") for message in fitted):
             self._warn_if_reasoning_is_dropped()
         try:
@@ -94,6 +97,10 @@ class Dialect:
         return self.attempt([USER, calling("PROBE_WORD", "PROBE_WORD")], TOOLS).count("PROBE_WORD") == 2
 
     @cached_property
+    def _takes_thinking_field(self) -> bool:
+        return "PROBE_THOUGHT" in self.attempt([USER, REPLY | {"thinking": "PROBE_THOUGHT"}])
+
+    @cached_property
     def _system_limit(self) -> int | None:
         """The position from which the template takes no system message, or None if it takes any order."""
         if "PROBE_SYSTEM" not in self.attempt([SYSTEM, USER]):
@@ -125,3 +132,9 @@ def calling(*words: str) -> Message:
     """A reply that calls the tool of `TOOLS` once with each word."""
     calls = [{"id": "probe0000", "name": "probe", "arguments": {"word": word}} for word in words]
     return normalize({"role": "assistant", "tool_calls": calls})
+
+
+def _with_thinking_field(message: Message) -> Message:
+    thought, answer = thought_and_answer(message)
+    rest = {key: value for key, value in message.items() if key != "reasoning_content"}
+    return rest | {"thinking": thought, "content": answer} if thought else message

@@ -1,5 +1,7 @@
 """A token-level policy, spoken to in messages."""
 
+import copy
+import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
@@ -7,52 +9,78 @@ from tunewright.adapters.checks import check_base, check_fit
 from tunewright.adapters.store import load_adapter
 from tunewright.base.episodes import Finish, Turn
 from tunewright.base.errors import InputError
+from tunewright.chat.arguments import THINKING, Arguments
 from tunewright.chat.batcher import Batcher
 from tunewright.chat.constraints import Constraint
 from tunewright.chat.decoding import constrained
 from tunewright.chat.guides import Guides
 from tunewright.chat.model import ChatRequest, Completion, ContextFull
 from tunewright.chat.template import Template
+from tunewright.chat.thoughts import tagged_thought
 from tunewright.compute.masks import Mask
 from tunewright.compute.policy import Event, Policy, Request
+
+log = logging.getLogger(__name__)
 
 
 class LocalModel:
     """A `ChatModel` that runs on this machine: a token-level `Policy` together with its chat template."""
 
-    def __init__(self, name: str, policy: Policy, template: Template) -> None:
+    def __init__(
+        self, name: str, policy: Policy, template: Template, overrides: Arguments | None = None
+    ) -> None:
+        """`overrides` are template arguments that hold for adapters too, whatever those were trained with."""
         self.name = name
         self.policy = policy
         self.template = template
         self.batcher = Batcher(policy)
         self.guides = Guides(template)
+        self._overrides = overrides or {}
+        self._adapter_guides: dict[str | None, Guides] = {}
 
     def add_adapter(self, name: str, source: str) -> None:
         """Load the adapter at `source`, check that it fits this model, and offer it under `name`."""
         adapter = load_adapter(source)
         check_base(adapter, self.name, source)
         check_fit(adapter, self.policy.linear_shapes(), source)
+        template = self.template.of_adapter(adapter, self._overrides)
+        trained = adapter.record.get("template_arguments", {})
+        for key in [key for key in trained if trained[key] != template.arguments.get(key, trained[key])]:
+            log.warning(f"{source} runs with {key}={template.arguments[key]}, not as it was trained to.")
         self.policy.add_adapter(name, adapter)
+        self._adapter_guides[name] = self.guides if template is self.template else Guides(template)
+
+    def guides_for(self, adapter: str | None) -> Guides:
+        """The constraints' guides for an adapter, whose `template` is the one that it was trained with."""
+        return self._adapter_guides.get(adapter, self.guides)
+
+    def without_thinking(self) -> "LocalModel":
+        """The same weights and batch, with a base model that answers at once."""
+        terse = copy.copy(self)
+        terse.template = self.template.with_arguments({**self.template.arguments, THINKING: False})
+        terse.guides = self.guides if terse.template is self.template else Guides(terse.template)
+        return terse
 
     def token_request(self, request: ChatRequest) -> tuple[Request, str]:
         """Render a chat request into the token-level `Request`, and also return its prompt as text."""
-        if self.template.far_too_long(request.messages, request.tools):
+        template = self.guides_for(request.adapter).template
+        if template.far_too_long(request.messages, request.tools):
             raise ContextFull(
-                f"the prompt is far longer than the {self.template.context_length} tokens that the model "
+                f"the prompt is far longer than the {template.context_length} tokens that the model "
                 "reads; shorten it or pick a model with a longer context"
             )
-        prompt, text = self.template.prompt(request.messages, request.tools, request.previous)
-        room = self.template.context_length - len(prompt)
+        prompt, text = template.prompt(request.messages, request.tools, request.previous)
+        room = template.context_length - len(prompt)
         if room <= 0:
             raise ContextFull(
-                f"the prompt has {len(prompt)} tokens and the model reads {self.template.context_length}; "
+                f"the prompt has {len(prompt)} tokens and the model reads {template.context_length}; "
                 "shorten it or pick a model with a longer context"
             )
         sampling = request.sampling
         return Request(
             prompt,
             min(sampling.max_tokens, room),
-            self.template.stop_tokens,
+            template.stop_tokens,
             sampling.temperature,
             sampling.top_p,
             request.seed,
@@ -65,7 +93,7 @@ class LocalModel:
             return self.batcher.stream(request)
         if not getattr(self.policy, "obeys_constraints", False):
             raise InputError("This backend cannot obey a constraint. Use --backend torch or mlx.")
-        return constrained(self.batcher.stream, request, self.guides.start(constraint))
+        return constrained(self.batcher.stream, request, self.guides_for(request.adapter).start(constraint))
 
     async def complete(self, request: ChatRequest) -> Completion:
         """Sample one reply. Concurrent calls share a batch."""
@@ -82,18 +110,20 @@ class LocalModel:
                 if self._is_complete(tokens, request):
                     break
                 finish = event.finish or finish
-        template = self.template
+        guides = self.guides_for(request.adapter)
+        template = guides.template
         said = template.decode(tokens[:-1] if tokens[-1] in template.stop_tokens else tokens)
-        said = said.removeprefix(self.guides.opening) if request.constraint else said
+        said = said.removeprefix(guides.opening) if request.constraint else tagged_thought(said, prompt_text)
         turn = Turn(
             list(token_request.prompt), tokens, logprobs, prompt_text + template.decode(tokens), masks
         )
         return Completion(template.parse_reply(said, request.tools, request.seed), finish, turn)
 
     def _is_complete(self, tokens: list[int], request: ChatRequest) -> bool:
+        template = self.guides_for(request.adapter).template
         if request.stop:
             # A token has at least one byte, so a stop text that has just appeared lies within this tail.
-            tail = self.template.decode(tokens[-max(len(stop.encode()) for stop in request.stop) - 1 :])
+            tail = template.decode(tokens[-max(len(stop.encode()) for stop in request.stop) - 1 :])
             if any(stop in tail for stop in request.stop):
                 return True
-        return request.until is not None and bool(request.until(self.template.decode(tokens)))
+        return request.until is not None and bool(request.until(template.decode(tokens)))

@@ -1,6 +1,6 @@
 """Messages to tokens. SFT, RL, evaluation and serving all build their prompts here."""
 
-import json
+import copy
 import logging
 import os
 from collections.abc import Sequence
@@ -8,15 +8,18 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
+from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.models import find_model
 from tunewright.base.episodes import Message, Turn
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import derive_seed
 from tunewright.base.text import as_text
+from tunewright.chat.arguments import THINKING, Arguments, with_arguments
 from tunewright.chat.calls import Tools, tool_call
 from tunewright.chat.control import BREAK, ControlTokens
 from tunewright.chat.dialect import Dialect
 from tunewright.chat.openai import normalize_tools
+from tunewright.chat.thoughts import CLOSING, opens_thought, thought_and_answer
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +35,46 @@ PIECE_CHARACTERS = 8192
 class Template:
     """A model's tokenizer and chat template. It turns messages into tokens, and replies into messages."""
 
-    def __init__(self, tokenizer: Any, context_length: int, eos_tokens: Sequence[int] = ()) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: Any,
+        context_length: int,
+        eos_tokens: Sequence[int] = (),
+        arguments: Arguments | None = None,
+    ) -> None:
+        self._original = tokenizer
+        self.tokenizer, self.arguments = with_arguments(tokenizer, arguments or {})
         self.context_length = context_length
-        self.dialect = Dialect(tokenizer)
+        self.eos_tokens = eos_tokens
+        self.dialect = Dialect(self.tokenizer)
         self.end_of_turn = self._find_end_of_turn()
         self._end_text = self.decode([self.end_of_turn])
         self.stop_tokens = frozenset({self.end_of_turn, tokenizer.eos_token_id, *eos_tokens} - {None})
         self.control = ControlTokens(self.dialect, self.stop_tokens)
+
+    def with_arguments(self, arguments: Arguments) -> "Template":
+        """The same template with other arguments, such as `enable_thinking` and `date`."""
+        if with_arguments(self._original, arguments)[1] == self.arguments:
+            return self
+        return Template(self._original, self.context_length, self.eos_tokens, arguments)
+
+    def of_adapter(self, adapter: Adapter, overrides: Arguments | None = None) -> "Template":
+        """The template that an adapter was trained with. Its own tokenizer wins over the base model's."""
+        arguments = {**adapter.record.get("template_arguments", {}), **(overrides or {})}
+        if (folder := adapter.tokenizer) is None:
+            return self.with_arguments(arguments)
+        if (folder / "tokenizer_config.json").is_file():
+            tokenizer = _load_tokenizer(str(folder))
+        else:
+            tokenizer = copy.copy(self._original)
+            tokenizer.chat_template = (folder / "chat_template.jinja").read_text(encoding="utf-8")
+        tokenizer.chat_template = tokenizer.chat_template or self._original.chat_template
+        return Template(tokenizer, self.context_length, self.eos_tokens, arguments)
+
+    @cached_property
+    def can_think(self) -> bool:
+        """Whether the template has a place for reasoning before the answer."""
+        return bool(with_arguments(self._original, {THINKING: False})[1])
 
     def render(self, messages: Sequence[Message], tools: Tools = (), *, for_reply: bool = True) -> str:
         """The conversation as the model reads it, tools, calls and results included.
@@ -107,10 +142,15 @@ class Template:
         prompt = self._escaped(messages[:-1], tools)
         whole = self._escaped(messages, tools, for_reply=False)
         end = self._end_text
-        if not whole.startswith(prompt) and not messages[-1].get("tool_calls"):
-            # The generation prompt differs from how a past turn looks, and the model will see the former.
-            return str(self.control.escape_messages(messages[-1:])[0]["content"]) + end
+        [said] = self.control.escape_messages(messages[-1:])
+        thought, answer = thought_and_answer(said)
         reply = whole[len(os.path.commonprefix([prompt, whole])) :]
+        if not whole.startswith(prompt):
+            # The generation prompt differs from how a past turn looks, and the model will see the former.
+            if not said.get("tool_calls"):
+                reply = (answer if self._handles_thoughts(prompt) else str(said["content"])) + end
+            if opens_thought(prompt) and "</think>" not in reply:
+                reply = thought + CLOSING + reply
         for ending in [end, *(self.decode([token]) for token in sorted(self.stop_tokens))]:
             if ending in reply:
                 return reply[: reply.rindex(ending) + len(ending)]
@@ -124,6 +164,9 @@ class Template:
         ids = (f"call_{derive_seed(seed, text, index):016x}" for index in range(len(calls)))
         entries = [tool_call(*call, call_id) for call, call_id in zip(calls, ids, strict=True)]
         return {"role": "assistant", "content": content.strip() or None, "tool_calls": entries}
+
+    def _handles_thoughts(self, prompt: str) -> bool:
+        return opens_thought(prompt) or self.arguments.get(THINKING) is False or prompt.endswith(CLOSING)
 
     def _escaped(self, messages: Sequence[Message], tools: Tools, for_reply: bool = True) -> str:
         escaped = self.control.escape_messages(messages)
@@ -161,12 +204,9 @@ def _added(earlier: str, text: str) -> str | None:
 def load_template(model: str) -> Template:
     """Load the tokenizer and chat template of a model, given as a Hub id or a folder."""
     info = find_model(model)
-    from transformers import AutoTokenizer, GenerationConfig
+    from transformers import GenerationConfig
 
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(info.name, revision=info.revision)
-    except (OSError, ValueError, json.JSONDecodeError) as error:
-        raise InputError(f"The tokenizer of '{model}' did not load: {error}") from error
+    tokenizer = _load_tokenizer(info.name, info.revision)
     if not tokenizer.chat_template:
         log.warning(f"'{model}' has no chat template, so a plain one is used. Prefer an instruct model.")
         tokenizer.chat_template = PLAIN_TEMPLATE
@@ -175,3 +215,12 @@ def load_template(model: str) -> Template:
     except OSError:
         eos = None
     return Template(tokenizer, info.context_length, eos if isinstance(eos, list) else [eos])
+
+
+def _load_tokenizer(name: str, revision: str | None = None) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name, revision=revision)
+    except (OSError, ValueError) as error:
+        raise InputError(f"The tokenizer of '{name}' did not load: {error}") from error

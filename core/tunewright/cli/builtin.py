@@ -33,7 +33,7 @@ COMMANDS = {
     "rank": "Score trajectories or episodes with a judge.",
     "optimize-prompt": "Search for a better system prompt, without training.",
     "plugins": "List what is installed, or show one plugin's options.",
-    "doctor": "Check the hardware, backends and extras.",
+    "doctor": "Check the hardware, backends and extras, or try a model.",
     "new-plugin": "Create a plugin package.",
 }
 

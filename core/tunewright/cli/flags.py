@@ -91,6 +91,11 @@ constraint_flag = click.option(
     metavar="SPEC",
     help="Which replies are possible: auto (the default), none, choices:A,B, regex:PATTERN or SCHEMA.json.",
 )
+thinking_flag = click.option(
+    "--thinking",
+    type=click.Choice(["auto", "on", "off", "template"]),
+    help="Whether a model that can reason does so. By default as the adapter or the task's answers do.",
+)
 reward_flag = click.option(
     "--reward",
     "rewards",
@@ -118,6 +123,7 @@ settings_flags = combine(
     judge_flags,
     system_prompt_flag,
     constraint_flag,
+    thinking_flag,
     skip_bad_rows_flag,
     options_flag,
 )

@@ -4,7 +4,14 @@ from typing import Any
 import click
 
 from tunewright.base.terminal import print_json
-from tunewright.cli.flags import constraint_flag, json_flag, model_flags, options_flag, system_prompt_flag
+from tunewright.cli.flags import (
+    constraint_flag,
+    json_flag,
+    model_flags,
+    options_flag,
+    system_prompt_flag,
+    thinking_flag,
+)
 from tunewright.cli.tables import print_line, print_table
 from tunewright.evaluate.changes import message_text
 from tunewright.evaluate.display import Table
@@ -32,6 +39,7 @@ from tunewright.operations.generate import generate_replies
 @model_flags
 @system_prompt_flag
 @constraint_flag
+@thinking_flag
 @click.option("--max-tokens", type=int, help="The longest reply, in tokens.")
 @click.option("--temperature", type=float, help="The sampling temperature. Default 0.")
 @click.option("--seed", type=int, help="The seed for picking the test example and for sampling.")

@@ -1,7 +1,17 @@
 """Tokens, losses and processes: what a backend is written against. These names are public."""
 
+from tunewright.compute.loss_scale import LossScale
 from tunewright.compute.masks import Mask, forbidden_tokens
-from tunewright.compute.policy import Guide, target_masks
+from tunewright.compute.policy import MOST_LOGITS, Guide, target_masks
 from tunewright.compute.requests import Generation, RequestTable
 
-__all__ = ["Generation", "Guide", "Mask", "RequestTable", "forbidden_tokens", "target_masks"]
+__all__ = [
+    "MOST_LOGITS",
+    "Generation",
+    "Guide",
+    "LossScale",
+    "Mask",
+    "RequestTable",
+    "forbidden_tokens",
+    "target_masks",
+]

@@ -14,6 +14,9 @@ Array = Any
 Metrics = dict[str, float]
 """Numbers by name, such as a step's loss and reward."""
 
+MOST_LOGITS = 1 << 24
+"""The most logits that a backend should hold at once, when it scores targets."""
+
 TRAINABLE = "<trainable>"
 """The name by which requests refer to the adapter that is being trained."""
 

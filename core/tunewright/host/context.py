@@ -23,6 +23,7 @@ from tunewright.chat.template import Template, load_template
 from tunewright.compute.policy import Policy
 from tunewright.host.backend import Backend
 from tunewright.host.registry import Registry
+from tunewright.host.template_defaults import TemplateDefaults
 from tunewright.judging.client import JudgeClient
 from tunewright.judging.judge import JudgeOptions
 from tunewright.play.rewards import Reward, Weighted, per_episode, reward_from_file, split_weight
@@ -44,6 +45,7 @@ class Context:
     def __init__(self, settings: Settings | None = None, registry: Registry | None = None) -> None:
         self.settings = settings or Settings()
         self.registry = registry or Registry.discover()
+        self.template_defaults = TemplateDefaults()
         self._shared: dict[tuple[str, ...], Any] = {}
         self._closers: list[Callable[[], Any]] = []
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
@@ -86,7 +88,9 @@ class Context:
     def template(self, model: str | None = None) -> Template:
         """The model's tokenizer and chat template. Loads no weights."""
         name = model or self.model_name()
-        return self.shared(("template", name), lambda: load_template(name))
+        is_base = self.settings.model is None or name == self.model_name()
+        defaults, settings = self.template_defaults, self.settings
+        return self.shared(("template", name), lambda: defaults.apply(load_template(name), settings, is_base))
 
     def check_adapter(self, source: str) -> None:
         """Refuse an adapter that was not made for the base model. A server checks its own."""
@@ -102,7 +106,9 @@ class Context:
             template = self.template(name) if source.local else None
             loaded = source.load(name)
             if isinstance(loaded, Policy):
-                return LocalModel(name, loaded, template or self.template(name))
+                return LocalModel(
+                    name, loaded, template or self.template(name), self.settings.template_overrides()
+                )
             return loaded
 
         return self.shared(("model", name, str(id(source))), load)

@@ -17,7 +17,9 @@ from tunewright.base.settings import Settings
 from tunewright.data.sources import source_files
 from tunewright.data.splits import split_sources
 from tunewright.host.context import Context, default_backend
+from tunewright.host.interface import EXAMPLES_ASKED
 from tunewright.host.registry import Registry
+from tunewright.host.template_defaults import suits_thinking
 from tunewright.play.groups import play_groups
 from tunewright.play.player import Player
 from tunewright.play.rewards import RewardMix, Weighted
@@ -53,6 +55,7 @@ class Job:
             )
         self._examples: dict[Split, Sequence[Example]] = {}
         self._prepared = False
+        context.template_defaults.thinks = context.template_defaults.thinks or self._suits_thinking
 
     @cached_property
     def rewards(self) -> RewardMix:
@@ -90,6 +93,12 @@ class Job:
                 raise InputError(f"The task '{self.name}' repeats the id '{repeated}'. Ids must be unique.")
             self._examples[split] = examples
         return seeded_sample(self._examples[split], limit, self.settings.seed)
+
+    def _suits_thinking(self) -> bool | None:
+        for split in ("train", "test"):
+            with suppress(InputError):
+                return suits_thinking(self.task, self.examples(split, EXAMPLES_ASKED))
+        return None
 
     def play(
         self, player: Player, examples: Sequence[Example], seed: int, size: int = 1, **how: Any

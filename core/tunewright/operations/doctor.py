@@ -47,7 +47,7 @@ def _backend(name: str, registry: Registry) -> dict[str, Any]:
             backend = context.backend()
             details = backend.describe() | {"default_model": backend.default_model()}
     except Exception as error:
-        return {"name": name, "problem": _cause(error), "details": {}}
+        return {"name": name, "problem": error_cause(error), "details": {}}
     return {"name": name, "problem": None, "details": details}
 
 
@@ -57,11 +57,11 @@ def _sandbox(registry: Registry) -> dict[str, Any]:
             result = context.wait(context.sandbox().run(Program("python", "pass"), Limits()))
         problem = None if result.ok else f"an empty Python program failed: {result.stderr or result.status}"
     except Exception as error:
-        problem = _cause(error)
+        problem = error_cause(error)
     return {"name": default_sandbox(), "problem": problem}
 
 
-def _cause(error: Exception) -> str:
+def error_cause(error: Exception) -> str:
     return str(error) if isinstance(error, TunewrightError) else f"{type(error).__name__}: {error}"
 
 

@@ -6,6 +6,8 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any
 
+from tunewright.base.text import split_thought
+
 FENCED = re.compile(r"```\w*\s*\n(.*)\n\s*```", re.DOTALL)
 
 
@@ -33,7 +35,7 @@ def json_fields(text: str) -> dict[str, str] | None:
     Each value is written in one way, so that 1 equals 1.0 but not "1" or true, whatever the keys' order.
     """
     try:
-        value = read_json(text.rpartition("</think>")[2])
+        value = read_json(split_thought(text)[1])
         return {} if value == {} else dict(_flatten(value, ()))
     except (ValueError, RecursionError):
         return None

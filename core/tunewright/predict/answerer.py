@@ -59,7 +59,9 @@ class Answerer:
         self.sampling = Sampling(max_tokens or MAX_TOKENS)
         self.threshold: float | None = None
         interface = apply_interface(self.adapter, settings)
-        self.is_as_trained = interface == recorded_interface(self.adapter)
+        self.is_as_trained = (
+            interface == recorded_interface(self.adapter) and not settings.template_overrides()
+        )
         self.system_prompt = interface.system_prompt
         # What `serve` does too, so that one threshold holds for both: only a recorded constraint counts.
         constraint = obeyed(interface.constraint, context)

@@ -13,7 +13,9 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.models import find_model
+from tunewright.adapters.store import load_adapter
 from tunewright.base.errors import DiskFull, InputError, is_disk_full, suggest
 from tunewright.base.files import atomic_folder, locked
 from tunewright.base.options import parse_options
@@ -69,6 +71,8 @@ def execute(
             run.record = _continued(earlier, run.record)
         elif resume:
             log.info(f"{out} holds no run yet, so this one starts from the beginning.")
+        context.template_defaults.day = world.broadcast(run.record["started"][:10])
+        context.template_defaults.start = _outside_start(run)
         _check_stages(run, skip)
         if not used and not world.rank:
             lock.enter_context(locked(out, out / LOCK))
@@ -186,6 +190,14 @@ def _plan(recipe: Recipe, out: Path, context: Context, world: World) -> Run:
     run = Run(job, out, stages, record, trackers, world)
     record["adapter_hashes"] = run.outside_adapters()
     return run
+
+
+def _outside_start(run: Run) -> Adapter | None:
+    """The adapter from elsewhere that training begins with. All that the run trains keeps its template."""
+    first = next((spec["from"] for spec in run.record["config"]["stages"] if "from" in spec), None)
+    if first is None or first in ("base", *run.stages) or not run.job.context.backend().local:
+        return None
+    return load_adapter(run.job.settings.locate(first))
 
 
 def _trackers(context: Context) -> Trackers:

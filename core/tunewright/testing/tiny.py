@@ -1,5 +1,6 @@
 """Tiny random models in real architectures, which train in seconds."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +17,35 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
         "layer_types": ["sliding_attention", "full_attention"],
     },
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "qwen3_5_text": {
+        "head_dim": 32,
+        "layer_types": ["linear_attention", "full_attention"],
+        **{"linear_key_head_dim": 32, "linear_value_head_dim": 32},
+        **{"linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    },
+    "gpt_oss": {"head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 128},
 }
 
 
 def make_tiny_model(
-    folder: Path, architecture: str = "llama", *, chat_template: str = CHATML, seed: int = 0, **config: Any
+    folder: Path,
+    architecture: str = "llama",
+    *,
+    chat_template: str = CHATML,
+    seed: int = 0,
+    special_tokens: Sequence[str] = (),
+    **config: Any,
 ) -> str:
     """Save a two-layer model with a byte-level tokenizer, and return its path."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, set_seed
 
     symbols = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    more = [token for token in special_tokens if token not in symbols]
     bytes_only = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, []))
     bytes_only.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     bytes_only.decoder = decoders.ByteLevel()
-    bytes_only.add_special_tokens(SPECIAL_TOKENS)
+    bytes_only.add_special_tokens([*SPECIAL_TOKENS, *more])
     end = SPECIAL_TOKENS[0]
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=bytes_only, eos_token=end, pad_token=end, bos_token="<s>"
@@ -38,7 +53,7 @@ def make_tiny_model(
     tokenizer.chat_template = chat_template
     tokenizer.save_pretrained(folder)
     sizes = {
-        "vocab_size": len(symbols),
+        "vocab_size": len(symbols) + len(more),
         "hidden_size": 64,
         "intermediate_size": 128,
         "num_hidden_layers": 2,

@@ -8,6 +8,7 @@ from typing import Any
 
 from tunewright.adapters.models import find_model
 from tunewright.base.progress import duration
+from tunewright.compute.policy import MOST_LOGITS
 from tunewright.train.encoding import tokenised
 from tunewright.train.training import Training
 
@@ -32,10 +33,9 @@ def training_memory(config: Mapping[str, Any], backend: Mapping[str, Any], rank:
     quantized = backend.get("quantization") or config.get("quantization") or config.get("quantization_config")
     weights = layers * (2 * width * (width + keys) + feed_forward) * (0.6 if quantized else size)
     features = layers * (9 * width + 2 * keys + 3 * inner)  # the inputs and outputs of the adapted layers
-    # Each adapter weight has a gradient and two moments, in float32.
-    return float(
-        LIBRARY_BYTES + weights + embeddings * size + 16 * rank * features + tokens * features * size
-    )
+    adapter = 16 * rank * features  # each weight has a gradient and two moments, in float32
+    head = 16 * min(tokens * config.get("vocab_size", 0), MOST_LOGITS)  # four copies of them, in float32
+    return float(LIBRARY_BYTES + weights + embeddings * size + adapter + head + tokens * features * size)
 
 
 def report_memory(training: Training) -> None:

@@ -9,8 +9,9 @@ from tunewright.train.encoding import truncate
 
 def mean_logprob(model: LocalModel, demonstration: Demonstration, adapter: str | None = None) -> float:
     """The mean log-probability of the tokens that SFT would train on."""
-    limit = model.template.context_length
-    rows = [truncate(row, limit) for row in demonstration_rows(model.template, demonstration)]
+    template = model.guides_for(adapter).template
+    limit = template.context_length
+    rows = [truncate(row, limit) for row in demonstration_rows(template, demonstration)]
     if not (rows := [row for row in rows if row.targets]):
         raise Ungraded(f"the model's context of {limit} tokens ends before the answer")
     values = model.policy.logprobs([rows], adapter)

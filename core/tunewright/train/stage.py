@@ -12,6 +12,7 @@ from tunewright.base.episodes import Demonstration, Example, Split
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import seeded_sample
 from tunewright.chat.constraints import Choices, ConstraintSetting
+from tunewright.chat.end_token import end_token_problem
 from tunewright.chat.local import LocalModel
 from tunewright.compute.policy import Row
 from tunewright.host.context import Context
@@ -136,6 +137,8 @@ class TrainStage(Generic[OptionsT]):
             model = self.context.load_model()
             if not isinstance(model, LocalModel):
                 raise InputError("This backend can evaluate but not train. Pick another with --backend.")
+            if problem := self.context.shared(("end token", model.name), lambda: end_token_problem(model)):
+                log.warning(problem)
             adapter = train(training, model, self.method(training, model))
         folder = training.folder / "adapter"
         save_adapter(training.described(adapter), folder)

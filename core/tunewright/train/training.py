@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -28,6 +29,8 @@ from tunewright.train.order import epoch_order
 
 Line = dict[str, Any]
 METRICS, VALIDATIONS = "metrics.jsonl", "validation.jsonl"
+
+OTHER_MEDIA = re.compile("vision|visual|audio|multi_modal")  # layers that no text passes through
 
 
 @dataclass
@@ -99,6 +102,7 @@ class Training:
         """The adapter that the stage starts from, for a model with these linear layers."""
         options, model = self.options, self.job.context.model_name()
         if self.start is None:
+            shapes = {path: shape for path, shape in shapes.items() if not OTHER_MEDIA.search(path)}
             return new_adapter(shapes, options.rank, options.alpha or 2 * options.rank, self.seed, model)
         check_fit(self.start, shapes, f"that '{self.name}' starts from")
         return self.start
@@ -152,7 +156,9 @@ class Training:
         # Where a service stores a copy. That holds only while the weights are those of the copy.
         if (hosted := adapter.record.get("hosted")) and hosted.get("adapter") == adapter.digest():
             record = record | {"hosted": hosted}
-        return replace(adapter, base_model=model, record=record, **self._seen)
+        start = self.job.context.template_defaults.start
+        tokenizer = start.tokenizer if start else None
+        return replace(adapter, base_model=model, record=record, tokenizer=tokenizer, **self._seen)
 
     @cached_property
     def _record(self) -> dict[str, Any]:
@@ -163,6 +169,7 @@ class Training:
             "settings": self.job.resolved_settings() | {"system_prompt": self.system_prompt},
             "system_prompt": self.system_prompt or (openings.pop() if len(openings) == 1 else None),
             "constraint": write_constraint(self.constraint),
+            "template_arguments": context.template().arguments,
             "inputs": layout().to_json()
             if (layout := getattr(self.job.task, "input_layout", None))
             else None,

@@ -69,7 +69,7 @@ class LocalJudge:
         model = context.load_model(self.name, None if runs_here else default_backend())
         if not isinstance(model, LocalModel):
             raise InputError("A local judge needs a backend that runs models here. Pick one with --backend.")
-        return model
+        return model.without_thinking()  # a score is read from the reply's first token
 
     async def complete(self, messages: Sequence[Message]) -> Reply:
         """Write a reply."""

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from tunewright import Episode, InputError, Score, per_episode
+from tunewright import Episode, InputError, Score, per_episode, split_thought
 from tunewright.play import read_json
 
 
@@ -24,7 +24,7 @@ class ComparingReward(ABC):
     def target_text(target: Any) -> str:
         """A target after any reasoning, or as JSON."""
         if isinstance(target, str):
-            return target.rpartition("</think>")[2].strip()
+            return split_thought(target)[1].strip()
         return json.dumps(target, ensure_ascii=False)
 
     async def __call__(self, group: Sequence[Episode]) -> Sequence[Score]:
@@ -40,7 +40,7 @@ def said(episode: Episode) -> str:
     replies = [message for message in episode.messages if message["role"] == "assistant"]
     if replies and (calls := replies[-1].get("tool_calls")):
         return json.dumps([_call(call["function"]) for call in calls], ensure_ascii=False)
-    return episode.completion.rpartition("</think>")[2].strip()
+    return split_thought(episode.completion)[1].strip()
 
 
 def expected(episode: Episode, reward: str) -> str:

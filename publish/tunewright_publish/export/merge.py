@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging as transformers_logging
 
 from tunewright import (
@@ -42,7 +43,7 @@ class Merge:
         self.adapter = adapter
         self.source = source
         self.base = _full_precision_base(adapter, source, model)
-        self.template = load_template(self.base.name)
+        self.template = load_template(self.base.name).of_adapter(adapter)
         self.prompts = probe_prompts(adapter, source, self.template, registry)
 
     def write_model(self, folder: Path, dtype: str | None) -> dict[str, Any]:
@@ -92,10 +93,12 @@ class Merge:
     def _merge(self) -> tuple[Any, Reference]:
         log.info(f"Merging the adapter into {self.base.name}")
         network = _load(self.base.name, revision=self.base.revision)
-        shapes = {
-            name: (layer.in_features, layer.out_features)
-            for name, layer in network.named_modules()
-            if isinstance(layer, torch.nn.Linear)
+        layers = dict(network.named_modules())
+        shapes = {name: (each.nx, each.nf) for name, each in layers.items() if isinstance(each, Conv1D)}
+        shapes |= {
+            name: (each.in_features, each.out_features)
+            for name, each in layers.items()
+            if isinstance(each, torch.nn.Linear)
         }
         check_fit(self.adapter, shapes, self.source)
         with tempfile.TemporaryDirectory() as scratch:

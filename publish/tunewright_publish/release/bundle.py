@@ -9,8 +9,16 @@ from typing import Any
 
 import tomli_w
 
-from tunewright import Adapter, InputError, save_adapter, write_atomic, write_json
-from tunewright_publish.release.card import Card
+from tunewright import (
+    TOKENIZER_FILES,
+    Adapter,
+    InputError,
+    load_template,
+    save_adapter,
+    write_atomic,
+    write_json,
+)
+from tunewright_publish.release.card import PROMPT_TEMPLATE, Card
 from tunewright_publish.release.evidence import Evidence, run_folder
 from tunewright_publish.release.privacy import check_clean, scrub
 
@@ -24,7 +32,7 @@ CARD, EVALUATION, CHART, RECIPE, RECORD = (
 MLX_FILES = ("mlx/adapter_config.json", "mlx/adapters.safetensors")
 ALWAYS = (CARD, "adapter_config.json", "adapter_model.safetensors", *MLX_FILES)
 # An earlier release's copies of these must go when the new one has none: they describe other weights.
-SOMETIMES = (EVALUATION, CHART, RECIPE, RECORD)
+SOMETIMES = (EVALUATION, CHART, RECIPE, RECORD, PROMPT_TEMPLATE, *TOKENIZER_FILES)
 
 
 @dataclass(frozen=True)
@@ -40,7 +48,11 @@ class Bundle:
         # The fingerprints of the training rows stay here: they would tell whether a guessed row was used.
         shareable = replace(self.adapter, base_model=base.name, record=record, trained_rows=frozenset())
         save_adapter(shareable, folder)
-        save_adapter(replace(shareable, record={}), folder / "mlx", "mlx")
+        save_adapter(replace(shareable, record={}, tokenizer=None), folder / "mlx", "mlx")
+        has_own_template = self.adapter.record.get("template_arguments") or self.adapter.tokenizer
+        if has_own_template and self.adapter.base_model:
+            template = load_template(self.adapter.base_model).of_adapter(self.adapter)
+            write_atomic(folder / PROMPT_TEMPLATE, template.tokenizer.get_chat_template())
         if evidence.folder is not None:
             write_json(folder / EVALUATION, scrub(evidence.result) | {"base_model": base.name})
             if (evidence.folder / CHART).is_file():

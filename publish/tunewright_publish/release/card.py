@@ -26,6 +26,7 @@ from tunewright_publish.release.vllm import vllm_command
 
 log = logging.getLogger(__name__)
 
+PROMPT_TEMPLATE = "prompt_template.jinja"  # the chat template with the arguments of the training
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 LICENCE_ID = re.compile(r"[a-z0-9][a-z0-9.+-]*")
 HUB_DATASET = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(/(?P<config>[\w.-]+))?(:(?P<split>[\w.-]+))?")
@@ -95,6 +96,7 @@ class Card:
         metadata, prompt = self._metadata(), self.prompt
         messages = [{"role": "system", "content": prompt.system}] if prompt.system else []
         messages.append({"role": "user", "content": prompt.user or GAP})
+        template_file = PROMPT_TEMPLATE if PROMPT_TEMPLATE in files else None
         text = environment.get_template("card.md.jinja").render(
             **vars(self),
             metadata=metadata.to_yaml(),
@@ -104,7 +106,10 @@ class Card:
             record=scrub(self.adapter.record),
             result=scrub(self.evidence.result),
             messages="".join(["messages = [\n", *(f"    {message!r},\n" for message in messages), "]"]),
-            vllm_command=vllm_command(self.base.name, self.repo, self.adapter.rank, prompt.offers_tools),
+            vllm_command=vllm_command(
+                self.base.name, self.repo, self.adapter.rank, prompt.offers_tools, template_file
+            ),
+            template_file=template_file,
         )
         if yaml.safe_load(ModelCard(text).data.to_yaml()) != yaml.safe_load(metadata.to_yaml()):
             raise RunError("The model card's metadata does not read back as it was written.")

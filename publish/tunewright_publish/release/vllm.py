@@ -14,12 +14,15 @@ TOOL_PARSERS = {
 }
 
 
-def vllm_command(base: str | None, adapter: str, rank: int, offers_tools: bool) -> str:
+def vllm_command(
+    base: str | None, adapter: str, rank: int, offers_tools: bool, template: str | None = None
+) -> str:
     """A shell command under which vLLM answers to the model `tuned` as the adapter did in its evaluation."""
     words = ["vllm", "serve", base or "BASE_MODEL", "--enable-lora", "--lora-modules", f"tuned={adapter}"]
     words += ["--max-lora-rank", str(next((allowed for allowed in RANKS if allowed >= rank), rank))]
     # Otherwise vLLM applies the repetition penalty and the top-k of the base model's generation config.
     words += ["--generation-config", "vllm"]
+    words += ["--chat-template", template] if template else []
     if offers_tools:
         parsers = (parser for name, parser in TOOL_PARSERS.items() if re.search(name, base or "", re.I))
         words += ["--enable-auto-tool-choice", "--tool-call-parser", next(parsers, "PARSER_FOR_THIS_MODEL")]

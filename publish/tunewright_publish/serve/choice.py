@@ -6,7 +6,8 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from tunewright import Event, LocalModel, Message, Request
+from tunewright import Event, LocalModel, Message, Request, split_thought
+from tunewright.chat import may_open_thought, tagged_thought
 from tunewright_publish.serve.body import ChatBody
 from tunewright_publish.serve.structure import Structure
 
@@ -23,6 +24,7 @@ class ChoiceSampler:
         index: int,
         model: LocalModel,
         request: Request,
+        prompt: str,
         body: ChatBody,
         structure: Structure,
         threshold: float | None,
@@ -31,7 +33,9 @@ class ChoiceSampler:
         self.model = model
         self.structure = structure
         self.threshold = threshold
-        self.template = model.template
+        self.guides = model.guides_for(request.adapter)
+        self.template = self.guides.template
+        self.prompt = prompt
         self.request = request
         self.body = body
         self.tools = structure.tools
@@ -42,7 +46,8 @@ class ChoiceSampler:
 
     @property
     def text(self) -> str:
-        return self._text()[0]
+        """The answer, without any reasoning before it."""
+        return self._thought_and_answer()[1]
 
     async def whole(self) -> dict[str, Any]:
         async for _ in self._sample():
@@ -69,9 +74,13 @@ class ChoiceSampler:
         async with aclosing(self._sample()) as steps:
             async for _ in steps:
                 if new := self._settled_text()[sent:]:
+                    if not sent and (thought := self._thought_and_answer()[0]):
+                        yield piece({"reasoning_content": thought})
                     sent += len(new)
                     yield piece({"content": new})
         message, finish = self._outcome()
+        if not sent and "reasoning_content" in message:
+            yield piece({"reasoning_content": message["reasoning_content"]})
         if rest := (message["content"] or "")[sent:]:
             yield piece({"content": rest})
         for index, call in enumerate(message.get("tool_calls", ())):
@@ -101,14 +110,25 @@ class ChoiceSampler:
         """The reply up to its first stop text, and whether it has one."""
         text = self.template.decode([event.token for event in self._events])
         if self.structure.constraint:
-            opening = self.model.guides.opening
+            opening = self.guides.opening
             text = "" if opening.startswith(text) else text.removeprefix(opening)
+        else:
+            text = tagged_thought(text, self.prompt)
         end = min((text.index(stop) for stop in self.body.stops if stop in text), default=None)
         return text[:end], end is not None
 
+    def _thought_and_answer(self) -> tuple[str, str]:
+        text = self._text()[0]
+        if self.structure.constraint or not text.lstrip().startswith("<think>"):
+            return "", text
+        thought, closed, answer = text.partition("</think>")  # the first, so that a stream can settle
+        return split_thought(thought + closed)[0], answer.lstrip()
+
     def _settled_text(self) -> str:
         """The start of the reply that no later token can turn into a stop text, a call or another letter."""
-        text = "" if self.structure.forced else self._text()[0].rstrip(BROKEN)
+        text = self.text.rstrip(BROKEN)
+        if self.structure.forced or may_open_thought(text):
+            return ""
         starts = (stop[:size] for stop in self.body.stops for size in range(1, len(stop)))
         text = text[: len(text) - max((len(start) for start in starts if text.endswith(start)), default=0)]
         if not self.tools:
@@ -117,11 +137,13 @@ class ChoiceSampler:
         return "" if text[:1].isspace() else CALL_OPENING.split(text, maxsplit=1)[0].rstrip()
 
     def _outcome(self) -> tuple[Message, str]:
-        text, seed = self._text()[0], self.request.seed
+        (thought, text), seed = self._thought_and_answer(), self.request.seed
         if self.structure.forced:
             message = self.structure.call(text, f"call_{seed:016x}") or {"role": "assistant", "content": text}
         else:
             message = self.template.parse_reply(text, self.tools, seed)
+        if thought:
+            message["reasoning_content"] = thought
         if "tool_calls" not in message:
             return message, self._finish
         if self.body.parallel_tool_calls is False:

@@ -37,13 +37,14 @@ class ChatCompletion:
             body.top_p or 1.0,
         )
         asked = ChatRequest(self.messages, sampling, adapter=served.slot, tools=structure.tools)
-        request = replace(models.local.token_request(asked)[0], top_logprobs=body.top_logprobs or 0)
+        request, prompt = models.local.token_request(asked)
+        request = replace(request, top_logprobs=body.top_logprobs or 0)
         if structure.constraint:
-            models.local.guides.start(structure.constraint)
+            models.local.guides_for(served.slot).start(structure.constraint)
         seed = secrets.randbits(63) if body.seed is None else body.seed
         requests = [replace(request, seed=derive_seed(seed, index)) for index in range(body.n or 1)]
         self.choices = [
-            ChoiceSampler(index, models.local, each, body, structure, served.threshold)
+            ChoiceSampler(index, models.local, each, prompt, body, structure, served.threshold)
             for index, each in enumerate(requests)
         ]
         self._prompt_tokens = len(request.prompt)

@@ -26,6 +26,7 @@ from tunewright import (
     Reply,
     TunewrightError,
     fold_answer,
+    split_thought,
 )
 from tunewright.chat import Constraint, constraint_instructions, plain_message
 from tunewright.play import fold_label, read_json
@@ -79,7 +80,7 @@ class Fallback:
             raise FallbackDown("it timed out (fallback.timeout)") from None
         except TunewrightError as error:
             raise FallbackDown(_reworded(error).rstrip(".")) from None
-        text = reply.text.rpartition("</think>")[2].strip()
+        text = split_thought(reply.text)[1].strip()
         fitted = _fitted(text, constraint) if reply.finish == "stop" and text else None
         return Answer(text if fitted is None else fitted, fitted is not None, reply)
 

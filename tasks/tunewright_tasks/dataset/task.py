@@ -30,6 +30,7 @@ from tunewright import (
     per_episode,
     seeded_sample,
     split_sources,
+    split_thought,
     with_system_prompt,
 )
 from tunewright.chat import Constraint
@@ -159,7 +160,7 @@ class Dataset(Task):
     def classify(self, episode: Episode) -> tuple[str, str] | None:
         if not self.labels or "exact" not in self._reward_names:
             return None
-        target, said = str(episode.example.target), episode.completion.rpartition("</think>")[2]
+        target, said = str(episode.example.target), split_thought(episode.completion)[1]
         return self.labels.named_by(target) or target, self.labels.named_by(said) or OTHER
 
     def fields(self, episode: Episode) -> tuple[Mapping[str, Any], Mapping[str, Any]] | None:

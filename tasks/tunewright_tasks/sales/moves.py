@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from enum import StrEnum
 
+from tunewright import split_thought
+
 
 class Action(StrEnum):
     PROSPECT = "PROSPECT"
@@ -74,4 +76,4 @@ def is_complete(reply: str) -> bool:
 
 
 def _spoken(reply: str) -> str:
-    return reply.rpartition("</think>")[2].partition("<think>")[0]
+    return split_thought(reply)[1].partition("<think>")[0]

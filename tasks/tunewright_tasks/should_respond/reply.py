@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 
+from tunewright import split_thought
+
 RESPOND, IGNORE, STOP = ACTIONS = ("RESPOND", "IGNORE", "STOP")
 END = "</response>"
 
@@ -28,7 +30,7 @@ def known_action(word: str, aliases: Mapping[str, str] | None = None) -> str | N
 
 def read_action(reply: str, aliases: Mapping[str, str] | None = None) -> str | None:
     """RESPOND, IGNORE or STOP. None for a missing or unknown action, which is not the same as IGNORE."""
-    return known_action(read_fields(reply).get("action", ""), aliases)
+    return known_action(read_fields(split_thought(reply)[1]).get("action", ""), aliases)
 
 
 def has_block(reply: str) -> bool:

@@ -1,13 +1,11 @@
 import asyncio
 import copy
-import importlib.util
-from pathlib import Path
 
 import pytest
 
+from tests.real_templates import REAL_TEMPLATES
 from tunewright import Chat, Episode, Event, Example, LocalModel, Sampling, Template, load_template
 
-REAL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 END_TOKENS = ["<|eot_id|>", "<end_of_turn>"]
 
 

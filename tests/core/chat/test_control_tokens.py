@@ -1,6 +1,4 @@
 import copy
-import importlib.util
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -8,10 +6,10 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from tests.real_templates import REAL_TEMPLATES
 from tunewright import Demonstration, Template, demonstration_rows, load_template, tool_call, turn_rows
 from tunewright.testing.tiny import CHATML
 
-REAL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|endoftext|>", "<s>", "<|eot_id|>", "<|start_header_id|>"]
 NOT_MARKED_SPECIAL = ["<｜User｜>", "<start_of_turn>", "<end_of_turn>"]
 MARKUP = ["<think>", "</think>", "<tool_call>", "</tool_call>"]

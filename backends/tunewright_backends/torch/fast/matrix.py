@@ -74,7 +74,9 @@ def frozen(weight: Tensor, bias: Tensor | None = None) -> Matrix:
 def can_pack(weight: Tensor) -> bool:
     if not (_on_x86(weight) and torch.backends.mkldnn.is_available()):
         return False
-    return weight.dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    if weight.dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return weight.dtype == torch.float32
 
 
 def can_halve(weight: Tensor) -> bool:

@@ -1,0 +1,86 @@
+"""How much an adapter and `tfidf` can answer under a bound on the error.
+
+Run it with `python -m benchmarks.deferring RUN TEST.csv`. Each gets its threshold from one half of the test
+file, by the rule that `calibrate` uses, and is measured on the other half. `--out-of-scope` adds rows that no
+label fits, half to each side.
+"""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+import numpy as np
+
+from benchmarks.cascade_loop import Rows, halves
+from tunewright import Context, Job, Options, Settings, inherit_settings, load, load_adapter, paired_test
+from tunewright.evaluate import Lesson, certify
+from tunewright_plugins.rivals.tfidf import Tfidf
+
+IN_SCOPE_SHARE = 0.85
+
+
+class Answers(NamedTuple):
+    confidence: np.ndarray
+    right: np.ndarray
+
+
+def adapter_answers(run: str, rows: Rows) -> Answers:
+    with load(run) as adapter:
+        answers = adapter.predict([row["text"] for row in rows])
+    right = [answer.text == row["label"] for answer, row in zip(answers, rows, strict=True)]
+    return Answers(np.array([answer.confidence for answer in answers]), np.array(right))
+
+
+def tfidf_answers(run: str, rows: Rows) -> dict[str, Answers]:
+    """An SVM gives no probability, so both of the usual stand-ins are tried."""
+    adapter = load_adapter(run)
+    with Context(Settings(**inherit_settings({}, run))) as context:
+        job = Job(context)
+        taught = [(each, each.target) for each in job.examples("train") if adapter.has_seen(each)]
+        validation = [(each, each.target) for each in job.examples("validation")]
+        svm = Tfidf(Options(), context).fit(Lesson(taught, validation, [label for _, label in taught]))
+    scores = svm.model.decision_function(svm.features([row["text"] for row in rows]))
+    right = svm.model.classes_[scores.argmax(1)] == [row["label"] for row in rows]
+    second, first = np.sort(scores)[:, -2:].T
+    return {
+        "tfidf, by its score": Answers(first, right),
+        "tfidf, by its lead": Answers(first - second, right),
+    }
+
+
+def outcome(answers: Answers, threshold: float, measured: np.ndarray, in_scope: np.ndarray) -> str:
+    accepted = answers.confidence >= threshold
+    errors = (measured & accepted & ~answers.right).sum()
+    said = f"accepts {accepted[measured & in_scope].mean():.1%} in scope"
+    said += f", with {errors} errors in {(measured & accepted).sum()} answers"
+    return (
+        said
+        if in_scope.all()
+        else f"{said}, and defers {1 - accepted[measured & ~in_scope].mean():.1%} outside"
+    )
+
+
+@click.command(help=__doc__)
+@click.argument("run")
+@click.argument("test", type=click.Path(exists=True, path_type=Path))
+@click.option("--out-of-scope", type=click.Path(exists=True, path_type=Path))
+@click.option("--max-error", default=0.05, show_default=True)
+def main(run: str, test: Path, out_of_scope: Path | None, max_error: float) -> None:
+    parts = [*halves(test), *(halves(out_of_scope) if out_of_scope else ())]
+    rows, part = [row for each in parts for row in each], np.repeat(range(len(parts)), [*map(len, parts)])
+    measured, in_scope = part % 2 == 1, part < 2
+    contenders = tfidf_answers(run, rows) | {"adapter": adapter_answers(run, rows)}
+    for name, answers in contenders.items():
+        click.echo(f"{name}: {answers.right[in_scope].mean():.1%} right of {in_scope.sum()} rows in scope")
+        cut = certify(answers.confidence[~measured].tolist(), answers.right[~measured].tolist(), max_error)
+        said = outcome(answers, cut.threshold, measured, in_scope) if cut else "cannot be shown"
+        click.echo(f"  an error under {max_error:.0%}: {said}")
+        if out_of_scope:
+            threshold = np.quantile(answers.confidence[~measured & in_scope], 1 - IN_SCOPE_SHARE)
+            click.echo(f"  set for {IN_SCOPE_SHARE:.0%}: {outcome(answers, threshold, measured, in_scope)}")
+    rival, *_, ours = (answers.right[in_scope].tolist() for answers in contenders.values())
+    click.echo(f"The adapter against tfidf: {paired_test(rival, ours)}")
+
+
+if __name__ == "__main__":
+    main()
