@@ -109,8 +109,9 @@ from tunewright.operations.runs import (
     run_recipe,
     train_adapter,
 )
+from tunewright.play.function_reward import per_episode
 from tunewright.play.player import Player
-from tunewright.play.rewards import PairwiseReward, Reward, RewardMix, Weighted, per_episode
+from tunewright.play.rewards import PairwiseReward, Reward, RewardMix, Weighted
 from tunewright.play.sandbox import Limits, Program, ProgramResult, Sandbox
 from tunewright.play.task import Task
 from tunewright.predict.answerer import Prediction

@@ -18,7 +18,7 @@ class Settings(Options):
     """The user's choice of task, data, model, backend and options, as plain values."""
 
     task: str | None = None
-    """The name of the task. With a data file and no task, it is `dataset`."""
+    """The name of the task, or FILE.py:CLASS. With a data file and no task, it is `dataset`."""
     data: str | None = None
     """A data file or Hub dataset to train on. A part of it is held out for validation and the test."""
     more_data: list[str] = []
@@ -107,6 +107,11 @@ class Settings(Options):
         """The absolute path of `source` if it is here; otherwise it may be a Hub id, and stays as it is."""
         path = (self.folder or Path()) / Path(source).expanduser()
         return str(path.resolve()) if os.path.exists(path) else source  # noqa: PTH110 - it takes any text
+
+    def locate_in_file(self, spec: str) -> str:
+        """FILE.py:NAME with the file located. Any other name stays as it is."""
+        file, colon, rest = spec.rpartition(":")
+        return f"{self.locate(file)}:{rest}" if colon else spec
 
 
 def _flatten(key: str, value: Any) -> dict[str, Any]:

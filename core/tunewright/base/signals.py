@@ -16,7 +16,7 @@ def sigterm_as_ctrl_c() -> Iterator[None]:
         handler = signal.getsignal(signal.SIGINT)
         (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
 
-    with _handling(signal.SIGTERM, interrupt):
+    with handling(signal.SIGTERM, interrupt):
         yield
 
 
@@ -28,20 +28,20 @@ def uninterrupted() -> Iterator[None]:
     def hold(number: int, _: FrameType | None) -> None:
         held.append(number)
 
-    with _handling(signal.SIGINT, hold), _handling(signal.SIGTERM, hold):
+    with handling(signal.SIGINT, hold), handling(signal.SIGTERM, hold):
         yield
     if held:
         signal.raise_signal(held[0])
 
 
 @contextmanager
-def _handling(number: int, handler: Handler) -> Iterator[None]:
+def handling(number: int, handler: Handler) -> Iterator[bool]:
     previous = signal.getsignal(number)
     if previous is None or threading.current_thread() is not threading.main_thread():
-        yield  # Python can put back only its own handlers, and only on the main thread
+        yield False  # Python can put back only its own handlers, and only on the main thread
         return
     signal.signal(number, handler)
     try:
-        yield
+        yield True
     finally:
         signal.signal(number, previous)

@@ -108,7 +108,7 @@ settings_flags = combine(
     click.option(
         "--task",
         metavar="NAME",
-        help="The task, as `tunewright plugins` lists it. With --data alone it is dataset.",
+        help="The task, as `tunewright plugins` lists it, or FILE.py:CLASS. With --data alone it is dataset.",
     ),
     click.option(
         "--data",

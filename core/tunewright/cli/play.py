@@ -20,7 +20,7 @@ from tunewright.play.player import Player
 @click.option(
     "--task",
     metavar="NAME",
-    help="The task, as `tunewright plugins` lists it. With --data alone it is dataset.",
+    help="The task, as `tunewright plugins` lists it, or FILE.py:CLASS. With --data alone it is dataset.",
 )
 @click.option("--data", metavar="FILE", help="A data file, a folder of them or a Hub dataset.")
 @click.option(

@@ -1,12 +1,25 @@
-"""Training curves, read from a run folder."""
+"""Training curves and sampled episodes, read from a run folder."""
 
-import json
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tunewright.base.episodes import Episode
+from tunewright.base.journal import Journal
+from tunewright.evaluate.changes import clip
+from tunewright.evaluate.rival import prompt_text
+
 Points = list[tuple[int, float]]
+LOSS_CURVES = {"loss": "loss", "margin": "margin"}
+RL_CURVES = {
+    "reward": "reward",
+    "tied": "share of tied groups",
+    "entropy": "entropy",
+    "reply_tokens": "tokens in a reply",
+    "kl": "KL",
+}
+SAMPLED_STEPS = 8
 
 
 @dataclass(frozen=True)
@@ -17,24 +30,34 @@ class Curve:
 
 
 def read_curves(folder: Path) -> list[Curve]:
-    """Each stage's loss; for RL, where the loss says little, its reward and its share of tied groups."""
+    """Each stage's loss; for RL, where the loss says little, its reward and how it samples."""
     validation = _by_stage(folder / "validation.jsonl")
     return [
         Curve(f"{stage}: {label}", points, _points(validation.get(stage, []), key))
         for stage, lines in _by_stage(folder / "metrics.jsonl").items()
-        for key, label in (
-            {"reward": "reward", "tied": "share of tied groups"}
-            if any("reward" in line for line in lines)
-            else {"loss": "loss", "margin": "margin"}
-        ).items()
+        for key, label in (RL_CURVES if any("reward" in line for line in lines) else LOSS_CURVES).items()
         if (points := _points(lines, key))
     ]
 
 
+def read_samples(folder: Path) -> list[list[str]]:
+    """For some steps of each RL stage: the step, the prompt, and a best and a worst reply."""
+    rows = []
+    for stage, lines in _by_stage(folder / "samples.jsonl").items():
+        for index in sorted(
+            {round(n * (len(lines) - 1) / (SAMPLED_STEPS - 1)) for n in range(SAMPLED_STEPS)}
+        ):
+            episodes = [Episode.from_json(lines[index][key]) for key in ("best", "worst")]
+            replies = [f"{episode.value:.3g}: {clip(episode.completion)}" for episode in episodes]
+            rows.append(
+                [f"{stage} {lines[index]['step']}", clip(prompt_text(episodes[0].example.messages)), *replies]
+            )
+    return rows
+
+
 def _by_stage(path: Path) -> dict[str, list[dict[str, Any]]]:
     stages = defaultdict(list)
-    for text in path.read_text(encoding="utf-8").splitlines() if path.exists() else ():
-        line = json.loads(text)
+    for line in Journal(path).stream():
         stages[line.get("stage", "train")].append(line)
     return stages
 

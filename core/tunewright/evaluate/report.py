@@ -14,7 +14,7 @@ from tunewright.base.text import as_text
 from tunewright.evaluate import chart, coverage, display
 from tunewright.evaluate.changes import clip, list_changes
 from tunewright.evaluate.conclusion import conclusion_of
-from tunewright.evaluate.curves import read_curves
+from tunewright.evaluate.curves import read_curves, read_samples
 from tunewright.evaluate.mistakes import list_mistakes
 from tunewright.evaluate.results import Played
 from tunewright.evaluate.rival import prompt_text
@@ -45,6 +45,7 @@ def write_report(
         calibration=calibration and Calibration.model_validate(calibration),
         bars=_bars(result),
         curves=curves,
+        samples=read_samples(folder),
         matrices=[_matrix(model) for model in result["models"] if model["confusion"]],
         listings=list_changes(played, metric),
         metric=metric,

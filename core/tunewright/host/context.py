@@ -17,16 +17,20 @@ from tunewright.adapters.store import load_adapter
 from tunewright.base.errors import InputError
 from tunewright.base.options import Options, parse_options
 from tunewright.base.settings import Settings
+from tunewright.base.user_code import is_in_file, load_from_file
 from tunewright.chat.local import LocalModel
 from tunewright.chat.model import ChatModel
 from tunewright.chat.template import Template, load_template
 from tunewright.compute.policy import Policy
 from tunewright.host.backend import Backend
+from tunewright.host.plugin import Plugin
 from tunewright.host.registry import Registry
+from tunewright.host.task_file import task_from_file
 from tunewright.host.template_defaults import TemplateDefaults
 from tunewright.judging.client import JudgeClient
 from tunewright.judging.judge import JudgeOptions
-from tunewright.play.rewards import Reward, Weighted, per_episode, reward_from_file, split_weight
+from tunewright.play.function_reward import FunctionOptions, FunctionReward
+from tunewright.play.rewards import Reward, Weighted, split_weight
 from tunewright.play.sandbox import Sandbox, default_sandbox
 
 log = logging.getLogger(__name__)
@@ -50,14 +54,22 @@ class Context:
         self._closers: list[Callable[[], Any]] = []
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
+    def plugin(self, kind: str, name: str) -> Plugin:
+        """The plugin of that name. A task may also be named as FILE.py:CLASS."""
+        if kind == "task" and is_in_file(name):
+            return self.shared(
+                ("task file", name), lambda: task_from_file(self.settings.locate_in_file(name))
+            )
+        return self.registry.get(kind, name)
+
     def options(self, kind: str, name: str, values: Mapping[str, Any]) -> Options:
         """Validate `values` as the options of a plugin, or raise InputError."""
-        model = self.registry.get(kind, name).options_model()
+        model = self.plugin(kind, name).options_model()
         return parse_options(model, values, f"Options of the {kind} '{name}'", self.settings.folder)
 
     def build(self, kind: str, name: str, values: Mapping[str, Any]) -> Any:
         """Make a plugin's object. If that has a `close` method, it is closed with this context."""
-        return self.owned(self.registry.get(kind, name).load()(self.options(kind, name, values), self))
+        return self.owned(self.plugin(kind, name).load()(self.options(kind, name, values), self))
 
     def owned(self, made: T) -> T:
         """Return `made`, and call its `close` method, if it has one, when this context closes."""
@@ -157,14 +169,22 @@ class Context:
         `defaults` gives the options of a named reward that hold unless the user sets them.
         """
         name, weight = split_weight(spec)
-        file, colon, function = name.rpartition(":")
-        if name in self.registry.functions:
-            return Weighted(function, per_episode(self.registry.functions[name]), weight)
-        if colon and file.endswith(".py"):
-            return Weighted(function, reward_from_file(Path(self.settings.locate(file)), function), weight)
+        if is_in_file(name):
+            return Weighted(name.rpartition(":")[2], self._function_reward(name), weight)
         values = {**(defaults(name) if defaults else {}), **self.settings.section(f"reward.{name}")}
         reward: Reward = self.build("reward", name, values)
         return Weighted(name, reward, weight)
+
+    def _function_reward(self, spec: str) -> FunctionReward:
+        file, _, name = spec.rpartition(":")
+        function = self.registry.functions.get(spec) or load_from_file(
+            Path(self.settings.locate(file)), name, "reward", "function"
+        )
+        values = self.settings.section(f"reward.{name}")
+        options = parse_options(FunctionOptions, values, f"Options of the reward '{name}'")
+        return FunctionReward(
+            function.function if isinstance(function, FunctionReward) else function, options
+        )
 
     def wait(self, work: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine and return its result. All calls share one event loop, as HTTP clients need."""

@@ -14,6 +14,7 @@ from tunewright.base.errors import InputError, suggest
 from tunewright.base.files import file_hash
 from tunewright.base.seeds import seeded_sample
 from tunewright.base.settings import Settings
+from tunewright.base.user_code import prints_to_stderr
 from tunewright.data.sources import source_files
 from tunewright.data.splits import split_sources
 from tunewright.host.context import Context, default_backend
@@ -107,7 +108,8 @@ class Job:
 
         Keywords such as `concurrency` and `keep_tokens` are passed on to `play_groups`.
         """
-        return self.context.wait(play_groups(player, self.rewards, examples, seed, size, **how))
+        with prints_to_stderr():  # a task in a file may print too
+            return self.context.wait(play_groups(player, self.rewards, examples, seed, size, **how))
 
     def resolved_settings(self) -> dict[str, Any]:
         """The settings as JSON, with defaults chosen and paths absolute, so that they hold anywhere."""
@@ -119,13 +121,13 @@ class Job:
         )
         others = {key: value for key, value in settings.options.items() if key not in settings.task_options()}
         return settings.model_dump(mode="json", include=set(Settings.model_fields)) | {
-            "task": self.name,
+            "task": settings.locate_in_file(self.name),
             "model": self.context.model_name(),
             "backend": settings.backend or default_backend(),
             "data": settings.data and settings.locate(settings.data),
             "more_data": list(map(settings.locate, settings.more_data)),
             "test_data": settings.test_data and settings.locate(settings.test_data),
-            "rewards": [self._locate_reward(spec) for spec in settings.rewards],
+            "rewards": list(map(settings.locate_in_file, settings.rewards)),
             "options": task_options | others,
         }
 
@@ -134,12 +136,8 @@ class Job:
         settings = self.settings
         sources = [*split_sources(settings).values(), *map(settings.locate, settings.more_data)]
         paths = [path for source in sources for path in source_files(source)]
-        named = [spec.rpartition(":")[0] for spec in settings.rewards]
+        named = [spec.rpartition(":")[0] for spec in (self.name, *settings.rewards)]
         named += [value for value in settings.section("reward").values() if isinstance(value, str)]
         paths += [Path(settings.locate(source)) for source in named if source]
         paths += [value for _, value in self.task_options if isinstance(value, Path)]
         return {str(path): file_hash(path) for path in paths if os.path.isfile(path)}  # noqa: PTH113 - it takes any text
-
-    def _locate_reward(self, spec: str) -> str:
-        file, colon, rest = spec.rpartition(":")
-        return f"{self.settings.locate(file)}:{rest}" if colon else spec

@@ -9,9 +9,11 @@ from tunewright.adapters.store import load_adapter
 from tunewright.base.errors import InputError, suggest
 from tunewright.base.options import Options, OptionsT, parse_options
 from tunewright.base.settings import Settings
+from tunewright.base.user_code import is_in_file
 from tunewright.host.context import Context
 from tunewright.host.job import earlier_task_options
 from tunewright.host.registry import Registry
+from tunewright.host.task_file import task_from_file
 from tunewright.run.held_out import adapter_split
 
 log = logging.getLogger(__name__)
@@ -94,13 +96,14 @@ def inherit_settings(
     adapter = load_adapter(adapter_source)
     inherited: dict[str, Any] = {"model": adapter.base_model}
     recorded = adapter.record.get("settings", {})
-    if given.get("task", recorded.get("task")) == recorded.get("task"):
+    is_local, task = Path(adapter_source).expanduser().exists(), recorded.get("task")
+    # Rewards and task files can run code and spend API keys, so they come only from adapters on this machine.
+    if given.get("task", task) == task and (is_local or not is_in_file(task or "")):
         keys = ["task", "split_seed", "skip_bad_rows"]
         keys += ["system_prompt"] if keep_prompt else []
         keys += [] if given.get("data") or given.get("test_data") else ["data", "more_data", "test_data"]
         prefixes: tuple[str, ...] = ("train.", "backend.", "tracker.", "publisher.")
-        # Rewards can run code and spend API keys, so they come only from adapters on this machine.
-        if Path(adapter_source).expanduser().exists() and not given.get("rewards"):
+        if is_local and not given.get("rewards"):
             keys += ["rewards", "judge", "judge_url"]
         else:
             prefixes += ("reward.", "judge.", "sandbox")
@@ -123,8 +126,10 @@ def graded_by_judge(settings: dict[str, Any], given: Mapping[str, Any], registry
         return settings
     if any(spec.partition("@")[0] in JUDGE_REWARDS for spec in settings.get("rewards", ())):
         return settings
-    if settings.get("task") and getattr(registry.get("task", settings["task"]).load(), "uses_judge", False):
-        return settings
+    if task := settings.get("task"):
+        plugin = task_from_file(task) if is_in_file(task) else registry.get("task", task)
+        if getattr(plugin.load(), "uses_judge", False):
+            return settings
     log.info(f"The judge grades the episodes, as the reward {JUDGE_REWARDS[0]}.")
     options = {k: v for k, v in settings.get("options", {}).items() if not k.startswith("reward.")}
     return settings | {"rewards": [JUDGE_REWARDS[0]], "options": options | given.get("options", {})}

@@ -14,7 +14,7 @@ from tunewright.base.files import write_atomic
 from tunewright.base.text import short_hash
 from tunewright.host.registry import Registry
 from tunewright.operations.function_source import Unstorable, module_source
-from tunewright.play.rewards import FunctionReward
+from tunewright.play.function_reward import FunctionReward
 from tunewright.run.folder import GIVEN, earlier_run
 
 log = logging.getLogger(__name__)

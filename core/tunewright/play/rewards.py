@@ -1,18 +1,13 @@
-"""Rewards: the protocol, plain functions as rewards, and weighted mixes."""
+"""Rewards: the protocol, and weighted mixes."""
 
 import asyncio
-import importlib.util
-import inspect
 import math
-import numbers
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from tunewright.base.episodes import Episode, Score
-from tunewright.base.errors import InputError, RunError, TunewrightError, Ungraded, suggest
+from tunewright.base.errors import InputError, RunError, Ungraded
 
 
 class Reward(Protocol):
@@ -41,75 +36,7 @@ class TargetReward(Protocol):
         """The score of a reply against a target's text. It may raise `Ungraded`."""
 
 
-KEYWORDS: dict[str, Callable[[Episode], Any]] = {
-    "prompt": lambda episode: next(
-        (m.get("content") or "" for m in reversed(episode.example.messages) if m["role"] == "user"), ""
-    ),
-    "completion": lambda episode: episode.completion,
-    "target": lambda episode: episode.example.target,
-    "row": lambda episode: episode.example.row,
-    "episode": lambda episode: episode,
-}
-
-
-class FunctionReward:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-        self.name: str = getattr(function, "__name__", "function")
-        self.keywords: set[str] = set()
-        for name, parameter in inspect.signature(function).parameters.items():
-            if parameter.kind is parameter.VAR_KEYWORD:
-                self.keywords.update(KEYWORDS)
-            elif name in KEYWORDS:
-                self.keywords.add(name)
-            elif parameter.default is parameter.empty:
-                raise InputError(f"The reward '{self.name}' asks for '{name}'. {suggest(name, KEYWORDS)}")
-
-    async def __call__(self, group: Sequence[Episode]) -> Sequence[Score]:
-        return await asyncio.gather(*map(self._score, group))
-
-    async def _score(self, episode: Episode) -> Score:
-        try:
-            result = self.function(**{name: KEYWORDS[name](episode) for name in self.keywords})
-            if inspect.isawaitable(result):
-                result = await result
-        except Ungraded as error:
-            return Score(error=str(error))
-        except TunewrightError:
-            raise
-        except Exception as error:
-            return Score(error=f"the reward '{self.name}' raised {type(error).__name__}: {error}")
-        if isinstance(result, Score):
-            return result
-        if hasattr(result, "item") and getattr(result, "shape", None) == ():
-            result = result.item()
-        if isinstance(result, numbers.Real) and math.isfinite(result):
-            return Score(float(result))
-        return Score(error=f"the reward '{self.name}' returned {result!r}, not a finite number")
-
-
-def per_episode(function: Callable[..., Any]) -> Reward:
-    """Make a reward of a function, plain or async, that returns a number or a Score.
-
-    It takes the keywords that it needs: `prompt`, `completion`, `target`, `row` or `episode`.
-    """
-    return FunctionReward(function)
-
-
-def reward_from_file(path: Path, name: str) -> Reward:
-    spec = importlib.util.spec_from_file_location(f"tunewright_reward_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"The reward file {path} does not exist. Give a reward as FILE.py:FUNCTION.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise InputError(f"{path} failed to load ({type(error).__name__}: {error}). Fix the file.") from error
-    functions = {key: value for key, value in vars(module).items() if callable(value)}
-    if name not in functions:
-        raise InputError(f"{path} has no function '{name}'. {suggest(name, functions)}")
-    function = functions[name]
-    return function if isinstance(function, FunctionReward) else per_episode(function)
+NOT_APPLICABLE = Score(error="no reward applies to this example")  # a mix leaves such a part out
 
 
 def split_weight(spec: str) -> tuple[str, float]:
@@ -161,10 +88,13 @@ class RewardMix:
     def _combine(self, scores: Sequence[Score]) -> Score:
         metrics = {name: value for score in scores for name, value in score.metrics.items()}
         feedback = "\n".join(score.feedback for score in scores if score.feedback)
-        if errors := [score.error for score in scores if score.error is not None]:
+        given = [pair for pair in zip(self.parts, scores, strict=True) if pair[1] is not NOT_APPLICABLE]
+        if not given:
+            return NOT_APPLICABLE
+        if errors := [score.error for _, score in given if score.error is not None]:
             return Score(None, metrics, feedback, "; ".join(errors))
-        values = [(part, score.value or 0.0) for part, score in zip(self.parts, scores, strict=True)]
-        if len(values) > 1:
+        values = [(part, score.value or 0.0) for part, score in given]
+        if len(self.parts) > 1:
             metrics |= {f"reward_{part.name}": value for part, value in values}
         return Score(sum(part.weight * value for part, value in values), metrics, feedback)
 

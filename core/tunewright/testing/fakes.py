@@ -6,7 +6,8 @@ from tunewright.base.episodes import Example, Message, Score, Split
 from tunewright.chat.model import ChatRequest, Completion
 from tunewright.host.plugin import Plugin
 from tunewright.host.registry import Registry
-from tunewright.play.rewards import Reward, per_episode
+from tunewright.play.function_reward import per_episode
+from tunewright.play.rewards import Reward
 from tunewright.play.task import Task
 
 

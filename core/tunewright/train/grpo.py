@@ -14,6 +14,7 @@ from tunewright.host.prompts import check_prompt_lengths
 from tunewright.run.run import Run
 from tunewright.train.method import Batch, Method
 from tunewright.train.options import GrpoOptions
+from tunewright.train.reward_trial import try_rewards
 from tunewright.train.rollouts import Rollouts, is_tied, sampled_tokens
 from tunewright.train.stage import Gathered, TrainStage
 from tunewright.train.training import Training
@@ -42,6 +43,12 @@ class Grpo(Method[GrpoOptions]):
 
     def validate(self) -> Metrics:
         return self.rollouts.validate(self.model, TRAINABLE)
+
+    def reason_to_stop(self) -> str | None:
+        patience, history = self.options.patience, self.training.history
+        if patience and len(history) >= patience and all(line["tied"] == 1 for line in history[-patience:]):
+            return f"every group was tied for {patience} steps (-o train.patience allows more)"
+        return None
 
 
 def weighted_groups(
@@ -114,6 +121,7 @@ class GrpoStage(TrainStage[GrpoOptions]):
             raise InputError("A ranking reward cannot compare checkpoints. Leave validate_every out.")
         examples, allowed = self.gather(run)[0], self.options.max_ungraded
         check_prompt_lengths(self.context.template(), examples, self._interface.system_prompt, allowed)
+        try_rewards(run.job, examples)
 
     def gather(self, run: Run, split: Split = "train") -> Gathered:
         run.job.prepare()

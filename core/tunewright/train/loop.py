@@ -39,7 +39,7 @@ def train(training: Training, model: LocalModel, method: Method[Any]) -> Adapter
             log.warning(f"'{training.name}' is saved up to step {saved}, in {where}.")
         raise
     best = best_step(training.validations)
-    if best is None or best == training.steps:
+    if best is None or best == len(training.history):
         return model.policy.get_state().adapter
     log.info(f"{training.name}: step {best} did best on the validation rows, and is the one kept.")
     return load_adapter(training.checkpoints.path(best))
@@ -62,6 +62,10 @@ class Loop:
         with progress_bar(training.name, training.steps, first) as advance:
             self._validate()  # one that a stop cut short
             for step in range(first, training.steps):
+                if reason := self.method.reason_to_stop():
+                    log.warning(f"{training.name} stops after step {step}: {reason}.")
+                    self._validate(is_last=True)
+                    break
                 metrics = self._step(step)
                 report_time(training, first)
                 self._validate()
@@ -94,10 +98,10 @@ class Loop:
         losses, self.budget = accumulate(self.policy, mine, batch.loss, self.budget)
         return check_finite(sum_metrics(world, losses), step)
 
-    def _validate(self) -> None:
+    def _validate(self, is_last: bool = False) -> None:
         training, every = self.training, self.options.validate_every
         step = len(training.history)
-        if not every or not step or (step % every and step < training.steps):
+        if not every or not step or (step % every and step < training.steps and not is_last):
             return
         if all(line["step"] != step for line in training.validations):
             metrics = check_finite(self.method.validate(), step - 1)

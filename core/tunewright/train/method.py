@@ -56,6 +56,10 @@ class Method(Generic[OptionsT]):
         batch, world = self.prepare(list(self.training.validation_rows.values())), self.training.world
         return loss_metrics(self.model.policy, world, batch.groups, batch.loss, self.options.token_budget)
 
+    def reason_to_stop(self) -> str | None:
+        """Why the remaining steps would teach nothing, if they would not. It is asked before each step."""
+        return None
+
     def logprobs(
         self, groups: Sequence[Group], adapter: str | None, temperature: float = 1.0
     ) -> list[Floats]:

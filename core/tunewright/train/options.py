@@ -119,3 +119,7 @@ class GrpoOptions(TrainOptions):
     """Divide advantages by their group's standard deviation."""
     max_ungraded: float = Field(default=0.1, ge=0, le=1)
     """Stop when more than this share of the episodes could not be graded."""
+    patience: PositiveInt | None = 20
+    """Stop after this many steps in a row in which every group was tied."""
+
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {"patience": None}

@@ -1,6 +1,7 @@
 """The episodes that reinforcement learning trains on, and the figures that it logs of them."""
 
-from collections import defaultdict
+import logging
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -15,7 +16,11 @@ from tunewright.host.interface import obeyed
 from tunewright.play.groups import check_ungraded, failures
 from tunewright.play.player import Player
 from tunewright.train.options import GrpoOptions
+from tunewright.train.samples import keep_samples
 from tunewright.train.training import Training
+from tunewright.train.trouble import new_troubles
+
+log = logging.getLogger(__name__)
 
 # A few failures among the first episodes say little about the rate.
 FEWEST_EPISODES_JUDGED = 50
@@ -56,7 +61,11 @@ class Rollouts:
             early = step + 1 < self.training.steps and total < FEWEST_EPISODES_JUDGED
             allowed = self.options.max_ungraded * (FEWEST_EPISODES_JUDGED / total if early else 1)
             check_ungraded(causes, total, allowed, "episodes", REMEDY)
-        return rollout_metrics(played)
+        metrics = rollout_metrics(played) | sampling_metrics(episodes)
+        keep_samples(self.training, step, played)
+        for trouble in new_troubles([*history, metrics], self.training.validations):
+            log.warning(f"{self.training.name}, step {step + 1}: {trouble}")
+        return metrics
 
     def validate(self, model: ChatModel, adapter: str | None) -> Metrics:
         """The metrics of greedy episodes on the validation examples."""
@@ -92,6 +101,25 @@ def rollout_metrics(played: Sequence[Sequence[Episode]]) -> Metrics:
         "episodes": len(episodes),
         "tokens": sum(map(sampled_tokens, episodes)),
     }
+
+
+def sampling_metrics(episodes: Sequence[Episode]) -> Metrics:
+    """How long and how varied the replies are, and the best reward."""
+    tokens, turns = (
+        sum(map(sampled_tokens, episodes)),
+        [turn for episode in episodes for turn in episode.turns],
+    )
+    said = Counter(str([m for m in episode.messages if m["role"] == "assistant"]) for episode in episodes)
+    several = len({episode.example.id for episode in episodes}) > 1
+    metrics = {"same_reply": max(said.values()) / len(episodes) if several else 0.0}
+    if rewards := [episode.value for episode in episodes if episode.value is not None]:
+        metrics["best_reward"] = max(rewards)
+    if turns:
+        metrics["reply_tokens"] = fmean(len(turn.tokens) for turn in turns)
+    if tokens and all(turn.logprobs for turn in turns):
+        # The mean surprise at the sampled tokens estimates it, with no further pass through the model.
+        metrics["entropy"] = -sum(sum(turn.logprobs) for turn in turns) / tokens
+    return metrics
 
 
 def is_tied(rewards: Sequence[float]) -> bool:

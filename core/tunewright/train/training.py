@@ -28,7 +28,7 @@ from tunewright.train.options import TrainOptions
 from tunewright.train.order import epoch_order
 
 Line = dict[str, Any]
-METRICS, VALIDATIONS = "metrics.jsonl", "validation.jsonl"
+METRICS, VALIDATIONS, SAMPLES = "metrics.jsonl", "validation.jsonl", "samples.jsonl"
 
 OTHER_MEDIA = re.compile("vision|visual|audio|multi_modal")  # layers that no text passes through
 
@@ -142,6 +142,10 @@ class Training:
         self._journal(VALIDATIONS).append(line)
         self.run.trackers.log(line, "validation_")
 
+    def log_samples(self, episodes: Mapping[str, Any]) -> None:
+        """Record some episodes, by name and as JSON values, of the step that is under way."""
+        self._journal(SAMPLES).append({"stage": self.name, "step": len(self.history) + 1, **episodes})
+
     def rewind(self, history: Sequence[Line], validations: Sequence[Line] = ()) -> None:
         """Go back to where a checkpoint was saved, on disk too. Call it before the first step."""
         self.history, self.validations = list(history), list(validations)
@@ -149,6 +153,10 @@ class Training:
             journal = self._journal(name)
             if lines or journal.path.exists():
                 journal.replace([*(line for line in journal.read() if line["stage"] != self.name), *lines])
+        if (samples := self._journal(SAMPLES)).path.exists():
+            samples.replace(
+                [s for s in samples.read() if s["stage"] != self.name or s["step"] <= len(history)]
+            )
 
     def described(self, adapter: Adapter) -> Adapter:
         """Return the adapter with the record of how it was trained."""

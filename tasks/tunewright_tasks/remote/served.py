@@ -89,7 +89,7 @@ class TaskEnvironment(Environment):  # type: ignore[misc]
         return self._state
 
     def get_metadata(self) -> Any:
-        summary = self.job.context.registry.get("task", self.job.name).summary
+        summary = self.job.context.plugin("task", self.job.name).summary
         return EnvironmentMetadata(name=self.job.name, description=summary)
 
     def close(self) -> None:

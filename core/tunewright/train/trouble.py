@@ -1,0 +1,67 @@
+"""What the metrics of the latest RL steps say is going wrong, and the remedy."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+Lines = Sequence[Mapping[str, Any]]
+STEPS_IN_A_ROW = 3
+ONE_REPLY = 0.9  # the share of a step's episodes that are the same reply
+
+
+def new_troubles(history: Lines, validations: Lines) -> list[str]:
+    """The troubles that begin at the last step."""
+    now, before = (_troubles(lines, validations) for lines in (history, history[:-1]))
+    return [said for name, said in now.items() if name not in before]
+
+
+def _troubles(history: Lines, validations: Lines) -> dict[str, str]:
+    latest, found = history[-STEPS_IN_A_ROW:], {}
+    if len(latest) < STEPS_IN_A_ROW or not all("best_reward" in line for line in latest):
+        return {}
+    if overfits := _overfitting(history, [line for line in validations if line["step"] < len(history)]):
+        found["overfitting"] = overfits
+    reward = fmean(line["reward"] for line in latest)
+    best = max(line["best_reward"] for line in history if "best_reward" in line)
+    had_signal = any(line["tied"] < 1 for line in history)
+    if reward >= best - 1e-6 and (had_signal or reward >= 1):
+        return found  # every episode earns the most that any did, which is success
+    all_tied = all(line["tied"] == 1 for line in latest)
+    if all(line["truncated"] == 1 for line in latest):
+        found["truncation"] = (
+            "Every reply is cut off at the token limit. Raise --max-tokens, or add --reward length to pay "
+            "for short replies."
+        )
+    if all(line["same_reply"] >= ONE_REPLY for line in latest) or (all_tied and had_signal):
+        found["collapse"] = (
+            f"The model has collapsed: its attempts no longer differ, and earn {reward:.3g} where the best "
+            f"so far earned {best:.3g}. Train again with a lower --lr, a higher --temperature or "
+            "-o train.beta=0.1, and check that giving up does not pay."
+        )
+    elif all_tied:
+        found["ties"] = (
+            "All groups are tied, so there is nothing to learn from. Give partial credit, raise --group-size "
+            "or --temperature, or start --from an SFT adapter."
+        )
+    return found
+
+
+def _overfitting(history: Lines, validations: Lines) -> str | None:
+    if len(validations) < 3:
+        return None
+    first, second, last = validations[-3:]
+    earlier, later = (
+        [line["reward"] for line in history[start["step"] : end["step"]] if "reward" in line]
+        for start, end in ((first, second), (second, last))
+    )
+    if (
+        first["reward"] > second["reward"] > last["reward"]
+        and earlier
+        and later
+        and fmean(later) > fmean(earlier)
+    ):
+        return (
+            f"The training reward is rising while the validation reward fell from {first['reward']:.3g} to "
+            f"{last['reward']:.3g}. The best checkpoint will be kept. Add examples, or take fewer --steps."
+        )
+    return None

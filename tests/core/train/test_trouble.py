@@ -1,0 +1,70 @@
+"""What an RL run shows of itself."""
+
+import json
+
+import pytest
+
+from tunewright import train_adapter
+from tunewright.evaluate.curves import read_samples
+from tunewright.train.trouble import new_troubles
+
+HEALTHY = {"reward": 0.4, "best_reward": 1, "tied": 0.25, "truncated": 0.1, "same_reply": 0.2}
+ROWS = [{"prompt": f"Say {n}"} for n in range(30)]
+
+
+def warnings_of(changes, validations=()):
+    history = [HEALTHY | change for change in changes]
+    return [
+        (step, said)
+        for step in range(1, len(history) + 1)
+        for said in new_troubles(history[:step], validations)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "step", "words"),
+    [
+        ([{}] * 2 + [{"tied": 1, "reward": -0.2, "best_reward": -0.2}] * 6, 5, "collapsed"),
+        ([{}] * 2 + [{"same_reply": 0.95}] * 6, 5, "collapsed"),
+        ([{"tied": 1, "reward": 0, "best_reward": 0}] * 6, 3, "All groups are tied"),
+        ([{"truncated": 1}] * 6, 3, "cut off"),
+    ],
+)
+def test_a_trouble_is_named_once_when_it_starts(changes, step, words):
+    [(when, said)] = warnings_of(changes)
+    assert when == step and words in said
+
+
+@pytest.mark.parametrize("changes", [[{}] * 9, [{}] * 3 + [{"tied": 1, "reward": 1, "same_reply": 1}] * 6])
+def test_a_healthy_or_finished_run_gets_no_warning(changes):
+    assert warnings_of(changes) == []
+
+
+def test_a_falling_validation_reward_is_named():
+    validations = [{"step": 2 * n, "reward": 0.9 - n / 10} for n in (1, 2, 3)]
+    [(step, said)] = warnings_of([{"reward": n / 10} for n in range(8)], validations)
+    assert step == 7 and "fell from 0.8 to 0.6" in said
+
+
+def test_a_run_without_signal_stops(tmp_path, tiny_model, caplog):
+    values = {"method": "grpo", "steps": 50, "batch_size": 2, "group_size": 2, "max_tokens": 2, "patience": 4}
+    train_adapter(tmp_path, data=ROWS, rewards=[lambda completion: 0], model=tiny_model, **values)
+    assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 4
+    assert "All groups are tied" in caplog.text and "stops after step 4" in caplog.text
+
+
+def test_each_step_keeps_its_figures_and_two_episodes(tmp_path, tiny_model):
+    def letters(completion):
+        return sum(map(str.isalpha, completion))
+
+    values = {"method": "grpo", "steps": 3, "batch_size": 2, "max_tokens": 4}
+    train_adapter(tmp_path, data=ROWS, rewards=[letters], model=tiny_model, **values)
+    metrics, samples = (
+        [json.loads(line) for line in (tmp_path / name).read_text().splitlines()]
+        for name in ("metrics.jsonl", "samples.jsonl")
+    )
+    assert all(
+        3 < line["entropy"] < 6.5 and 3 < line["reply_tokens"] <= 4 for line in metrics
+    )  # ln 260 is 5.6
+    assert all(line["best"]["score"]["value"] > line["worst"]["score"]["value"] for line in samples)
+    assert [row[0] for row in read_samples(tmp_path)] == ["grpo 1", "grpo 2", "grpo 3"]
