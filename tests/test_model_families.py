@@ -3,6 +3,7 @@
 `make test` tries one family, and `make test-models` all of them.
 """
 
+import json
 import re
 from pathlib import Path
 
@@ -123,5 +124,5 @@ def test_gguf(run, family, tmp_path):
 def test_doctor_finds_no_fault(run, cli):
     outcome = cli("doctor", "--model", run.parent / "model", "--backend", "torch", "--json")
     # The peak of memory is that of the whole test process.
-    checks = [each for each in outcome.json["model_checks"] if "GB for a step" not in each["detail"]]
+    checks = [e for e in json.loads(outcome.out)["model_checks"] if "GB for a step" not in e["detail"]]
     assert [each for each in checks if not each["passed"]] == [] and len(checks) == 4

@@ -141,7 +141,7 @@ def test_a_dead_judge_ends_an_evaluation_within_30_calls(
     server.answers(GOOD)
     server.requests.clear()
     assert cli(*command, "--resume").json["models"][0]["graded"] == 40
-    assert len(server.requests) == 30
+    assert 30 <= len(server.requests) < 40  # an answer that was on its way at the stop is asked for again
 
 
 def test_a_judge_that_answers_only_garbage_is_given_up(server, rank):

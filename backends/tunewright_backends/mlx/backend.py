@@ -75,7 +75,7 @@ class MlxBackend(Backend):
         with memory_errors("Close other programs"):
             mx.eval(network.state)
         # Freed buffers are kept for reuse, but our shapes seldom recur, and Metal reclaims them very late.
-        mx.set_cache_limit(min(MOST_CACHED_BYTES, free_memory() // 8))
+        mx.set_cache_limit(min(MOST_CACHED_BYTES, int(free_memory() / 8)))
         return MlxPolicy(Network(network, config), self.options)
 
 

@@ -98,7 +98,9 @@ class Dialect:
 
     @cached_property
     def _takes_thinking_field(self) -> bool:
-        return "PROBE_THOUGHT" in self.attempt([USER, REPLY | {"thinking": "PROBE_THOUGHT"}])
+        # A template that writes <think> tags reads them from a message's content by itself.
+        shown = self.attempt([USER, REPLY | {"thinking": "PROBE_THOUGHT"}])
+        return "PROBE_THOUGHT" in shown and "</think>" not in shown
 
     @cached_property
     def _system_limit(self) -> int | None:

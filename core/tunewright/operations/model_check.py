@@ -13,7 +13,6 @@ from tunewright.base.arrays import Floats
 from tunewright.base.episodes import Demonstration
 from tunewright.base.errors import InputError
 from tunewright.base.text import split_thought
-from tunewright.chat.end_token import end_token_problem
 from tunewright.chat.local import LocalModel
 from tunewright.chat.model import ChatRequest, Sampling
 from tunewright.chat.rows import demonstration_rows
@@ -23,6 +22,7 @@ from tunewright.host.context import Context, default_backend
 from tunewright.host.registry import Registry
 from tunewright.operations.doctor import error_cause
 from tunewright.operations.keywords import open_context
+from tunewright.train.end_token import end_token_problem
 from tunewright.train.estimate import training_memory
 from tunewright.train.sft import CrossEntropy
 

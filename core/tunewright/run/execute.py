@@ -71,7 +71,8 @@ def execute(
             run.record = _continued(earlier, run.record)
         elif resume:
             log.info(f"{out} holds no run yet, so this one starts from the beginning.")
-        context.template_defaults.day = world.broadcast(run.record["started"][:10])
+        if started := world.broadcast(run.record.get("started")):  # which a run of format 1 may lack
+            context.template_defaults.day = started[:10]
         context.template_defaults.start = _outside_start(run)
         _check_stages(run, skip)
         if not used and not world.rank:

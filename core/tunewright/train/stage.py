@@ -12,7 +12,6 @@ from tunewright.base.episodes import Demonstration, Example, Split
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import seeded_sample
 from tunewright.chat.constraints import Choices, ConstraintSetting
-from tunewright.chat.end_token import end_token_problem
 from tunewright.chat.local import LocalModel
 from tunewright.compute.policy import Row
 from tunewright.host.context import Context
@@ -20,6 +19,7 @@ from tunewright.host.interface import apply_interface, settled
 from tunewright.host.job import Job
 from tunewright.run.run import Run, StageResult
 from tunewright.train.encoding import Draft, Encoder, weighted_rows
+from tunewright.train.end_token import end_token_problem
 from tunewright.train.estimate import report_memory
 from tunewright.train.loop import train
 from tunewright.train.method import Method, OptionsT

@@ -1,7 +1,7 @@
 import copy
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -77,6 +77,8 @@ def test_ordinary_text_and_the_markup_of_replies_are_tokenised_as_the_tokenizer_
     template = real(name)
 
     @seeded
+    @example("<think><think>")
+    @example("<think>a</think><think>b</think>c")
     @given(st.lists(st.sampled_from(MARKUP) | st.text(max_size=8), max_size=5).map("".join))
     def check(text):
         messages = [{"role": role, "content": text} for role in ("user", "assistant", "user")]

@@ -4,9 +4,11 @@ import numpy as np
 
 from tunewright.chat.local import LocalModel
 from tunewright.compute.policy import Row
+from tunewright.train.microbatch import batched_logprobs
 
 OPENINGS = ("Hello", "12 +", "The end.")
 MOST_SPARES = 6
+TOKEN_BUDGET = 128
 ALIKE = 0.02  # nats
 
 
@@ -23,7 +25,8 @@ def end_token_problem(model: LocalModel) -> str | None:
     spares = sorted(added.keys() - {end}, key=lambda token: abs(token - end))[:MOST_SPARES]
     prompts = map(template.encode, OPENINGS)
     groups = [[Row([*prompt, token], [len(prompt)]) for token in (end, *spares)] for prompt in prompts]
-    logprobs = np.concatenate(model.policy.logprobs(groups, None)).reshape(len(groups), -1)
+    values = batched_logprobs(model.policy, groups, None, 1.0, TOKEN_BUDGET)
+    logprobs = np.concatenate(values).reshape(len(groups), -1)
     if not (abs(logprobs[:, 1:] - logprobs[:, :1]) < ALIKE).all(axis=0).any():
         return None
     return (
