@@ -118,7 +118,7 @@ def test_an_error_that_cannot_pass_stops_at_once_and_keeps_the_work(
     ],
 )
 def test_a_dead_judge_ends_an_evaluation_within_30_calls(
-    provider, failure, server, cli, judge_flags, scripted_backend
+    provider, failure, server, cli, judge_flags, scripted_backend, tmp_path
 ):
     command = [
         "eval",
@@ -137,11 +137,14 @@ def test_a_dead_judge_ends_an_evaluation_within_30_calls(
     outcome = cli(*command)
     assert outcome.code == 1 and "Down" in outcome.err
     assert len(server.requests) - 10 < 30
+    [journal] = tmp_path.rglob("unfinished.jsonl")
+    kept = len(journal.read_text().splitlines())
+    assert 0 < kept <= 10  # an answer that was on its way at the stop is not kept
 
     server.answers(GOOD)
     server.requests.clear()
     assert cli(*command, "--resume").json["models"][0]["graded"] == 40
-    assert 30 <= len(server.requests) < 40  # an answer that was on its way at the stop is asked for again
+    assert len(server.requests) == 40 - kept
 
 
 def test_a_judge_that_answers_only_garbage_is_given_up(server, rank):

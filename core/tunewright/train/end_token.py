@@ -8,7 +8,7 @@ from tunewright.train.microbatch import batched_logprobs
 
 OPENINGS = ("Hello", "12 +", "The end.")
 MOST_SPARES = 6
-TOKEN_BUDGET = 128
+TOKEN_BUDGET = 128  # the probes are a few tokens each
 ALIKE = 0.02  # nats
 
 
