@@ -86,7 +86,10 @@ def cli(registry, capsys):
 @pytest.fixture(autouse=True)
 def private_cache(tmp_path_factory, monkeypatch):
     """No test reads or fills the user's own cache of judge replies."""
-    monkeypatch.setenv("TUNEWRIGHT_CACHE", str(tmp_path_factory.mktemp("cache")))
+    cache, kernels = tmp_path_factory.mktemp("cache"), tmp_path_factory.getbasetemp() / "kernels"
+    kernels.mkdir(exist_ok=True)
+    (cache / "kernels").symlink_to(kernels)  # so that they are compiled once
+    monkeypatch.setenv("TUNEWRIGHT_CACHE", str(cache))
 
 
 @pytest.fixture

@@ -2,15 +2,32 @@
 
 import random
 import shutil
+import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from tunewright import TRAINABLE, Context, PolicyGradient, Request, Row, Settings, State, new_adapter
+from tunewright import (
+    TRAINABLE,
+    Context,
+    InputError,
+    PolicyGradient,
+    Request,
+    Row,
+    Settings,
+    State,
+    new_adapter,
+)
 from tunewright_backends.torch.fast.decoder import Decoder
 
-PATHS = {"llama": True, "qwen2": True, "qwen3": True, "gemma3_text": False, "lfm2": False}
+PATHS = {"llama": True, "qwen2": True, "qwen3": True, "gemma3_text": True, "lfm2": False}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.5,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 2.0,
+}
 
 
 def load(model, keep=lambda path: True, **options):
@@ -84,9 +101,16 @@ def mixed_requests():
     ]
 
 
+@pytest.fixture(params=[False, True], ids=["torch", "kernels"])
+def kernels(request):
+    if request.param and (sys.platform != "linux" or not shutil.which("g++")):
+        pytest.skip("needs Linux and g++")
+    return {"kernels": True, "device": "cpu"} if request.param else {"kernels": False}
+
+
 @pytest.mark.parametrize(("architecture", "shares"), PATHS.items())
-def test_default_path_equals_the_plain_one(tiny_models, architecture, shares):
-    default, plain = (load(tiny_models(architecture), fast=fast) for fast in (True, False))
+def test_default_path_equals_the_plain_one(tiny_models, architecture, shares, kernels):
+    default, plain = (load(tiny_models(architecture), fast=fast, **kernels) for fast in (True, False))
     assert (default.shares_prefix, plain.shares_prefix) == (shares, False)
     assert_same_training(default, plain)
     alone = [sample(plain, [request])[0] for request in mixed_requests()]
@@ -99,13 +123,19 @@ def test_default_path_equals_the_plain_one(tiny_models, architecture, shares):
         ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}, True),
         ("llama", {"num_key_value_heads": 4, "head_dim": 8}, True),
         ("llama", {"hidden_act": "gelu"}, False),
+        ("llama", {"num_key_value_heads": 1, "num_attention_heads": 8, "head_dim": 48}, True),
+        ("granite", GRANITE, True),
+        ("granitemoehybrid", GRANITE, True),
+        ("granitemoehybrid", GRANITE | {"position_embedding_type": "nope"}, False),
+        ("gemma3_text", {"final_logit_softcapping": 3.0}, False),
         ("mistral", {"sliding_window": None}, True),
         ("mistral", {"sliding_window": 16}, False),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}, False),
     ],
 )
-def test_variants_take_the_path_that_is_exact(tiny_models, architecture, config, shares):
-    default, plain = (load(tiny_models(architecture, **config), fast=fast) for fast in (True, False))
+def test_variants_take_the_path_that_is_exact(tiny_models, architecture, config, shares, kernels):
+    model = tiny_models(architecture, **config)
+    default, plain = (load(model, fast=fast, **kernels) for fast in (True, False))
     assert default.shares_prefix == shares
     assert_same_training(default, plain)
 
@@ -164,18 +194,32 @@ def test_weights_saved_in_16_bits_are_kept_so_and_change_nothing(tiny_models, tm
     assert_same_samples(sample(fast, mixed_requests()), sample(plain, mixed_requests()))
 
 
-def test_bfloat16_stays_close(tiny_model):
-    half, full = load(tiny_model, dtype="bfloat16"), load(tiny_model, fast=False)
+def test_without_a_compiler_torch_takes_over_unless_kernels_were_asked_for(tiny_models, monkeypatch, caplog):
+    from tunewright_backends.torch.fast.compiled import library
+
+    monkeypatch.setattr(library, "_kernels", library.Kernels)
+    monkeypatch.setattr(library, "COMPILER", "no-such-compiler")
+    model = tiny_models("llama", hidden_size=256)
+    with caplog.at_level("INFO", "tunewright_backends"):
+        assert load(model, device="cpu", dtype="float32").engine.decoder.kernels is None
+    assert "they need g++" in caplog.text
+    with pytest.raises(InputError, match=r"they need g\+\+.*no-such-compiler"):
+        load(model, device="cpu", dtype="float32", kernels=True)
+
+
+def test_bfloat16_stays_close(tiny_model, kernels):
+    half, full = load(tiny_model, dtype="bfloat16", **kernels), load(tiny_model, fast=False)
     for policy in (half, full):
         policy.forward_backward([tree_of_rows()], PolicyGradient())
     ours, theirs = (np.concatenate([t.grad.ravel() for t in p.parameters.values()]) for p in (half, full))
     assert 0 < np.linalg.norm(ours - theirs) < 0.05 * np.linalg.norm(theirs)
 
 
-def test_small_cache_short_steps_and_late_joiners_change_nothing(tiny_model, monkeypatch):
+def test_small_cache_short_steps_and_late_joiners_change_nothing(tiny_model, monkeypatch, kernels):
     monkeypatch.setattr("tunewright_backends.torch.fast.engine.CPU_CACHE_BYTES", 1)
     monkeypatch.setattr("tunewright_backends.torch.fast.engine.CPU_STEP_TOKENS", 23)
-    fast, expected = load(tiny_model, max_batch=3), sample(load(tiny_model, fast=False), mixed_requests())
+    fast = load(tiny_model, max_batch=3, **kernels)
+    expected = sample(load(tiny_model, fast=False), mixed_requests())
     for join_every in (0, 1, 4):
         assert_same_samples(sample(fast, mixed_requests(), join_every), expected)
     size = len(fast.engine.cache.tensors[0])

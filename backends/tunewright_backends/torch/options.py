@@ -13,6 +13,8 @@ class TorchOptions(Options):
     NVIDIA GPU. Adapters stay float32."""
     fast: bool = True
     """Share prefixes and fuse layers where that is exact. False runs transformers and peft as they are."""
+    kernels: bool | None = None
+    """Compile the fast path's CPU kernels with g++, once. By default for all but tiny models."""
     max_batch: PositiveInt = 64
     """The most replies that are sampled at once."""
     activation_checkpointing: bool | None = None

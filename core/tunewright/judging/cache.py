@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +16,6 @@ FORMAT_VERSION = 1
 def digest(value: Any) -> str:
     """The SHA-256 of a JSON value, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
-
-
-def default_folder() -> Path:
-    """The cache's folder, unless the option `cache_dir` names another."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tunewright"
-    return Path(os.environ.get("TUNEWRIGHT_CACHE") or home).expanduser() / "judges"
 
 
 class AnswerCache:

@@ -14,7 +14,8 @@ from weakref import WeakValueDictionary
 
 from tunewright.base.episodes import Message
 from tunewright.base.errors import RunError, Ungraded
-from tunewright.judging.cache import AnswerCache, default_folder, digest
+from tunewright.base.files import cache_folder
+from tunewright.judging.cache import AnswerCache, digest
 from tunewright.judging.calls import Calls, Question
 from tunewright.judging.judge import (
     ChoosingJudge,
@@ -55,7 +56,7 @@ class JudgeClient:
         self._calls = Calls(judge, options)
         self.usage = self._calls.usage
         self._identity = [name, getattr(judge, "identity", None), options.model_dump(exclude=PACING)]
-        self._cache = AnswerCache((options.cache_dir or default_folder()) if options.cache else None)
+        self._cache = AnswerCache((options.cache_dir or cache_folder("judges")) if options.cache else None)
         self._slots = asyncio.Semaphore(options.concurrency)
         self._asking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._failures = 0

@@ -23,6 +23,12 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
         **{"linear_key_head_dim": 32, "linear_value_head_dim": 32},
         **{"linear_num_key_heads": 2, "linear_num_value_heads": 2},
     },
+    "granitemoehybrid": {
+        "num_local_experts": 0,
+        "shared_intermediate_size": 96,
+        "layer_types": ["attention"] * 2,
+        "position_embedding_type": "rope",
+    },
     "gpt_oss": {"head_dim": 16, "num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 128},
 }
 

@@ -1,81 +1,32 @@
-"""Attention over a tree of tokens. Each query reads its own path; most masked pairs are never computed.
+"""Attention over a tree of tokens, in torch. Most masked pairs are never computed.
 
-Queries whose paths overlap form a tile, which reads the shared keys once. Tiles of like size form a batch,
-which is one call of the fused kernel.
+Tiles of like size form a batch, which is one call of the fused kernel.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-Slots = NDArray[np.int64]  # where the keys and values of a sequence's tokens are kept
+from tunewright_backends.torch.fast.tiles import Span, Tile, cost, tiles
 
-# Costs, in query-key pairs.
-KEY_COST = 4  # of fetching a key
-CPU_CALL_COST = 3_000
-ACCELERATOR_CALL_COST = 1_000_000
+CPU_CALL_COST, ACCELERATOR_CALL_COST = 3_000, 1_000_000  # in query-key pairs
 # Shorter tiles skip more of the causal mask; longer ones fetch their keys less often.
 CPU_TILE, ACCELERATOR_TILE = 128, 1024
 
 
-class Span(NamedTuple):
-    """A path of tokens through the prefix tree. Those in `path[start:]` are the queries."""
+class Heads(NamedTuple):
+    """The attention heads of one kind of layer."""
 
-    path: Slots
-    start: int
-
-
-def common_length(first: Slots, second: Slots) -> int:
-    size = min(len(first), len(second))
-    differences = np.flatnonzero(first[:size] != second[:size])
-    return int(differences[0]) if len(differences) else size
-
-
-def cost(queries: int, keys: int) -> int:
-    return keys * (queries + KEY_COST)
-
-
-@dataclass
-class Tile:
-    first: int  # the index of its first query
-    queries: int = 0
-    keys: int = 0
-    spans: list[tuple[Span, int]] = field(default_factory=list)  # each with the keys it shares with the last
-
-    def fill(self, keys: Slots, mask: NDArray[np.bool_]) -> None:
-        columns, query, used = np.empty(0, np.int64), 0, 0
-        for (path, start), shared in self.spans:
-            added, count = len(path) - shared, len(path) - start
-            keys[used : used + added] = path[shared:]
-            columns = np.concatenate([columns[:shared], np.arange(used, used + added)])
-            mask[query : query + count, columns] = (
-                np.arange(len(path)) <= np.arange(start, len(path))[:, None]
-            )
-            query, used = query + count, used + added
-        # Padding repeats what is real, since an unwritten slot or an empty row could give NaN.
-        keys[used:], mask[query:, 0] = keys[0], True
-
-
-def tiles(spans: Sequence[Span], longest: int) -> list[Tile]:
-    made = [Tile(0)]
-    for whole, begin in spans:
-        for start in range(begin, len(whole), longest):
-            tile, path = made[-1], whole[: start + longest]
-            shared = common_length(tile.spans[-1][0].path, path) if tile.spans else 0
-            queries = len(path) - start
-            together = cost(tile.queries + queries, tile.keys + len(path) - shared)
-            if together > cost(tile.queries, tile.keys) + cost(queries, len(path)):
-                tile, shared = Tile(tile.first + tile.queries), 0
-                made.append(tile)
-            tile.spans.append((Span(path, start), shared))
-            tile.queries += queries
-            tile.keys += len(path) - shared
-    return made
+    queries: int
+    keys: int
+    size: int
+    scale: float
+    dtype: torch.dtype
+    window: int | None  # of sliding-window attention
+    rope: str | None  # the kind of rotary embedding, in a model that has several
 
 
 def batches(pending: Sequence[Tile], call_cost: int) -> Iterator[list[Tile]]:
@@ -93,13 +44,16 @@ def batches(pending: Sequence[Tile], call_cost: int) -> Iterator[list[Tile]]:
 
 
 class Attention:
-    """The plan of one pass, which every layer follows. Queries come in the order of their spans."""
+    """The plan of one pass, which every layer of a kind follows. Queries come in the order of their spans."""
 
-    def __init__(self, spans: Sequence[Span], sharing: int, dtype: torch.dtype, device: torch.device) -> None:
-        """`sharing` query heads read each key head."""
+    def __init__(self, spans: Sequence[Span], heads: Heads, cos: Tensor, sin: Tensor) -> None:
+        """`cos` and `sin` are transformers' rotary embeddings, with a row for each token and for padding."""
+        self.heads, device, dtype = heads, cos.device, heads.dtype
+        self.cos, self.sin = cos[:, None].to(dtype), sin[:, None].to(dtype, copy=True)
+        self.sin[..., : heads.size // 2] *= -1
         on_cpu = device.type == "cpu"
         planned = tiles(spans, CPU_TILE if on_cpu else ACCELERATOR_TILE)
-        order = np.empty(planned[-1].first + planned[-1].queries, np.int64)
+        order = np.zeros(len(cos), np.int64)
         self.calls: list[tuple[int, Tensor]] = []
         self.keys: list[Tensor | slice] = []
         all_queries, done = [], 0
@@ -107,7 +61,7 @@ class Attention:
             height, width = max(tile.queries for tile in batch), max(tile.keys for tile in batch)
             keys, mask = np.empty((len(batch), width), np.int64), np.zeros((len(batch), height, width), bool)
             for tile, its_keys, its_mask in zip(batch, keys, mask, strict=True):
-                tile.fill(its_keys, its_mask)
+                tile.fill(its_keys, its_mask, heads.window)
                 all_queries.append(tile.first + np.arange(height).clip(max=tile.queries - 1))
                 order[tile.first : tile.first + tile.queries] = done + np.arange(tile.queries)
                 done += height
@@ -117,15 +71,26 @@ class Attention:
             else:
                 self.keys.append(torch.from_numpy(keys.ravel()).to(device))
             bias = torch.where(torch.from_numpy(mask).to(device), 0, -torch.inf).to(dtype)
-            self.calls.append((len(batch) * height, bias.repeat_interleave(sharing, 1)[:, None]))
+            self.calls.append(
+                (len(batch) * height, bias.repeat_interleave(heads.queries // heads.keys, 1)[:, None])
+            )
         self.queries = torch.from_numpy(np.concatenate(all_queries)).to(device)
         self.order = torch.from_numpy(order).to(device)
 
-    def __call__(self, queries: Tensor, memory: Tensor) -> Tensor:
-        """Compute attention.
+    def __call__(self, projected: Tensor, cache: Tensor | None, slots: Tensor) -> Tensor:
+        """Attend with each token's queries, keys and values, which stand side by side in `projected`.
 
-        Queries are (tokens, heads, size), and `memory` is (slots, keys or values, key heads, size).
+        Keys and values go into `slots` of the cache. Without a cache, a token's slot is its index.
         """
+        heads = self.heads
+        projected = projected.to(heads.dtype).view(len(projected), -1, heads.size)
+        turned, values = projected.split([heads.queries + heads.keys, heads.keys], 1)
+        turned = torch.addcmul(turned * self.cos, turned.roll(heads.size // 2, -1), self.sin)
+        queries, keys = turned.split([heads.queries, heads.keys], 1)
+        memory = torch.stack([keys, values], 1)[: len(slots)]
+        return self._attend(queries, memory if cache is None else cache.index_copy_(0, slots, memory))
+
+    def _attend(self, queries: Tensor, memory: Tensor) -> Tensor:
         key_heads, size = memory.shape[2:]
         parts = queries.index_select(0, self.queries).split([count for count, _ in self.calls])
         outputs = []
@@ -140,6 +105,7 @@ class Attention:
                 keys.transpose(1, 2),
                 values.transpose(1, 2),
                 bias,
+                scale=self.heads.scale,
             )
             outputs.append(output.reshape(stacked.shape).transpose(1, 2).reshape(count, -1))
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self.order)

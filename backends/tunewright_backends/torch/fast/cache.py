@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
-from tunewright_backends.torch.fast.attention import Slots
+from tunewright_backends.torch.fast.tiles import Slots
 
 Edge = tuple[int | str | None, int]  # the parent's slot, or the adapter for a first token; and the token
 MOST_KEPT_SLOTS = 1 << 17  # each also takes some hundred bytes of Python objects

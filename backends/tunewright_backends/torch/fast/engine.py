@@ -10,10 +10,11 @@ from torch import Tensor
 from tunewright import Adapter, Row
 from tunewright.compute import Generation, target_masks
 from tunewright_backends.torch.fast import heap
-from tunewright_backends.torch.fast.attention import Slots, Span, common_length
 from tunewright_backends.torch.fast.cache import PrefixCache
-from tunewright_backends.torch.fast.decoder import Decoder, Loras
+from tunewright_backends.torch.fast.decoder import Decoder
 from tunewright_backends.torch.fast.guesses import Guesses
+from tunewright_backends.torch.fast.layer import Loras
+from tunewright_backends.torch.fast.tiles import Slots, Span, common_length
 from tunewright_backends.torch.hardware import free_memory
 from tunewright_backends.torch.options import TorchOptions
 
@@ -27,19 +28,17 @@ class FastEngine:
     shares_prefix = True
 
     def __init__(self, network: Any, options: TorchOptions) -> None:
-        self.decoder = decoder = Decoder(network)
+        self.decoder = decoder = Decoder(network, options.kernels)
         self.device = decoder.device
         self.max_batch = options.max_batch
         self.checkpointing = False
         self.shapes = {path: shape for part in decoder.projections for path, shape in part.shapes.items()}
-        on_cpu, layer = self.device.type == "cpu", decoder.layers[0]
+        on_cpu, heads = self.device.type == "cpu", decoder.layers[0].heads
         self._step_tokens = CPU_STEP_TOKENS if on_cpu else ACCELERATOR_STEP_TOKENS
         if on_cpu:
             heap.release_freed_memory()
             heap.reuse_freed_memory()
-        slot = torch.empty(
-            2, layer.key_heads, layer.head_size, dtype=decoder.attention_dtype, device=self.device
-        )
+        slot = torch.empty(2, heads.keys, heads.size, dtype=heads.dtype, device=self.device)
         kept = free_memory(self.device) // 8
         self.cache = PrefixCache(len(decoder.layers), slot, min(kept, CPU_CACHE_BYTES) if on_cpu else kept)
         self._paths: dict[Generation, Slots] = {}

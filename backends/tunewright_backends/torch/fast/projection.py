@@ -5,65 +5,14 @@ The backward pass is written out so that it keeps only that step's input, which 
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 from tunewright import lora_keys
 from tunewright_backends.torch.fast.matrix import frozen
-
-
-class Step(Protocol):
-    def __call__(self, x: Tensor) -> Tensor: ...
-
-    def backward(self, x: Tensor, grad: Tensor) -> Tensor:
-        """The gradient of the input, from that of the output, which it may overwrite."""
-
-
-class Identity:
-    def __call__(self, x: Tensor) -> Tensor:
-        return x
-
-    def backward(self, x: Tensor, grad: Tensor) -> Tensor:
-        return grad.to(x.dtype)
-
-
-class Norm:
-    """RMS norm, in float32. It divides by the length, which takes fewer operations than the mean square."""
-
-    def __init__(self, module: Any) -> None:
-        root = len(module.weight) ** 0.5
-        self.weight: Tensor = module.weight.detach().float() * root
-        self.least_length = self.weight.new_tensor(module.variance_epsilon**0.5 * root)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return (x / self._length(x)).mul_(self.weight)
-
-    def backward(self, x: Tensor, grad: Tensor) -> Tensor:
-        length, grad = self._length(x), grad.float().mul_(self.weight)
-        along = torch.linalg.vecdot(grad, x)[..., None] / length.square()
-        return grad.addcmul_(x, along, value=-1).div_(length)
-
-    def _length(self, x: Tensor) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        return torch.hypot(length, self.least_length)
-
-
-class Gate:
-    """SwiGLU over the two halves of its input."""
-
-    def __call__(self, x: Tensor) -> Tensor:
-        gate, up = x.chunk(2, -1)
-        return silu(gate).mul_(up)
-
-    def backward(self, x: Tensor, grad: Tensor) -> Tensor:
-        (gate, up), result = x.chunk(2, -1), torch.empty_like(x)
-        of_gate, of_up = result.chunk(2, -1)
-        torch.mul(grad, silu(gate), out=of_up)
-        torch.ops.aten.silu_backward.grad_input(grad.mul_(up), gate, grad_input=of_gate)
-        return result
+from tunewright_backends.torch.fast.steps import Step
 
 
 @dataclass(frozen=True)
@@ -73,8 +22,8 @@ class Lora:
     parameters: list[Tensor]  # A, B, A, B...
     outputs: list[slice]  # the output columns of each pair
     scale: float
-    down: Tensor  # the transposed As, side by side
-    up: Tensor  # the transposed and scaled Bs, along the diagonal
+    down: Tensor  # the As, one below the other
+    up: Tensor  # the scaled Bs, along the diagonal
 
 
 class Projection:
@@ -95,10 +44,10 @@ class Projection:
         if not parameters:
             return None
         with torch.no_grad():
-            down = torch.cat([a.T for a in parameters[::2]], 1).to(self.matrix.dtype).contiguous()
-            up = down.new_zeros(down.shape[1], width)
-            for block, columns, b in zip(up.chunk(len(outputs)), outputs, parameters[1::2], strict=True):
-                block[:, columns] = b.T * scale
+            down = torch.cat(parameters[::2]).to(self.matrix.dtype)
+            up = down.new_zeros(width, len(down))
+            for block, rows, b in zip(up.chunk(len(outputs), 1), outputs, parameters[1::2], strict=True):
+                block[rows] = b * scale
         return Lora(parameters, outputs, scale, down, up)
 
     def __call__(self, x: Tensor, lora: Lora | None) -> Tensor:
@@ -112,8 +61,8 @@ class Projection:
         inputs = self.before(x).to(self.matrix.dtype)
         if lora is None:
             return self.matrix(inputs), None
-        low = inputs.mm(lora.down)
-        return self.matrix(inputs).addmm_(low, lora.up), low
+        low = inputs.mm(lora.down.T)
+        return self.matrix(inputs).addmm_(low, lora.up.T), low
 
 
 class _Differentiable(torch.autograd.Function):
@@ -130,7 +79,7 @@ class _Differentiable(torch.autograd.Function):
         grad = grad.contiguous()
         of_parameters = []
         if lora:
-            of_low, pairs = grad @ lora.up.T, len(lora.outputs)
+            of_low, pairs = grad @ lora.up, len(lora.outputs)
             of_down = (of_low.T @ projection.before(x).to(grad.dtype)).float()
             parts = zip(of_down.chunk(pairs), low.chunk(pairs, 1), lora.outputs, strict=True)
             for of_a, activations, columns in parts:
@@ -138,5 +87,5 @@ class _Differentiable(torch.autograd.Function):
         of_x = None
         if ctx.needs_input_grad[0]:
             of_inputs = projection.matrix.transposed(grad)
-            of_x = projection.before.backward(x, of_inputs.addmm_(of_low, lora.down.T) if lora else of_inputs)
+            of_x = projection.before.backward(x, of_inputs.addmm_(of_low, lora.down) if lora else of_inputs)
         return of_x, None, None, *of_parameters

@@ -1,0 +1,74 @@
+"""Compiling the kernels for this processor, and calling them."""
+
+import ctypes
+import hashlib
+import logging
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunewright import InputError, write_atomic
+from tunewright.compute import cache_folder
+
+log = logging.getLogger(__name__)
+
+FOLDER = Path(__file__).parent
+COMPILER = "g++ -std=c++20 -O3 -march=native -fno-math-errno -fno-trapping-math -fopenmp -shared -fPIC"
+NARROWEST_MODEL = 256  # a narrower one would not repay the compiler's few seconds
+
+
+class Kernels:
+    """The compiled library for one precision."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        command = [*COMPILER.split(), f"-DDTYPE={str(dtype).removeprefix('torch.')}"]
+        sources = sorted(FOLDER.glob("*.cpp"))
+        texts = [path.read_text() for path in [*sources, FOLDER / "numbers.h"]]
+        # Machines that share a home folder need not have the same processor.
+        inputs = repr([command, texts, sorted(torch.cpu.get_capabilities().items())])
+        path = cache_folder("kernels") / f"{hashlib.sha256(inputs.encode()).hexdigest()[:32]}.so"
+        if not path.exists():
+            log.info("Compiling kernels for this processor. This is done once.")
+            with tempfile.TemporaryDirectory() as scratch:
+                built = Path(scratch) / path.name
+                subprocess.run([*command, *sources, "-o", built], check=True, capture_output=True)
+                write_atomic(path, built.read_bytes())
+        self._library = ctypes.CDLL(str(path))
+
+    def __call__(self, name: str, *arguments: Any) -> None:
+        """Run a kernel. It takes the layout and the type of each tensor on trust."""
+        getattr(self._library, name)(*map(_to_c, arguments))
+
+
+def _to_c(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return ctypes.c_void_p(value.data_ptr())
+    if isinstance(value, ctypes.Structure):
+        return ctypes.byref(value)
+    return ctypes.c_float(value) if isinstance(value, float) else ctypes.c_int64(value)
+
+
+_kernels = cache(Kernels)
+
+
+def kernels_for(network: Any, wanted: bool | None) -> Kernels | None:
+    """The kernels, unless they are unwanted or, when nobody insists on them, cannot be had."""
+    if not (network.config.hidden_size >= NARROWEST_MODEL if wanted is None else wanted):
+        return None
+    cause = "they are for float32 and bfloat16 on a CPU"
+    if network.device.type == "cpu" and network.dtype in (torch.float32, torch.bfloat16):
+        try:
+            return _kernels(network.dtype)
+        except (OSError, subprocess.CalledProcessError) as error:
+            said = getattr(error, "stderr", b"").decode(errors="replace").strip() or str(error)
+            cause = f"they need g++ 10 or later and glibc ({said.splitlines()[0]})"
+            log.info(f"Running without the CPU kernels, and so more slowly: {cause}.")
+    if wanted:
+        raise InputError(f"The kernels cannot be used: {cause}. Leave out backend.kernels.")
+    return None

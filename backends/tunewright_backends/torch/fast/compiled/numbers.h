@@ -1,0 +1,30 @@
+// The number types of the kernels. They compute in float32, and read and write the model's precision.
+#ifdef __AVX512F__
+#pragma GCC target("prefer-vector-width=512")
+#endif
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+using Index = int64_t;
+
+struct bfloat16 {
+    uint16_t bits;
+    operator float() const { return std::bit_cast<float>(uint32_t(bits) << 16); }
+    void operator=(float value) {  // rounds to the nearest, ties to even
+        uint32_t whole = std::bit_cast<uint32_t>(value);
+        bits = (whole + 0x7fff + (whole >> 16 & 1)) >> 16;
+    }
+};
+using float32 = float;
+using Stored = DTYPE;  // set on the compiler's command line
+
+// Declared by hand, since math.h offers glibc's vector version only under -ffast-math.
+extern "C" __attribute__((simd("notinbranch"), const)) float expf(float) noexcept;
+
+// Outside these bounds expf takes a slow path, and its results make slow subnormal products.
+inline float bounded_exp(float x) {
+    float value = expf(x < -60 ? -60 : x > 60 ? 60 : x);
+    return x < -60 ? 0 : value;
+}

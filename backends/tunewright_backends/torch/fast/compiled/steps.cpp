@@ -1,0 +1,80 @@
+// The steps between matrix multiplications, each as one pass over its rows.
+#include "numbers.h"
+
+#define EACH_ROW _Pragma("omp parallel for if (rows * width > 32768)") for (Index row = 0; row < rows; row++)
+#define EACH(i, count) _Pragma("omp simd") for (Index i = 0; i < (count); i++)
+
+// The weight and the least length are scaled as in `Norm`, which divides by a row's length.
+static float inverse_length(const float* x, Index width, float least_length) {
+    float squares = least_length * least_length;
+#pragma omp simd reduction(+ : squares)
+    for (Index i = 0; i < width; i++) squares += x[i] * x[i];
+    return 1 / __builtin_sqrtf(squares);
+}
+
+static float sigmoid(float x) { return 1 / (1 + bounded_exp(-x)); }
+
+// Dimension i of a head turns together with dimension i + size / 2.
+template <class From, class To>
+static void rotate(const From* x, To* out, const float* cos, const float* sin, float direction, Index rows,
+                   Index width, Index turned, Index size) {
+    Index half = size / 2;
+    EACH_ROW {
+        const float *c = cos + row * size, *s = sin + row * size + half;
+        for (Index head = row * width; head < row * width + turned; head += size) EACH(i, half) {
+            float first = x[head + i], second = x[head + half + i];
+            out[head + i] = first * c[i] - second * s[i] * direction;
+            out[head + half + i] = second * c[i] + first * s[i] * direction;
+        }
+        EACH(i, width - turned) out[row * width + turned + i] = x[row * width + turned + i];
+    }
+}
+
+extern "C" {
+
+void norm(const float* x, const float* weight, float least_length, Stored* out, Index rows, Index width) {
+    EACH_ROW {
+        float scale = inverse_length(x + row * width, width, least_length);
+        EACH(i, width) out[row * width + i] = x[row * width + i] * scale * weight[i];
+    }
+}
+
+void norm_backward(const float* x, const float* weight, float least_length, const Stored* grad, float* out,
+                   Index rows, Index width) {
+    EACH_ROW {
+        Index at = row * width;
+        float scale = inverse_length(x + at, width, least_length), along = 0;
+#pragma omp simd reduction(+ : along)
+        for (Index i = 0; i < width; i++) along += grad[at + i] * weight[i] * x[at + i];
+        EACH(i, width) out[at + i] = (grad[at + i] * weight[i] - x[at + i] * (along * scale * scale)) * scale;
+    }
+}
+
+void swiglu(const Stored* x, Stored* out, Index rows, Index width) {
+    EACH_ROW {
+        const Stored *gate = x + 2 * row * width, *up = gate + width;
+        EACH(i, width) out[row * width + i] = gate[i] * sigmoid(gate[i]) * up[i];
+    }
+}
+
+void swiglu_backward(const Stored* x, const Stored* grad, Stored* out, Index rows, Index width) {
+    EACH_ROW {
+        const Stored *gate = x + 2 * row * width, *up = gate + width;
+        EACH(i, width) {
+            float open = sigmoid(gate[i]), passed = grad[row * width + i] * open;
+            out[2 * row * width + i] = passed * up[i] * (1 + gate[i] * (1 - open));
+            out[2 * row * width + width + i] = passed * gate[i];
+        }
+    }
+}
+
+void rotary(const Stored* x, float* out, const float* cos, const float* sin, Index rows, Index width,
+            Index turned, Index size) {
+    rotate(x, out, cos, sin, 1, rows, width, turned, size);
+}
+
+void rotary_backward(const float* grad, Stored* out, const float* cos, const float* sin, Index rows,
+                     Index width, Index turned, Index size) {
+    rotate(grad, out, cos, sin, -1, rows, width, turned, size);
+}
+}

@@ -1,0 +1,40 @@
+"""The norm and the gate, as the kernels of steps.cpp."""
+
+import torch
+from torch import Tensor
+
+from tunewright_backends.torch.fast.compiled.library import Kernels
+from tunewright_backends.torch.fast.steps import Norm
+
+
+class CompiledNorm:
+    """Reads float32, and gives the model's precision."""
+
+    def __init__(self, norm: Norm, kernels: Kernels) -> None:
+        self.weight, self.least_length = norm.weight, float(norm.least_length)
+        self.kernels = kernels
+
+    def __call__(self, x: Tensor) -> Tensor:
+        result = torch.empty_like(x, dtype=self.kernels.dtype)
+        self.kernels("norm", x, self.weight, self.least_length, result, *x.shape)
+        return result
+
+    def backward(self, x: Tensor, grad: Tensor) -> Tensor:
+        result = torch.empty_like(x)
+        self.kernels("norm_backward", x, self.weight, self.least_length, grad, result, *x.shape)
+        return result
+
+
+class CompiledGate:
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels = kernels
+
+    def __call__(self, x: Tensor) -> Tensor:
+        result = x.new_empty(x.shape[0], x.shape[1] // 2)
+        self.kernels("swiglu", x, result, *result.shape)
+        return result
+
+    def backward(self, x: Tensor, grad: Tensor) -> Tensor:
+        result = torch.empty_like(x)
+        self.kernels("swiglu_backward", x, grad, result, *grad.shape)
+        return result
