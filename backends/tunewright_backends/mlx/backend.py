@@ -12,6 +12,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model, maybe_set_recommended_wired_limit
 
 from tunewright import ACCELERATED_MODEL, SMALL_MODEL, Backend, Context, InputError, find_model
+from tunewright.compute import replies_that_fit
 from tunewright_backends.mlx.hardware import free_memory, memory_errors, on_gpu
 from tunewright_backends.mlx.network import Network
 from tunewright_backends.mlx.options import MlxOptions
@@ -27,6 +28,7 @@ MOST_CACHED_BYTES = 2**29
 
 class MlxBackend(Backend):
     obeys_constraints = True
+    repeatable = True
 
     def __init__(self, options: MlxOptions, context: Context) -> None:
         self.options = options
@@ -76,7 +78,10 @@ class MlxBackend(Backend):
             mx.eval(network.state)
         # Freed buffers are kept for reuse, but our shapes seldom recur, and Metal reclaims them very late.
         mx.set_cache_limit(min(MOST_CACHED_BYTES, int(free_memory() / 8)))
-        return MlxPolicy(Network(network, config), self.options)
+        options = self.options
+        if on_gpu() and "max_batch" not in options.model_fields_set:
+            options = options.model_copy(update={"max_batch": replies_that_fit(config, free_memory())})
+        return MlxPolicy(Network(network, config), options)
 
 
 def older_keys(config: Mapping[str, Any]) -> dict[str, Any]:

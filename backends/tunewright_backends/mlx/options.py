@@ -11,7 +11,7 @@ class MlxOptions(Options):
     fast: bool = True
     """Compute a shared prefix once where that is exact. False computes every sequence whole."""
     max_batch: PositiveInt = 64
-    """The most replies that are sampled at once."""
+    """The most replies that are sampled at once. Unless you set it, a GPU takes as many as fit, up to 512."""
     activation_checkpointing: bool | None = None
     """Recompute activations to save memory. By default only when a pass would not fit otherwise."""
     load_in_4bit: bool = False

@@ -5,6 +5,7 @@ from typing import Any, cast
 import torch
 
 from tunewright import ACCELERATED_MODEL, SMALL_MODEL, Backend, Context, InputError, find_model, require
+from tunewright.compute import replies_that_fit
 from tunewright_backends.torch.distributed import TorchWorld
 from tunewright_backends.torch.fast import FastEngine, is_supported
 from tunewright_backends.torch.hardware import (
@@ -22,6 +23,7 @@ LOADING_REMEDY = "Load it in 4 bits with -o backend.load_in_4bit=true, close oth
 
 class TorchBackend(Backend):
     obeys_constraints = True
+    repeatable = True
 
     def __init__(self, options: TorchOptions, context: Context) -> None:
         self.options = options
@@ -58,9 +60,13 @@ class TorchBackend(Backend):
             from tunewright_backends.torch.plain import PlainEngine  # peft takes seconds to import
 
             engine = PlainEngine
+        options = self.options
+        if self.device.type != "cpu" and "max_batch" not in options.model_fields_set:
+            fitting = replies_that_fit(network.config.to_dict(), free_memory(self.device))
+            options = options.model_copy(update={"max_batch": fitting})
         with memory_errors(LOADING_REMEDY):
-            made = engine(network, self.options)
-        return TorchPolicy(made, self.options, self._world, scales_loss=self.dtype == torch.float16)
+            made = engine(network, options)
+        return TorchPolicy(made, options, self._world, scales_loss=self.dtype == torch.float16)
 
     def load_network(self, model: str, sharded: bool = False) -> Any:
         """The frozen transformers model. One that is to be `sharded` is not moved to the device."""

@@ -16,7 +16,7 @@ class TorchOptions(Options):
     kernels: bool | None = None
     """Compile the fast path's CPU kernels with g++, once. By default for all but tiny models."""
     max_batch: PositiveInt = 64
-    """The most replies that are sampled at once."""
+    """The most replies that are sampled at once. Unless you set it, a GPU takes as many as fit, up to 512."""
     activation_checkpointing: bool | None = None
     """Recompute activations to save memory. By default only when a pass would not fit otherwise."""
     load_in_4bit: bool = False

@@ -1,5 +1,6 @@
 """Logits to tokens. Each reply draws from its own generator, so its neighbours do not matter."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -39,10 +40,12 @@ def _rows(matrix: torch.Tensor, rows: list[int]) -> torch.Tensor:
 
 
 def _draw(replies: Sequence[Generation], probabilities: torch.Tensor) -> torch.Tensor:
-    for reply, row in zip(replies, probabilities, strict=True):
-        if reply.request.top_p < 1:
-            ordered, order = row.sort(descending=True)
-            row[order[ordered.cumsum(0) - ordered >= reply.request.top_p]] = 0
+    if any(reply.request.top_p < 1 for reply in replies):
+        # A sum can round to 1 early, which must not cut a row that asked for no cut.
+        limits = [reply.request.top_p if reply.request.top_p < 1 else math.inf for reply in replies]
+        ordered, order = probabilities.sort(descending=True)
+        ordered.masked_fill_(ordered.cumsum(-1) - ordered >= ordered.new_tensor(limits)[:, None], 0)
+        probabilities.scatter_(1, order, ordered)
     cumulative = probabilities.cumsum(-1)
     draws = cumulative.new_tensor([reply.draw() for reply in replies])
     found = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:], right=True)

@@ -14,12 +14,6 @@ from filelock import FileLock, Timeout
 from tunewright.base.errors import InputError
 
 
-def cache_folder(name: str) -> Path:
-    """The folder for one kind of cached file, under $TUNEWRIGHT_CACHE or ~/.cache/tunewright."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tunewright"
-    return Path(os.environ.get("TUNEWRIGHT_CACHE") or home).expanduser() / name
-
-
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """Yield a file to write, which takes the place of `path` if the block succeeds."""

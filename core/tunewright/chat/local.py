@@ -7,7 +7,7 @@ from contextlib import aclosing
 
 from tunewright.adapters.checks import check_base, check_fit
 from tunewright.adapters.store import load_adapter
-from tunewright.base.episodes import Finish, Turn
+from tunewright.base.episodes import Turn
 from tunewright.base.errors import InputError
 from tunewright.chat.arguments import THINKING, Arguments
 from tunewright.chat.batcher import Batcher
@@ -15,9 +15,9 @@ from tunewright.chat.constraints import Constraint
 from tunewright.chat.decoding import constrained
 from tunewright.chat.guides import Guides
 from tunewright.chat.model import ChatRequest, Completion, ContextFull
+from tunewright.chat.replies import ReplyCache
 from tunewright.chat.template import Template
 from tunewright.chat.thoughts import tagged_thought
-from tunewright.compute.masks import Mask
 from tunewright.compute.policy import Event, Policy, Request
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,7 @@ class LocalModel:
         self.template = template
         self.batcher = Batcher(policy)
         self.guides = Guides(template)
+        self.replies: ReplyCache | None = None  # where replies without an adapter are kept, if anywhere
         self._overrides = overrides or {}
         self._adapter_guides: dict[str | None, Guides] = {}
 
@@ -98,18 +99,10 @@ class LocalModel:
     async def complete(self, request: ChatRequest) -> Completion:
         """Sample one reply. Concurrent calls share a batch."""
         token_request, prompt_text = self.token_request(request)
-        tokens: list[int] = []
-        logprobs: list[float] = []
-        masks: list[Mask] = []
-        finish: Finish = "stop"
-        async with aclosing(self.stream(token_request, request.constraint)) as stream:
-            async for event in stream:
-                tokens.append(event.token)
-                logprobs.append(event.logprob)
-                masks += [] if event.mask is None else [event.mask]
-                if self._is_complete(tokens, request):
-                    break
-                finish = event.finish or finish
+        events = await self._recall_or_sample(token_request, request)
+        tokens, logprobs = [event.token for event in events], [event.logprob for event in events]
+        masks = [event.mask for event in events if event.mask is not None]
+        finish = "stop" if self._is_complete(tokens, request) else events[-1].finish or "stop"
         guides = self.guides_for(request.adapter)
         template = guides.template
         said = template.decode(tokens[:-1] if tokens[-1] in template.stop_tokens else tokens)
@@ -118,6 +111,29 @@ class LocalModel:
             list(token_request.prompt), tokens, logprobs, prompt_text + template.decode(tokens), masks
         )
         return Completion(template.parse_reply(said, request.tools, request.seed), finish, turn)
+
+    async def _recall_or_sample(self, token_request: Request, request: ChatRequest) -> list[Event]:
+        if (cache := self.replies) is None or request.adapter is not None:
+            return await self._sample(token_request, request)
+        events = cache.get(key := cache.key(token_request, request.constraint))
+        # The stored reply may have been ended early by another rule than this request's.
+        tokens = []
+        for event in events:
+            tokens.append(event.token)
+            if event.finish or self._is_complete(tokens, request):
+                return events[: len(tokens)]
+        cache.put(key, events := await self._sample(token_request, request))
+        return events
+
+    async def _sample(self, token_request: Request, request: ChatRequest) -> list[Event]:
+        events, tokens = [], []
+        async with aclosing(self.stream(token_request, request.constraint)) as stream:
+            async for event in stream:
+                events.append(event)
+                tokens.append(event.token)
+                if self._is_complete(tokens, request):
+                    break
+        return events
 
     def _is_complete(self, tokens: list[int], request: ChatRequest) -> bool:
         template = self.guides_for(request.adapter).template

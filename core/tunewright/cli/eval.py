@@ -63,6 +63,7 @@ from tunewright.operations.runs import evaluate_models
     "--margin", type=click.FloatRange(0), help="How far behind still counts as not-worse. Default 0.02."
 )
 @click.option("--against", metavar="NAME", help="Apply --require to this model or rival, not the strongest.")
+@click.option("--cache/--no-cache", default=None, help="Reuse the base model's replies. On by default.")
 @click.option("--out", type=Path, metavar="DIR", help="Keep eval.json, the episodes and the report here.")
 @resume_flag
 @processes_flag

@@ -1,6 +1,7 @@
 """Tokens, losses and processes: what a backend is written against. These names are public."""
 
-from tunewright.base.files import cache_folder
+from tunewright.base.cache import cache_folder
+from tunewright.compute.limits import replies_that_fit
 from tunewright.compute.loss_scale import LossScale
 from tunewright.compute.masks import Mask, forbidden_tokens
 from tunewright.compute.policy import MOST_LOGITS, Guide, target_masks
@@ -15,5 +16,6 @@ __all__ = [
     "RequestTable",
     "cache_folder",
     "forbidden_tokens",
+    "replies_that_fit",
     "target_masks",
 ]

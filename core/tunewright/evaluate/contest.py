@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from tunewright.base.episodes import Episode, Example
@@ -9,6 +10,7 @@ from tunewright.base.journal import Journal
 from tunewright.base.progress import progress_bar
 from tunewright.chat.model import ChatModel
 from tunewright.evaluate.arms import Arm
+from tunewright.evaluate.caching import cached_replies
 from tunewright.play.groups import PlayOptions, check_ungraded, failures
 from tunewright.play.player import Player
 from tunewright.run.run import Run
@@ -21,6 +23,7 @@ class Contest:
     run: Run
     options: PlayOptions
     journal: Journal
+    cache: bool = False
     base: Sequence[Episode] = ()  # the base model's episodes, for rewards that compare with them
 
     def play(self, arm: Arm, model: ChatModel | None = None) -> list[Episode]:
@@ -48,7 +51,10 @@ class Contest:
                 "on_group": keep,
                 "baseline": lambda e: against.get(e.id),
             }
-            with progress_bar(f"eval {arm.name}", len(arm.examples), len(groups)) as advance:
+            with (
+                cached_replies(job.context, arm.model) if self.cache else nullcontext(),
+                progress_bar(f"eval {arm.name}", len(arm.examples), len(groups)) as advance,
+            ):
                 mine = job.play(player, world.share(missing), job.settings.seed, options.samples, **how)
                 for example, group in zip(missing, world.join(mine), strict=True):
                     if example.id not in groups:

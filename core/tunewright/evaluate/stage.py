@@ -52,6 +52,8 @@ class EvalOptions(PlayOptions):
     """The rows that the rivals learn from. By default, those that the last adapter was trained on."""
     metric: str | None = None
     """The headline metric, such as macro_f1. By default the task's."""
+    cache: bool = True
+    """Keep the replies of local models without an adapter on disk, for the next evaluation."""
 
 
 class EvalStage:
@@ -118,7 +120,7 @@ class EvalStage:
         )
         arms = list_arms(run, sources, adapters, options.candidates, options.split, examples, derived)
         metrics = {metric: context.build("metric", metric, {}) for metric in context.registry.names("metric")}
-        contest = Contest(run, options, Journal(run.stage_folder(name) / "unfinished.jsonl"))
+        contest = Contest(run, options, Journal(run.stage_folder(name) / "unfinished.jsonl"), options.cache)
 
         played = {BASE: contest.play(arms[0])}
         contest.base = played[BASE]

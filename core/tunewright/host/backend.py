@@ -17,6 +17,7 @@ class Backend(ABC):
     local: bool = True  # False where models and adapters are names on a server, not files
     hosted: bool = False  # True where they are files, but a service does the computing
     obeys_constraints: bool = False  # whether its models sample and score under token masks
+    repeatable: bool = False  # whether the same files and seed give the same reply, which `eval` may cache
 
     @abstractmethod
     def default_model(self) -> str:

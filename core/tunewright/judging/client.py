@@ -12,10 +12,9 @@ from functools import partial
 from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
 
+from tunewright.base.cache import AnswerCache, cache_folder, digest
 from tunewright.base.episodes import Message
 from tunewright.base.errors import RunError, Ungraded
-from tunewright.base.files import cache_folder
-from tunewright.judging.cache import AnswerCache, digest
 from tunewright.judging.calls import Calls, Question
 from tunewright.judging.judge import (
     ChoosingJudge,

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 from typing import TypeVar
 
+from tunewright.base.cache import digest
 from tunewright.base.episodes import Message, Score
 from tunewright.base.errors import Ungraded
-from tunewright.judging.cache import digest
 from tunewright.judging.client import JudgeClient
 from tunewright.judging.replies import read_option, read_score, read_scores
 from tunewright.judging.rubric import Rubric

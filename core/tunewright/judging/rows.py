@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tunewright.base.cache import digest
 from tunewright.base.episodes import Message
 from tunewright.base.text import as_text
 from tunewright.data.rows import BadRow
 from tunewright.data.trajectories import Trajectory, has_steps, read_trajectory
-from tunewright.judging.cache import digest
 from tunewright.judging.transcript import Transcript
 
 SHAPES = "Give trajectories (`steps` or `stepsJson`), chats (`messages`), or `prompt` and `completion`."

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 LIBRARY_BYTES = 0.8e9
 TIMED_STEPS = 3
+LARGE_BUDGETS = (16384, 8192, 4096)
 
 
 def training_memory(config: Mapping[str, Any], backend: Mapping[str, Any], rank: int, tokens: int) -> float:
@@ -36,6 +37,16 @@ def training_memory(config: Mapping[str, Any], backend: Mapping[str, Any], rank:
     adapter = 16 * rank * features  # each weight has a gradient and two moments, in float32
     head = 16 * min(tokens * config.get("vocab_size", 0), MOST_LOGITS)  # four copies of them, in float32
     return float(LIBRARY_BYTES + weights + embeddings * size + adapter + head + tokens * features * size)
+
+
+def tokens_that_fit(config: Mapping[str, Any], backend: Mapping[str, Any], rank: int) -> int | None:
+    """The largest token budget that a GPU has ample room for. A CPU gains nothing from larger passes."""
+    if backend.get("device", "cpu") == "cpu":
+        return None
+    room = 0.7 * backend.get("free_memory", 0)
+    return next(
+        (size for size in LARGE_BUDGETS if training_memory(config, backend, rank, size) <= room), None
+    )
 
 
 def report_memory(training: Training) -> None:

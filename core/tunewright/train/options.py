@@ -42,7 +42,9 @@ class TrainOptions(Options):
     max_tokens: PositiveInt | None = None
     """SFT and DPO: the longest row, by default the model's context. GRPO: the longest reply."""
     token_budget: PositiveInt = 2048
-    """The most tokens in one forward pass. It changes memory use, but never the gradient."""
+    """The most tokens in one forward pass. It changes memory use, but never the gradient. Unless you set it,
+    a GPU with room to spare takes up to 16,384.
+    """
     checkpoint_every: PositiveInt | None = None
     """Steps between checkpoints. By default one is saved every two minutes."""
     keep_checkpoints: PositiveInt = 2

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, ClassVar, Generic, Protocol, cast, runtime_checkable
 
 from tunewright.adapters.adapter import Adapter
+from tunewright.adapters.models import find_model
 from tunewright.adapters.store import load_adapter, save_adapter
 from tunewright.base.collector import collector_paused
 from tunewright.base.episodes import Demonstration, Example, Split
@@ -20,7 +21,7 @@ from tunewright.host.job import Job
 from tunewright.run.run import Run, StageResult
 from tunewright.train.encoding import Draft, Encoder, weighted_rows
 from tunewright.train.end_token import end_token_problem
-from tunewright.train.estimate import report_memory
+from tunewright.train.estimate import report_memory, tokens_that_fit
 from tunewright.train.loop import train
 from tunewright.train.method import Method, OptionsT
 from tunewright.train.training import Training
@@ -76,7 +77,11 @@ class TrainStage(Generic[OptionsT]):
     def fitted_options(self, run: Run) -> OptionsT:
         """What `fit_options` makes of the run's training examples. It is asked only once."""
         if self._fitted is None:
-            self._fitted = self.fit_options(self.gather(run)[0])
+            self._fitted = fitted = self.fit_options(self.gather(run)[0])
+            if "token_budget" not in fitted.model_fields_set and not self.context.backend().hosted:
+                config = find_model(self.context.model_name()).config
+                if budget := tokens_that_fit(config, self.context.backend().describe(), fitted.rank):
+                    self._fitted = fitted.model_copy(update={"token_budget": budget})
         return self._fitted
 
     def encode(self, demonstration: Demonstration) -> list[Row]:

@@ -6,13 +6,17 @@ from typing import Any
 
 Lines = Sequence[Mapping[str, Any]]
 STEPS_IN_A_ROW = 3
+QUIET_STEPS = 50  # that a trouble must stay away before it counts as new
 ONE_REPLY = 0.9  # the share of a step's episodes that are the same reply
 
 
 def new_troubles(history: Lines, validations: Lines) -> list[str]:
-    """The troubles that begin at the last step."""
-    now, before = (_troubles(lines, validations) for lines in (history, history[:-1]))
-    return [said for name, said in now.items() if name not in before]
+    """The troubles that begin at the last step. One that comes and goes is not named again and again."""
+    found = _troubles(history, validations)
+    for end in range(max(len(history) - QUIET_STEPS, 0), len(history) if found else 0):
+        for name in _troubles(history[:end], validations):
+            found.pop(name, None)
+    return list(found.values())
 
 
 def _troubles(history: Lines, validations: Lines) -> dict[str, str]:

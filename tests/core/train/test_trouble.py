@@ -26,6 +26,7 @@ def warnings_of(changes, validations=()):
     [
         ([{}] * 2 + [{"tied": 1, "reward": -0.2, "best_reward": -0.2}] * 6, 5, "collapsed"),
         ([{}] * 2 + [{"same_reply": 0.95}] * 6, 5, "collapsed"),
+        (([{}] * 2 + [{"same_reply": 0.95}] * 3) * 4, 5, "collapsed"),
         ([{"tied": 1, "reward": 0, "best_reward": 0}] * 6, 3, "All groups are tied"),
         ([{"truncated": 1}] * 6, 3, "cut off"),
     ],

@@ -1,8 +1,9 @@
-"""Judges' answers on disk, one small file each, so that processes can share the folder."""
+"""Models' answers on disk, one small file each, so that processes can share the folder."""
 
 import hashlib
 import json
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,12 @@ from tunewright.base.files import write_atomic
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+
+
+def cache_folder(name: str) -> Path:
+    """The folder for one kind of cached file, under $TUNEWRIGHT_CACHE or ~/.cache/tunewright."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tunewright"
+    return Path(os.environ.get("TUNEWRIGHT_CACHE") or home).expanduser() / name
 
 
 def digest(value: Any) -> str:
@@ -42,5 +49,5 @@ class AnswerCache:
         try:
             write_atomic(self.folder / key[:2] / f"{key}.json", entry)
         except OSError as error:
-            log.warning(f"The judge's replies are not cached: {self.folder}: {error.strerror}.")
+            log.warning(f"Replies are not cached: {self.folder}: {error.strerror}.")
             self.folder = None
