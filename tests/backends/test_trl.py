@@ -1,16 +1,19 @@
 """The trl backend must train what the torch backend trains, or say why it cannot."""
 
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
 
 from tests.backends.runs import METHODS, Talk, assert_same_training, column, talk_registry, train
-from tunewright import InputError, Request, Ungraded, evaluate_models
+from tunewright import InputError, Request, SftOptions, Ungraded, evaluate_models
 from tunewright.testing import make_tiny_model
 from tunewright.testing.tiny import CHATML
 
 pytest.importorskip("trl")
 
+from tunewright_backends.trl.config import make_config
+from tunewright_backends.trl.options import TrlOptions
 from tunewright_backends.trl.progress import Progress
 from tunewright_backends.trl.sampler import VllmSampler
 
@@ -121,3 +124,19 @@ def test_replies_from_vllm_end_where_their_requests_say():
         sampler.submit(Request([1], limit, frozenset([2])))
     ends = [(event.request, event.token, event.logprob, event.finish) for event in sampler.step()][1::2]
     assert ends == [(0, 2, -2, "stop"), (1, 6, -6, "length"), (2, 6, -6, "length")]
+
+
+@pytest.mark.parametrize("load_in_4bit", [False, True])
+def test_a_4_bit_base_on_a_gpu_keeps_its_adapter_in_float32(load_in_4bit):
+    """TRL rounds the adapter of a quantised base to bfloat16 whenever `bf16` is set."""
+    import torch
+
+    @dataclass(init=False)
+    class Config(SimpleNamespace):
+        n_gpu = 1
+
+    training = SimpleNamespace(options=SftOptions(), world=SimpleNamespace(size=1), seed=0)
+    method = SimpleNamespace(training=training, items_per_step=8, updates=1, settings=dict, config=Config)
+    options = TrlOptions(load_in_4bit=load_in_4bit)
+    backend = SimpleNamespace(options=options, device=torch.device("cuda"), dtype=torch.bfloat16)
+    assert make_config(method, backend, 1, "unused").bf16 is not load_in_4bit

@@ -100,6 +100,12 @@ def test_the_card_has_valid_metadata_the_verdict_and_the_prompt(cli, hub, run):
     assert "Unproven" not in card.text
 
 
+@pytest.mark.parametrize(("base", "warns"), [("Qwen/Qwen3.5-0.8B", True), ("Qwen/Qwen3-0.6B", False)])
+def test_the_card_warns_where_vllm_would_ignore_the_adapter(cli, run, base, warns):
+    outcome = cli("publish", run, REPO, "--base-model", base, "--license", "mit", "--dry-run", "--json")
+    assert ("Serve a merged copy there" in outcome.json["card"]) is warns
+
+
 def test_the_vllm_command_drops_the_base_models_sampling_and_parses_tool_calls(cli, run):
     def command():
         card = cli("publish", run, REPO, "--base-model", "Qwen/Qwen2.5-0.5B", *flags).json["card"]
