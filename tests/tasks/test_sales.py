@@ -9,7 +9,7 @@ from tunewright.testing import ScriptedModel
 from tunewright_tasks.sales.call import MAX_TURNS, RULES, Call, replay
 from tunewright_tasks.sales.moves import Action, Move, is_complete, read_move
 from tunewright_tasks.sales.prospects import generate
-from tunewright_tasks.sales.reward import sales, score_call
+from tunewright_tasks.sales.reward import sales, score_call, turn_reward
 from tunewright_tasks.sales.task import scripted
 
 PROSPECTS = generate("test", 400, [1, 2, 3, 4], 0)
@@ -188,6 +188,25 @@ def test_demonstrations_win_and_saved_episodes_can_be_rescored():
         episode = Episode(example, list(sales_job.task.demonstration(example).messages))
         score = sales(Episode.from_json(json.loads(json.dumps(episode.to_json()))))
         assert (score.metrics["success"], score.metrics["violations"]) == (1, 0)
+
+
+def test_random_demonstrations_do_not_tell_the_right_action():
+    sales_job = job(demonstrations="random", fixed_lines=True)
+    examples = sales_job.examples("train", 300)
+    calls = [sales_job.task.demonstration(example).messages for example in examples]
+    openings = [read_move(call[2]["content"]).action for call in calls]
+    assert set(openings) == set(Action) and 15 < openings.count(Action.PROSPECT) < 50
+    assert {call[2]["content"] for call in calls} == set(sales_job.task.constraint(examples[0]).labels)
+    shots = zip(sales_job.examples("train"), sales_job.task.shots(), strict=False)
+    assert [sales(Episode(e, list(shot.messages))).metrics["success"] for e, shot in shots] == [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("action", "reward"), [("QUALIFY", 1), ("HANDLE_OBJECTION", 0), ("CLOSE", 0), ("PRESENT", -0.5)]
+)
+def test_a_turn_is_paid_for_progress(action, reward):
+    before = replay(prospect(1), moves("PROSPECT"))
+    assert turn_reward(before, before.after(*moves(action))) == reward
 
 
 def test_the_curriculum_adds_a_level_as_recent_success_rises():

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -98,6 +98,8 @@ class Turn:
     logprobs: list[float]
     text: str  # the prompt and the reply as rendered, which tells whether the next prompt extends them
     masks: Sequence[bytes] = ()  # under a constraint: the tokens that were allowed in place of each
+    reward: float | None = None  # what the task paid for this turn alone
+    state: Hashable = None  # its reward is compared with those of the turns in the same state
 
 
 @dataclass

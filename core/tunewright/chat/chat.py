@@ -1,6 +1,7 @@
 """One episode's conversation, as a task sees it."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -91,6 +92,17 @@ class Chat:
         if completion.turn is not None:
             episode.turns.append(completion.turn)
         return str(completion.message.get("content") or "")
+
+    def reward_turn(self, reward: float, state: Hashable = None) -> None:
+        """Pay for the last reply alone, for GRPO's option `turn_credit`. The episode's score does not change.
+
+        The reward is compared with those of the step's other turns in the same `state`, which must not depend
+        on the reply. Without a state, those are the turns with the same prompt.
+        """
+        if not math.isfinite(reward):
+            raise ValueError(f"a turn's reward must be finite, not {reward}")
+        if turns := self.episode.turns:
+            turns[-1] = replace(turns[-1], reward=float(reward), state=state)
 
     async def use_tools(
         self,

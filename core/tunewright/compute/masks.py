@@ -17,6 +17,11 @@ def mask_of(tokens: Collection[int]) -> Mask:
     return np.packbits(bits, bitorder="little").tobytes()
 
 
+def allowed_tokens(mask: Mask) -> list[int]:
+    """The tokens that the mask allows."""
+    return [*map(int, np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")))]
+
+
 def is_forced(mask: Mask) -> bool:
     """Whether the mask leaves no choice."""
     return int.from_bytes(mask).bit_count() <= 1

@@ -12,10 +12,11 @@ from tunewright.compute.policy import TRAINABLE, Array, ArrayOps, Group, Metrics
 from tunewright.host.interface import obeyed
 from tunewright.host.prompts import check_prompt_lengths
 from tunewright.run.run import Run
+from tunewright.train.exploration import check_choices, eased, with_options
 from tunewright.train.method import Batch, Method
 from tunewright.train.options import GrpoOptions
 from tunewright.train.reward_trial import try_rewards
-from tunewright.train.rollouts import Rollouts, is_tied, sampled_tokens
+from tunewright.train.rollouts import Rollouts, is_tied, sampled_tokens, turns_by_state
 from tunewright.train.stage import Gathered, TrainStage
 from tunewright.train.training import Training
 
@@ -35,6 +36,10 @@ class Grpo(Method[GrpoOptions]):
         # The loss, with the log-probabilities that its KL penalty and its clipping compare with.
         if options.beta:
             groups = self.with_logprobs(groups, "reference_logprobs", self.reference, options.temperature)
+        if options.exploration:
+            if step == 0:
+                check_choices(groups)
+            groups = with_options(groups, eased(options.exploration, step, self.training.steps))
         if options.iterations > 1:
             groups = self.with_logprobs(groups, "old_logprobs", TRAINABLE, options.temperature)
         loss = PolicyGradient(options.temperature, options.epsilon, options.beta)
@@ -58,24 +63,37 @@ def weighted_groups(
     graded = [[episode for episode in group if episode.value is not None] for group in played]
     episodes = sum(map(len, graded))
     tokens = sum(sampled_tokens(episode) for group in graded for episode in group)
+    share, scale = options.turn_credit, options.scale_rewards
+    own = turn_advantages([episode for group in graded for episode in group], scale) if share else {}
     groups: list[Group] = []
     for group in graded:
         rows = []
         rewards = [episode.value or 0.0 for episode in group]
-        for episode, advantage in zip(group, advantages(rewards, options.scale_rewards), strict=True):
+        for episode, whole in zip(group, advantages(rewards, scale), strict=True):
             divisor = {
                 "dapo": tokens,
                 "dr_grpo": episodes * max_tokens,
                 "grpo": episodes * sampled_tokens(episode),
             }
-            if advantage or options.beta:
-                rows += [
-                    replace(row, advantage=advantage, weight=1 / divisor[options.loss])
-                    for row in turn_rows(episode.turns)
-                ]
+            for turns in [[turn] for turn in episode.turns] if share else [episode.turns]:
+                advantage = (1 - share) * whole + share * own.get(id(turns[0]), 0.0) if share else whole
+                if advantage or options.beta or options.exploration:
+                    rows += [
+                        replace(row, advantage=advantage, weight=1 / divisor[options.loss])
+                        for row in turn_rows(turns)
+                    ]
         if rows:
             groups.append(rows)
     return groups
+
+
+def turn_advantages(episodes: Sequence[Episode], scale: bool) -> dict[int, float]:
+    """How far each turn's own reward lies above those of the turns in its state, by the turn's `id`."""
+    return {
+        id(turn): advantage
+        for alike in turns_by_state(episodes)
+        for turn, advantage in zip(alike, advantages([t.reward or 0.0 for t in alike], scale), strict=True)
+    }
 
 
 def advantages(rewards: Sequence[float], scale: bool = True) -> list[float]:

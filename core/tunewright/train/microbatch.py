@@ -42,8 +42,13 @@ def micro_batches(
 
 
 def _cost(present: list[Row], added: list[Row], shares_prefix: bool) -> int:
+    """The tokens of the added rows, less what each shares with the first row or with the one before it."""
+    rows = [*present[-1:], *added]
     first = (present or added)[0]
-    shared = [shared_length(first.tokens, row.tokens) for row in added if shares_prefix and row is not first]
+    shared = [
+        max(shared_length(first.tokens, row.tokens), shared_length(before.tokens, row.tokens))
+        for before, row in itertools.pairwise(rows if shares_prefix else ())
+    ]
     return sum(len(row.tokens) for row in added) - sum(shared)
 
 

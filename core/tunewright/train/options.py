@@ -119,6 +119,14 @@ class GrpoOptions(TrainOptions):
     """The number of optimiser updates on each batch of episodes."""
     scale_rewards: bool = True
     """Divide advantages by their group's standard deviation."""
+    exploration: NonNegativeFloat = 0.0
+    """Under a constraint, how strongly each choice is pulled towards even odds, so that the model keeps
+    trying every option. The pull fades in the second half of the run.
+    """
+    turn_credit: float = Field(default=0.0, ge=0, le=1)
+    """The share of a turn's advantage that comes from its own reward, in a task that pays each turn. The rest
+    comes from the episode's reward.
+    """
     max_ungraded: float = Field(default=0.1, ge=0, le=1)
     """Stop when more than this share of the episodes could not be graded."""
     patience: PositiveInt | None = 20

@@ -2,11 +2,11 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from tunewright.base.episodes import Episode
+from tunewright.base.episodes import Episode, Turn
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import derive_seed
 from tunewright.chat.model import ChatModel, Sampling
@@ -62,6 +62,9 @@ class Rollouts:
             allowed = self.options.max_ungraded * (FEWEST_EPISODES_JUDGED / total if early else 1)
             check_ungraded(causes, total, allowed, "episodes", REMEDY)
         metrics = rollout_metrics(played) | sampling_metrics(episodes)
+        if self.options.turn_credit and graded:
+            tied = fmean(is_tied([turn.reward or 0.0 for turn in alike]) for alike in turns_by_state(graded))
+            metrics["tied"] = tied if self.options.turn_credit == 1 else min(tied, metrics["tied"])
         keep_samples(self.training, step, played)
         for trouble in new_troubles([*history, metrics], self.training.validations):
             log.warning(f"{self.training.name}, step {step + 1}: {trouble}")
@@ -120,6 +123,19 @@ def sampling_metrics(episodes: Sequence[Episode]) -> Metrics:
         # The mean surprise at the sampled tokens estimates it, with no further pass through the model.
         metrics["entropy"] = -sum(sum(turn.logprobs) for turn in turns) / tokens
     return metrics
+
+
+def turns_by_state(episodes: Sequence[Episode]) -> list[list[Turn]]:
+    """The turns that the task paid for, in the groups within which they are compared."""
+    states: dict[Hashable, list[Turn]] = defaultdict(list)
+    for turn in (turn for episode in episodes for turn in episode.turns if turn.reward is not None):
+        states[tuple(turn.prompt) if turn.state is None else turn.state].append(turn)
+    if episodes and not states:
+        raise InputError(
+            "The task pays no single turn, so train.turn_credit has nothing to go by. Leave it out, or call "
+            "chat.reward_turn in the task's `play`."
+        )
+    return list(states.values())
 
 
 def is_tied(rewards: Sequence[float]) -> bool:

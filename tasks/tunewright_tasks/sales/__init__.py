@@ -13,5 +13,9 @@ def register_tasks() -> list[Plugin]:
 
 @hookimpl
 def register_recipes() -> list[Plugin]:
-    summary = "A short SFT warm start on the sales call, then GRPO played in it."
-    return [Plugin("sales", Path(__file__).with_name("recipe.toml"), summary=summary)]
+    warm = "A short SFT warm start on the sales call, then GRPO played in it."
+    cold = "GRPO learns the sales call from reward alone."
+    return [
+        Plugin("sales", Path(__file__).with_name("recipe.toml"), summary=warm),
+        Plugin("sales-rl", Path(__file__).with_name("reward_alone.toml"), summary=cold),
+    ]

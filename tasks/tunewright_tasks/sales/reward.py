@@ -43,6 +43,11 @@ def score_call(call: Call) -> Score:
     )
 
 
+def turn_reward(before: Call, after: Call) -> float:
+    """For GRPO's `turn_credit`. Hanging up earns no more than any other turn that leads nowhere."""
+    return after.position - before.position - 0.5 * (len(after.violations) - len(before.violations))
+
+
 def sales(episode: Episode) -> Score:
     """Score a call by replaying its transcript, so that saved episodes can be scored again."""
     replies = (message.get("content") or "" for message in episode.messages if message["role"] == "assistant")

@@ -1,24 +1,39 @@
 """The `sales` task."""
 
 import logging
+import random
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
-from tunewright import Chat, Context, Demonstration, Example, Options, Regex, Reward, Split, Task, per_episode
-from tunewright_tasks.sales.call import Call, replay
+from tunewright import (
+    Chat,
+    Choices,
+    Context,
+    Demonstration,
+    Example,
+    Options,
+    Regex,
+    Reward,
+    Split,
+    Task,
+    derive_seed,
+    per_episode,
+)
+from tunewright_tasks.sales.call import MAX_TURNS, Call, replay
 from tunewright_tasks.sales.lines import SELLER
 from tunewright_tasks.sales.moves import PROMPT, Action, Move, is_complete, read_move
 from tunewright_tasks.sales.prospects import MOST_PROSPECTS, Prospect, generate
-from tunewright_tasks.sales.reward import sales
+from tunewright_tasks.sales.reward import sales, turn_reward
 
 log = logging.getLogger(__name__)
 
 Count = Annotated[int, Field(ge=1, le=MOST_PROSPECTS)]
 
 MOVE = Regex(rf"ACTION: ({'|'.join(Action)})\nCONTENT: [^\s*][^\n]*\n?")
+FIXED_MOVES = Choices([str(Move(action, line)) for action, line in SELLER.items()])
 DEAF_SELLERS = {
     "fixed script": "PROSPECT QUALIFY PRESENT HANDLE_OBJECTION OFFER_DEMO CLOSE",
     "always disqualify": "PROSPECT QUALIFY DISQUALIFY",
@@ -34,6 +49,10 @@ class SalesOptions(Options):
     """The number of prospects to generate for validation."""
     test_prospects: Count = 100
     """The number of prospects to generate for the test."""
+    fixed_lines: bool = False
+    """The seller only picks the action, and says that action's fixed line."""
+    demonstrations: Literal["expert", "random"] = "expert"
+    """The actions in the calls that SFT imitates. Random ones teach the format and nothing else."""
     curriculum: bool = True
     """GRPO adds the next level whenever recent success reaches `promote_at`."""
     first_level: int = Field(default=1, ge=1, le=4)
@@ -69,13 +88,14 @@ class SalesTask(Task):
     def ask(self, text: str) -> Example:
         return Example("typed", [{"role": "system", "content": PROMPT}, {"role": "user", "content": text}])
 
-    def constraint(self, example: Example) -> Regex:
-        return MOVE
+    def constraint(self, example: Example) -> Regex | Choices:
+        return FIXED_MOVES if self.options.fixed_lines else MOVE
 
     async def play(self, example: Example, chat: Chat) -> None:
         call = Call(Prospect.from_row(example.row))
         while call.ending is None:
-            call = call.after(read_move(await chat.reply(until=is_complete)))
+            before, call = call, call.after(read_move(await chat.reply(until=is_complete)))
+            chat.reward_turn(turn_reward(before, call), state=before.awaited)
             chat.user(call.answer)
         chat.info.update(
             ending=call.ending, actions=list(map(str, call.actions)), rules=list(call.violations)
@@ -85,14 +105,16 @@ class SalesTask(Task):
         return [per_episode(sales)]
 
     def demonstration(self, example: Example) -> Demonstration:
-        call, messages = Call(Prospect.from_row(example.row)), list(example.messages)
-        for move in scripted(step.action for step in call.prospect.agenda):
-            call = call.after(move)
-            messages += [
-                {"role": "assistant", "content": str(move)},
-                {"role": "user", "content": call.answer},
-            ]
-        return Demonstration(messages[:-1])
+        if self.options.demonstrations == "expert":
+            return expert_call(example)
+        rng = random.Random(derive_seed("sales", example.id, self.seed))
+        return shown_call(example, rng.choices(list(Action), k=MAX_TURNS))
+
+    def shots(self) -> Sequence[Demonstration]:
+        if self.options.demonstrations == "expert":
+            return ()
+        # Random calls would make a straw man of the rival `prompted`.
+        return [expert_call(example) for example in self.examples("train")[: len(self.levels)]]
 
     def curriculum(
         self, examples: Sequence[Example], history: Sequence[Mapping[str, Any]]
@@ -125,6 +147,22 @@ class SalesTask(Task):
             if len(recent) >= window and fmean(recent[-window:]) >= self.options.promote_at:
                 promotions, recent = promotions + 1, []
         return promotions
+
+
+def expert_call(example: Example) -> Demonstration:
+    return shown_call(example, [step.action for step in Prospect.from_row(example.row).agenda])
+
+
+def shown_call(example: Example, actions: Iterable[Action]) -> Demonstration:
+    call, messages = Call(Prospect.from_row(example.row)), list(example.messages)
+    for move in scripted(actions):
+        if call.ending is None:
+            call = call.after(move)
+            messages += [
+                {"role": "assistant", "content": str(move)},
+                {"role": "user", "content": call.answer},
+            ]
+    return Demonstration(messages[:-1])
 
 
 def scripted(actions: Iterable[Action]) -> list[Move]:

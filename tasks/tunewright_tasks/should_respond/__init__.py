@@ -27,4 +27,8 @@ def register_tasks() -> list[Plugin]:
 @hookimpl
 def register_recipes() -> list[Plugin]:
     summary = "Train and prove a should-respond adapter on a CPU, in minutes."
-    return [Plugin("quickstart", Path(__file__).with_name("quickstart.toml"), summary=summary)]
+    compared = "Compare SFT, RL alone, and SFT followed by RL on should-respond."
+    return [
+        Plugin("quickstart", Path(__file__).with_name("quickstart.toml"), summary=summary),
+        Plugin("should-respond-rl", Path(__file__).with_name("rl.toml"), summary=compared),
+    ]

@@ -1,0 +1,122 @@
+"""GRPO's options for choosing among actions: a floor under each option, and credit for each turn."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tunewright import (
+    TRAINABLE,
+    Adam,
+    Choices,
+    Context,
+    Episode,
+    Example,
+    GrpoOptions,
+    InputError,
+    Plugin,
+    Row,
+    Score,
+    Settings,
+    State,
+    Task,
+    Turn,
+    new_adapter,
+    per_episode,
+    train_adapter,
+)
+from tunewright.compute.masks import mask_of
+from tunewright.train.exploration import eased, with_options
+from tunewright.train.grpo import PolicyGradient, weighted_groups
+from tunewright.train.microbatch import micro_batches
+
+
+class Doors(Task):
+    """Two turns, of which the first wants "a" and the second "b". The episode's reward tells nothing."""
+
+    max_tokens = 2
+
+    def examples(self, split):
+        return [Example(str(n), [{"role": "user", "content": "1"}]) for n in range(2)]
+
+    def constraint(self, example):
+        return Choices(["a", "b", "c"])
+
+    async def play(self, example, chat):
+        for right in "ab":
+            chat.reward_turn(await chat.reply() == right, state=right)
+            chat.user("2")
+
+    def rewards(self):
+        def replies(episode):
+            said = [message["content"] for message in episode.messages if message["role"] == "assistant"]
+            return Score(0.0, {"both": said == ["a", "b"]})
+
+        return [per_episode(replies)]
+
+
+def episode(value, *turns):
+    return Episode(Example("1"), [], turns=list(turns), score=Score(value))
+
+
+def turn(token, reward, state=None, prompt=(1, 2)):
+    return Turn(list(prompt), [token], [0.0], "", reward=reward, state=state)
+
+
+def test_a_turn_is_compared_with_the_turns_in_its_state_in_every_group():
+    played = [
+        [episode(1, turn(3, 1, "x"), turn(4, 5, "y")), episode(0, turn(5, 0, "x"))],
+        [episode(0, turn(6, -1, "x"), turn(7, 2)), episode(0, turn(8, 0), turn(9, 7, prompt=[1]))],
+    ]
+
+    def advantages(share):
+        groups = weighted_groups(played, GrpoOptions(turn_credit=share, scale_rewards=False), 8)
+        return {row.tokens[-1]: row.advantage for group in groups for row in group}
+
+    assert advantages(1) == {3: 1, 6: -1, 7: 1, 8: -1}
+    assert advantages(0.5) == {3: 0.75, 4: 0.25, 5: -0.25, 6: -0.5, 7: 0.5, 8: -0.5}
+
+
+def test_turn_credit_learns_what_the_episodes_reward_does_not_tell(tiny_model, registry, tmp_path):
+    registry.add("task", Plugin("doors", lambda options, context: Doors()))
+    settings = {"task": "doors", "model": tiny_model, "method": "grpo", "registry": registry}
+    run = train_adapter(
+        tmp_path, steps=30, lr=5e-3, patience=5, turn_credit=1, exploration=0.05, overwrite=True, **settings
+    )
+    lines = [json.loads(line) for line in (run.folder / "metrics.jsonl").read_text().splitlines()]
+    assert lines[0]["both"] < 0.4 and lines[-1]["both"] > 0.7
+    assert run.record["stages"][0]["status"] == "done"
+
+
+@pytest.mark.parametrize("backend", ["torch", "mlx"])
+def test_the_floor_revives_an_option_that_is_never_sampled(tiny_model, backend):
+    pytest.importorskip({"mlx": "mlx_lm"}.get(backend, backend))
+    policy = Context(Settings(backend=backend)).backend().load(tiny_model)
+    policy.set_state(State(new_adapter(policy.linear_shapes(), 4, 8, seed=0)))
+    rows = [Row([9, 8, token], [2], masks=[mask_of([10, 11, 12])]) for token in (10, 11, 12)]
+
+    def train(groups):
+        for _ in range(25):
+            policy.forward_backward(groups, PolicyGradient())
+            policy.optim_step(Adam(1e-2, betas=(0.5, 0.9)))
+        return np.exp(policy.logprobs([rows], TRAINABLE)).ravel()
+
+    assert train([[Row([9, 8, 10], [2], advantage=1, masks=rows[0].masks)]])[0] > 0.6
+    assert train(with_options([rows[:1]], 0.2)) == pytest.approx([1 / 3] * 3, abs=0.1)
+
+
+def test_options_cost_a_token_each_and_the_pull_fades():
+    row = Row([*range(100), 1, *range(100), 2], [100, 201], masks=[mask_of([1, 2, 3])] * 2)
+    [group] = with_options([[row, row]], 0.3)
+    assert sum(row.weight * row.advantage for row in group) == pytest.approx(4 * 0.3)
+    assert len(list(micro_batches([group], 210, shares_prefix=True))) == 1
+    assert [eased(0.2, step, 100) for step in (0, 50, 75)] == [0.2, 0.2, 0.1]
+
+
+@pytest.mark.parametrize(
+    ("option", "remedy"), [("exploration", "--constraint choices"), ("turn_credit", "chat.reward_turn")]
+)
+def test_an_option_that_could_do_nothing_is_refused(tiny_model, registry, tmp_path, option, remedy):
+    settings = {"task": "echo", "model": tiny_model, "registry": registry, option: 0.5}
+    with pytest.raises(InputError, match=remedy):
+        train_adapter(tmp_path / "run", method="grpo", steps=1, **settings)
