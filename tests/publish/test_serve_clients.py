@@ -76,6 +76,16 @@ def test_a_forced_tool_is_called(client, ask):
         {"Ticket": Ticket, "Rating": Rating}[call.function.name].model_validate_json(call.function.arguments)
 
 
+def test_a_quote_is_held_to_the_message(client):
+    form = {
+        "type": "json_schema",
+        "json_schema": {"name": "q", "schema": {"type": "string", "x-quote": True}},
+    }
+    messages = [{"role": "user", "content": [{"type": "text", "text": "Zzyzx Road"}]}]
+    reply = client.chat.completions.create(model="base", messages=messages, response_format=form)
+    assert json.loads(reply.choices[0].message.content) in ("Zzyzx", "Road", "Zzyzx Road")
+
+
 @pytest.mark.parametrize("responses", [False, True])
 @pytest.mark.parametrize("method", ["json_schema", "function_calling"])
 def test_langchain_gets_structured_output(server, method, responses):

@@ -43,6 +43,11 @@ class JsonSchema:
         """The constraint as recipes and adapters store it. The text keeps the keys' order and nulls."""
         return {"json_schema": json.dumps(self.schema, ensure_ascii=False)}
 
+    @property
+    def has_quotes(self) -> bool:
+        """Whether some string is marked `"x-quote": true`, and must be words of the last user message."""
+        return '"x-quote": true' in json.dumps(self.schema)
+
     def __hash__(self) -> int:
         return hash(json.dumps(self.schema, sort_keys=True))
 
@@ -50,7 +55,7 @@ class JsonSchema:
         return isinstance(other, JsonSchema) and self.to_json() == other.to_json()
 
     def __str__(self) -> str:
-        return "JSON that fits a schema"
+        return "JSON that fits a schema" + self.has_quotes * ", in which some fields quote the input"
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from tunewright.chat.constraints import Constraint
 from tunewright.chat.decoding import constrained
 from tunewright.chat.guides import Guides
 from tunewright.chat.model import ChatRequest, Completion, ContextFull
+from tunewright.chat.quotes import for_messages
 from tunewright.chat.replies import ReplyCache
 from tunewright.chat.template import Template
 from tunewright.chat.thoughts import tagged_thought
@@ -126,8 +127,8 @@ class LocalModel:
         return events
 
     async def _sample(self, token_request: Request, request: ChatRequest) -> list[Event]:
-        events, tokens = [], []
-        async with aclosing(self.stream(token_request, request.constraint)) as stream:
+        events, tokens, constraint = [], [], for_messages(request.constraint, request.messages)
+        async with aclosing(self.stream(token_request, constraint)) as stream:
             async for event in stream:
                 events.append(event)
                 tokens.append(event.token)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tunewright import ChatRequest, Sampling, derive_seed, map_bounded
+from tunewright.chat import for_messages
 from tunewright_publish.serve.body import ChatBody
 from tunewright_publish.serve.choice import ChoiceSampler
 from tunewright_publish.serve.models import Models
@@ -39,6 +40,7 @@ class ChatCompletion:
         asked = ChatRequest(self.messages, sampling, adapter=served.slot, tools=structure.tools)
         request, prompt = models.local.token_request(asked)
         request = replace(request, top_logprobs=body.top_logprobs or 0)
+        structure = replace(structure, constraint=for_messages(structure.constraint, self.messages))
         if structure.constraint:
             models.local.guides_for(served.slot).start(structure.constraint)
         seed = secrets.randbits(63) if body.seed is None else body.seed

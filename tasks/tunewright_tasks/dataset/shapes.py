@@ -2,22 +2,29 @@
 
 import json
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from tunewright import JsonSchema, seeded_sample
+from tunewright.chat import QUOTE, escape_pattern, is_quote
 from tunewright.play import read_json
 from tunewright_tasks.dataset.answers import ROWS_THAT_SHOW_THE_KIND, mostly
 
 Schema = dict[str, Any]
-TYPES = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string"}
+
+
+class Quote(str):
+    """A value that stands in its row's input."""
+
+
+TYPES = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string", Quote: "string"}
 MOST_KEYS = 200  # more than these are data, not names of fields
 MOST_CHOICES = 50
 # A field is closed to new values only on strong evidence: each value recurs, and often on average.
 LEAST_OF_EACH, LEAST_ON_AVERAGE = 5, 20
+QUOTED_SHARE = 0.98  # real files have a few values that were joined or mistyped
 
 
 def are_objects(targets: Sequence[Any]) -> bool:
@@ -26,12 +33,15 @@ def are_objects(targets: Sequence[Any]) -> bool:
     return mostly([_object(target) is not None for target in sample])
 
 
-def target_schema(targets: Sequence[Any]) -> JsonSchema | None:
-    """A schema that allows every target as it is written, or None unless all are JSON objects."""
+def target_schema(targets: Sequence[Any], inputs: Sequence[str] = ()) -> JsonSchema | None:
+    """A schema that allows the targets as they are written, or None unless all are JSON objects.
+
+    A field whose values nearly always quote their rows' `inputs` must do so.
+    """
     values = [_object(target) for target in targets]
     if not values or None in values:
         return None
-    schema = _schema(values)
+    schema = _schema(list(map(_with_quotes, values, inputs)) or values)
     for comma, colon in ((", ", ": "), (",", ":")):
         written = partial(json.dumps, separators=(comma, colon))
         if all(
@@ -52,6 +62,23 @@ def _object(target: Any) -> Any:
         return None
 
 
+def _with_quotes(value: Any, source: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_quotes(each, source) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_with_quotes(each, source) for each in value]
+    return Quote(value) if isinstance(value, str) and is_quote(value, source) else value
+
+
+def _string_schema(values: Sequence[str]) -> Schema:
+    counts = Counter(map(str, values))
+    few = 1 < len(counts) <= min(MOST_CHOICES, len(values) / LEAST_ON_AVERAGE)
+    if few and min(counts.values()) >= LEAST_OF_EACH:
+        return {"enum": sorted(counts)}
+    quotes = sum(isinstance(value, Quote) for value in values)
+    return dict(QUOTE) if quotes >= max(LEAST_ON_AVERAGE, QUOTED_SHARE * len(values)) else {"type": "string"}
+
+
 def _schema(values: Sequence[Any]) -> Schema:
     objects = [value for value in values if isinstance(value, dict)]
     lists = [value for value in values if isinstance(value, list)]
@@ -60,14 +87,8 @@ def _schema(values: Sequence[Any]) -> Schema:
         items = [item for each in lists for item in each]
         options.append({"type": "array", **({"items": _schema(items)} if items else {})})
     for name in sorted({TYPES[type(value)] for value in values if type(value) in TYPES}):
-        counts = (
-            Counter(value for value in values if isinstance(value, str)) if name == "string" else Counter()
-        )
-        closed = (
-            1 < len(counts) <= min(MOST_CHOICES, counts.total() / LEAST_ON_AVERAGE)
-            and min(counts.values()) >= LEAST_OF_EACH
-        )
-        options.append({"enum": sorted(counts)} if closed else {"type": name})
+        strings = [value for value in values if isinstance(value, str)]
+        options.append(_string_schema(strings) if name == "string" else {"type": name})
     return options[0] if len(options) == 1 else {"anyOf": options}
 
 
@@ -83,7 +104,7 @@ def _object_schema(objects: Sequence[Mapping[str, Any]]) -> Schema:
     leading = list(os.path.commonprefix(orders))
     alike = defaultdict(list)
     for key in sorted(members.keys() - set(leading)):
-        alike[json.dumps(_schema(members[key]))].append(re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", key))
+        alike[json.dumps(_schema(members[key]))].append(escape_pattern(key))
     others = {f"^({'|'.join(keys)})$": json.loads(schema) for schema, keys in alike.items()}
     return {
         "type": "object",

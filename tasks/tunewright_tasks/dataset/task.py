@@ -33,7 +33,7 @@ from tunewright import (
     split_thought,
     with_system_prompt,
 )
-from tunewright.chat import Constraint
+from tunewright.chat import Constraint, quoted_text
 from tunewright.play import TargetReward, json_fields
 from tunewright_tasks.dataset import answers, shapes
 from tunewright_tasks.dataset.checks import grading_warnings
@@ -248,7 +248,7 @@ class Dataset(Task):
         ):
             return None
         if self._reward_names == ["json-value"]:
-            return shapes.target_schema(targets)
+            return shapes.target_schema(targets, [quoted_text(example.messages) for example in train])
         labels = sorted(set(targets)) if self.labels and not self.labels.unordered else []
         return Choices(labels) if len(labels) > 1 else None
 

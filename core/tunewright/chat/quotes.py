@@ -1,0 +1,57 @@
+"""JSON fields that quote the user's message. A small model misspells a rare word that it is free to spell."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tunewright.base.episodes import Message
+from tunewright.chat.constraints import Constraint, JsonSchema
+
+QUOTE: Mapping[str, Any] = {"type": "string", "x-quote": True}
+"""The schema of a string that is some consecutive words of the last user message."""
+WORD = re.compile(r"\w+|[^\w\s]")
+# The pattern grows with the product of these two.
+LONGEST_QUOTE, LONGEST_SOURCE = 24, 200
+
+
+def quoted_text(messages: Sequence[Message]) -> str:
+    """The text that quotes come from: the last user message."""
+    content = next((m.get("content") for m in reversed(messages) if m["role"] == "user"), None) or ""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def is_quote(value: str, source: str) -> bool:
+    """Whether the value is a few whole words of the source, exactly as they stand there."""
+    words = WORD.findall(value)
+    if not (0 < len(words) <= LONGEST_QUOTE and value == value.strip() and value in source):
+        return False
+    return f" {' '.join(words)} " in f" {' '.join(WORD.findall(source))} "
+
+
+def for_messages(constraint: Constraint | None, messages: Sequence[Message]) -> Constraint | None:
+    """The constraint, with its quotes held to these messages. Of a long message, they stay any string."""
+    if not isinstance(constraint, JsonSchema) or not constraint.has_quotes:
+        return constraint
+    source = quoted_text(messages)
+    ends = [word.end() for word in WORD.finditer(source)]
+    if not 0 < len(ends) <= LONGEST_SOURCE:
+        return constraint
+    spaced = [source[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+    spans = []
+    for first, word in enumerate(spaced):
+        rest = spaced[first + 1 : first + LONGEST_QUOTE]
+        spans.append(
+            escape_pattern(word.lstrip()) + "".join(f"({escape_pattern(w)}" for w in rest) + ")?" * len(rest)
+        )
+    return JsonSchema(_replaced(constraint.schema, {"type": "string", "pattern": f"^({'|'.join(spans)})$"}))
+
+
+def escape_pattern(text: str) -> str:
+    """A pattern that matches the text. `re.escape` also escapes characters that llguidance wants bare."""
+    return re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", text)
+
+
+def _replaced(schema: Any, quote: Mapping[str, Any]) -> Any:
+    if isinstance(schema, Mapping):
+        return quote if schema == QUOTE else {key: _replaced(value, quote) for key, value in schema.items()}
+    return [_replaced(each, quote) for each in schema] if isinstance(schema, list) else schema
