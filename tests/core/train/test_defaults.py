@@ -15,6 +15,11 @@ def test_the_fewer_rows_a_label_has_the_more_passes_it_gets(rows, labels, expect
     )
 
 
+def test_json_targets_get_more_passes_than_text():
+    examples = [Example(str(n), target=f'{{"n": {n}}}') for n in range(2000)]
+    assert fitting_options(examples) == {"epochs": 4, "batch_size": 16, "rank": 32}
+
+
 @pytest.mark.parametrize(
     ("given", "steps"), [({}, 4), ({"epochs": 1}, 1), ({"batch_size": 4}, 8), ({"steps": 3}, 3)]
 )
