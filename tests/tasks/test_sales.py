@@ -242,3 +242,11 @@ def test_the_recipe_runs_and_reports_each_level(tiny_model, tmp_path):
     assert list(levels) == ["1", "2", "3", "4"]
     assert levels["3"]["metrics"].keys() >= {"success", "reward", "violations", "close_rate", "turns"}
     assert levels["3"]["metrics"]["turns"] == MAX_TURNS
+
+
+def test_the_rl_recipe_pays_each_turn(tiny_model, tmp_path):
+    short = {"format.steps": 1, "grpo.steps": 1, "grpo.batch_size": 2, "grpo.max_tokens": 64}
+    short |= {"options.train_prospects": 8, "model": tiny_model, "system_prompt": "Sell."}
+    run = run_recipe("sales-rl", tmp_path / "run", overrides=short, skip=["eval"])
+    *_, step = map(json.loads, (run.folder / "metrics.jsonl").read_text().splitlines())
+    assert step["r_format"] == 1 and step["grad_norm"] > 0

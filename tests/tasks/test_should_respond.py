@@ -4,7 +4,17 @@ from collections import Counter
 
 import pytest
 
-from tunewright import Context, Episode, InputError, Job, Player, Sampling, Settings, summarize_evaluation
+from tunewright import (
+    Context,
+    Episode,
+    InputError,
+    Job,
+    Player,
+    Sampling,
+    Settings,
+    run_recipe,
+    summarize_evaluation,
+)
 from tunewright.testing import ScriptedModel
 from tunewright_tasks.should_respond import build_messages, read_action
 from tunewright_tasks.should_respond.conversation import Conversation
@@ -235,3 +245,12 @@ def test_the_held_out_shares_of_a_file(tmp_path, options, sizes):
         Context(Settings(task="should-respond", data=str(tmp_path / "chat.jsonl"), options=options))
     ).task
     assert [len(task.examples(split)) for split in ("train", "validation", "test")] == sizes
+
+
+def test_the_rl_recipe_compares_three_ways_to_train(tiny_model, tmp_path):
+    short = {f"{stage}.steps": 1 for stage in ("sft", "sft+grpo", "grpo")}
+    short |= {f"{stage}.max_tokens": 64 for stage in ("sft+grpo", "grpo", "eval")}
+    short |= {"options.train_rows": 3, "options.test_rows": 3, "model": tiny_model, "system_prompt": "Go."}
+    result = run_recipe("should-respond-rl", tmp_path / "run", overrides=short).evaluation
+    assert [model["name"] for model in result["models"]] == ["base", "sft", "sft+grpo", "grpo"]
+    assert result["conclusion"]["candidate"] == "grpo"
