@@ -2,7 +2,8 @@
 
 import json
 import platform
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -15,13 +16,16 @@ from benchmarks import (
     floor,
     grpo_step,
     mlx_grpo,
+    operations,
     predict,
     quality,
+    random_models,
     sales_step,
     serve_latency,
     sft_step,
 )
-from benchmarks.measure import Result, Setup, alone
+from benchmarks.data_check import write_file
+from benchmarks.measure import Result, Setup, alone, default_dtype, middle_round
 from tunewright import SMALL_MODEL
 
 Contenders = dict[str, Result]  # the first is the one that the others are compared with
@@ -66,11 +70,25 @@ BENCHMARKS: dict[str, tuple[Callable[[Setup], Contenders], list[str]]] = {
     "predict": (predict.compare, ["banking77", "banking_adapter"]),
     "predict-memory": (predict.memory, []),
     "serve": (serve_latency.compare, ["adapter"]),
+    "serve-16": (lambda setup: serve_latency.compare(setup, clients=16), ["adapter"]),
+    "operations": (operations.compare, []),
     "mlx": (mlx_grpo.compare, []),
     "scaling": (scaling, []),
     "long-run": (lambda setup: {"tiny model": alone(grpo_step.long_run, setup)}, []),
     "quality": (quality.compare, []),
 }
+TIMED_BESIDE_A_PEER = ("grpo", "long-replies", "sft", "predict", "serve", "serve-16")
+ON_RANDOM_MODELS = ("grpo", "long-replies", "sft")
+ROUNDS = 3
+
+
+def on_random_models(setup: Setup, names: Sequence[str]) -> Iterator[tuple[str, str, Setup]]:
+    for model, sizes in random_models.SIZES.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            built = alone(random_models.build, setup, Path(scratch, "model"), sizes)["model"]
+            write_file(rows := Path(scratch, "rows.csv"), 1000, words=grpo_step.WORDS)
+            for name in names:
+                yield f"{name}, {model}", name, replace(setup, model=built, banking77=setup.banking77 or rows)
 
 
 def describe(result: Result, first: Result) -> str:
@@ -87,9 +105,12 @@ def describe(result: Result, first: Result) -> str:
 
 @click.command(help=__doc__)
 @click.option("--only", multiple=True, type=click.Choice(list(BENCHMARKS)))
-@click.option("--model", default=SMALL_MODEL, show_default=True)
+@click.option("--model", help=f"By default {SMALL_MODEL} on a CPU, and random weights on a GPU.")
 @click.option("--device", default="cpu", show_default=True, help="cpu or cuda.")
-@click.option("--dtype", type=click.Choice(["float32", "bfloat16"]), default="float32", show_default=True)
+@click.option("--dtype", type=click.Choice(["float32", "bfloat16"]), help="By default, Tunewright's choice.")
+@click.option(
+    "--rounds", type=click.IntRange(1), help=f"Turns for each contender. On a CPU, {ROUNDS} by default."
+)
 @click.option("--steps", default=3, show_default=True, help="Steps to time, after one of warm-up.")
 @click.option("--rows", default=200, show_default=True, help="Rows to evaluate.")
 @click.option("--banking77", type=click.Path(exists=True, path_type=Path), help="BANKING77's train.csv.")
@@ -97,18 +118,25 @@ def describe(result: Result, first: Result) -> str:
 @click.option("--sales-adapter", type=click.Path(exists=True, path_type=Path), help="Where `sales` starts.")
 @click.option("--banking-adapter", type=click.Path(exists=True, path_type=Path), help="A BANKING77 run.")
 @click.option("--out", type=Path, help="Also keep every figure here, as JSON.")
-def main(only: tuple[str, ...], out: Path | None, **values: Any) -> None:
-    setup = Setup(**values)
+def main(only: tuple[str, ...], rounds: int | None, out: Path | None, **values: Any) -> None:
+    on_gpu = values["device"] != "cpu"
+    dtype = values["dtype"] or alone(default_dtype, values["device"])["dtype"]
+    setup = Setup(**values | {"dtype": dtype, "model": values["model"] or SMALL_MODEL})
     versions = {name: version(name) for name in ("tunewright", "torch", "transformers", "trl")}
     record: Result = {"setup": asdict(setup), "platform": platform.platform(), "versions": versions}
-    for name in only or BENCHMARKS:
+    if on_gpu and not values["model"]:
+        work = on_random_models(setup, only or ON_RANDOM_MODELS)
+    else:
+        work = ((name, name, setup) for name in only or BENCHMARKS)
+    for title, name, setup in work:
         run, needs = BENCHMARKS[name]
         if missing := [flag for flag in needs if not getattr(setup, flag)]:
-            click.echo(f"{name}: skipped, since it needs --{missing[0].replace('_', '-')}")
+            click.echo(f"{title}: skipped, since it needs --{missing[0].replace('_', '-')}")
             continue
-        contenders = record[name] = run(setup)
+        repeats = rounds or (ROUNDS if name in TIMED_BESIDE_A_PEER and not on_gpu else 1)
+        contenders = record[title] = middle_round([run(setup) for _ in range(repeats)])
         for contender, result in contenders.items():
-            click.echo(f"{name}: {contender}: {describe(result, next(iter(contenders.values())))}")
+            click.echo(f"{title}: {contender}: {describe(result, next(iter(contenders.values())))}")
         if out:
             out.write_text(json.dumps(record, indent=2, default=str))
 

@@ -19,7 +19,7 @@ SIZES = (100_000, 1_000_000)
 WORDS = [f"word{number}" for number in range(5000)]
 
 
-def write_file(path: Path, rows: int) -> None:
+def write_file(path: Path, rows: int, words: Sequence[str] = WORDS) -> None:
     """Labelled texts for a CSV, and chats otherwise. Every hundredth row repeats the one before."""
     draw = random.Random(0)
     with path.open("w", encoding="utf-8", newline="") as file:
@@ -28,8 +28,8 @@ def write_file(path: Path, rows: int) -> None:
             table.writerow(["text", "label"])
         for number in range(rows):
             if number % 100 != 99:
-                question, answer = (" ".join(draw.choices(WORDS, k=count)) for count in (15, 30))
-                label = draw.choice(WORDS[:77])
+                question, answer = (" ".join(draw.choices(words, k=count)) for count in (15, 30))
+                label = draw.choice(words[:77])
             if path.suffix == ".csv":
                 table.writerow([question, label])
             else:

@@ -34,6 +34,30 @@ class Setup:
         return {f"backend.{key}": value for key, value in options.items()}
 
 
+def default_dtype(device: str) -> Result:
+    """The precision that Tunewright picks on this device."""
+    from tunewright_backends.torch.hardware import pick_device, pick_dtype
+
+    return {"dtype": str(pick_dtype("auto", pick_device(device))).removeprefix("torch.")}
+
+
+def middle_round(rounds: Sequence[dict[str, Result]]) -> dict[str, Result]:
+    """Each contender's round with the median time, and how its time and its ratio to the first varied."""
+    first, merged = next(iter(rounds[0])), dict(rounds[0])
+    for name in [name for name in merged if len(rounds) > 1 and "seconds" in merged[name]]:
+        results = sorted((each[name] for each in rounds), key=lambda result: result["seconds"])
+        merged[name] = results[len(results) // 2] | {"spread_s": _span([r["seconds"] for r in results])}
+        if name != first:
+            merged[name]["ratios"] = _span(
+                [each[name]["seconds"] / each[first]["seconds"] for each in rounds]
+            )
+    return merged
+
+
+def _span(values: Sequence[float]) -> str:
+    return f"{min(values):.3g} to {max(values):.3g}"
+
+
 def alone(contender: Callable[..., Result], *arguments: Any, **keywords: Any) -> Result:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_measured, contender, arguments, keywords).result()

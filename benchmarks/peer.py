@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from benchmarks.measure import Result, Setup, step_times
-from tunewright import ChatTemplate
+from tunewright import Template
 
 
 def trl_arguments(setup: Setup, folder: str) -> dict[str, Any]:
@@ -57,7 +57,7 @@ def load_network(setup: Setup) -> Any:
 
 
 def batched_generate(
-    model: Any, template: ChatTemplate, prompts: Sequence[Sequence[int]], batch_size: int, **options: Any
+    model: Any, template: Template, prompts: Sequence[Sequence[int]], batch_size: int, **options: Any
 ) -> list[str]:
     order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # the least padding
     said, stop_tokens = {}, list(template.stop_tokens)

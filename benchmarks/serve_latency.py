@@ -1,4 +1,4 @@
-"""One should-respond decision at a time over HTTP: `serve` beside llama-server with an f16 GGUF.
+"""should-respond decisions over HTTP: `serve` beside llama-server with an f16 GGUF.
 
 Use a llama.cpp that was built for this CPU. conda-forge's x86 build can lack AVX2 and F16C, and is then far
 slower than it should be; the `system_info` line of its log tells.
@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median, quantiles
@@ -58,21 +59,24 @@ def _is_ready(client: httpx2.Client) -> bool:
         return False
 
 
-def decide(command: Sequence[object], examples: Sequence[Example]) -> Result:
+def decide(command: Sequence[object], examples: Sequence[Example], clients: int) -> Result:
     """Every prompt is new, so a server's cache can save only the rules that they share."""
-    seconds, actions = [], []
-    with running(command) as (client, process):
-        for example in examples:
-            request = {"model": "tuned", "messages": example.messages, "temperature": 0, "stop": [END]}
-            started = time.perf_counter()
-            reply = client.post("/v1/chat/completions", json=request | {"max_tokens": MAX_TOKENS})
-            seconds.append(time.perf_counter() - started)
-            actions.append(
-                read_action(reply.raise_for_status().json()["choices"][0]["message"]["content"] + END)
-            )
+
+    def ask(example: Example) -> tuple[float, str | None]:
+        request = {"model": "tuned", "messages": example.messages, "temperature": 0, "stop": [END]}
+        started = time.perf_counter()
+        reply = client.post("/v1/chat/completions", json=request | {"max_tokens": MAX_TOKENS})
+        said = reply.raise_for_status().json()["choices"][0]["message"]["content"]
+        return time.perf_counter() - started, read_action(said + END)
+
+    with running(command) as (client, process), ThreadPoolExecutor(clients) as pool:
+        ask(examples[0])
+        started = time.perf_counter()
+        seconds, actions = zip(*pool.map(ask, examples[1:]), strict=True)
+        rate = len(seconds) / (time.perf_counter() - started)
         resident = process.memory_info().rss / 1e9
-    slowest_tenth = quantiles(seconds[1:], n=10)[-1]
-    return {"seconds": median(seconds[1:]), "p90": slowest_tenth, "resident_gb": resident, "actions": actions}
+    times = {"seconds": median(seconds), "p90": quantiles(seconds, n=10)[-1], "per_second": rate}
+    return times | {"resident_gb": resident, "actions": actions}
 
 
 def decide_in_process(setup: Setup) -> Result:
@@ -87,10 +91,10 @@ def decide_in_process(setup: Setup) -> Result:
     return {}
 
 
-def compare(setup: Setup) -> dict[str, Result]:
+def compare(setup: Setup, clients: int = 1) -> dict[str, Result]:
     if shutil.which("llama-server") is None:
         raise InputError("This benchmark needs llama-server on the PATH. Install llama.cpp.")
-    examples = open_job(setup).examples("test", DECISIONS + 1)
+    examples = open_job(setup).examples("test", max(DECISIONS, 10 * clients) + 1)
     options = [part for key, value in setup.backend_options().items() for part in ("-o", f"{key}={value}")]
     ours = [*TUNEWRIGHT, "serve", f"tuned={setup.adapter}", "--backend", "torch", *options]
     threads = os.environ.get("OMP_NUM_THREADS") or psutil.cpu_count(logical=False)  # as torch picks them
@@ -99,9 +103,12 @@ def compare(setup: Setup) -> dict[str, Result]:
         export = [*TUNEWRIGHT, "export", str(setup.adapter), "--format", "gguf", "--out", str(gguf)]
         subprocess.run(export, check=True, stdout=sys.stderr)
         layers = 0 if setup.device == "cpu" else 999
-        peer = ["llama-server", "-m", gguf, "--threads", threads, "--gpu-layers", layers, "--parallel", 1]
-        results = {"tunewright": decide(ours, examples), "llama-server, f16": decide(peer, examples)}
-    results["tunewright"]["floor_s"] = alone(beside_floor, decide_in_process, setup)["floor_s"]
+        peer = ["llama-server", "-m", gguf, "--threads", threads, "--gpu-layers", layers]
+        peer += ["--parallel", clients, "--ctx-size", 512 * clients]
+        servers = {"tunewright": ours, "llama-server, f16": peer}
+        results = {name: decide(command, examples, clients) for name, command in servers.items()}
+    if clients == 1:
+        results["tunewright"]["floor_s"] = alone(beside_floor, decide_in_process, setup)["floor_s"]
     expected = results["tunewright"]["actions"]
     for result in results.values():
         same = sum(a == b for a, b in zip(result.pop("actions"), expected, strict=True))

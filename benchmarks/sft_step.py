@@ -11,7 +11,13 @@ def ours(setup: Setup) -> Result:
     with run_folder() as folder:
         options = setup.backend_options()
         train_adapter(
-            folder, data=setup.banking77, model=setup.model, backend="torch", limit=ROWS, options=options
+            folder,
+            data=setup.banking77,
+            model=setup.model,
+            backend="torch",
+            limit=ROWS,
+            epochs=1,
+            options=options,
         )
         return step_times([line["seconds"] for line in logged_steps(folder)])
 
