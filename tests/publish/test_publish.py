@@ -100,9 +100,9 @@ def test_the_card_has_valid_metadata_the_verdict_and_the_prompt(cli, hub, run):
     assert "Unproven" not in card.text
 
 
-@pytest.mark.parametrize(("base", "warns"), [("Qwen/Qwen3.5-0.8B", True), ("Qwen/Qwen3-0.6B", False)])
-def test_the_card_warns_where_vllm_would_ignore_the_adapter(cli, run, base, warns):
-    outcome = cli("publish", run, REPO, "--base-model", base, "--license", "mit", "--dry-run", "--json")
+@pytest.mark.parametrize(("model", "warns"), [("Qwen/Qwen3.5-0.8B", True), ("Qwen/Qwen3-0.6B", False)])
+def test_the_card_warns_where_vllm_would_ignore_the_adapter(cli, run, model, warns):
+    outcome = cli("publish", run, REPO, "--base-model", model, "--license", "mit", "--dry-run", "--json")
     assert ("Serve a merged copy there" in outcome.json["card"]) is warns
 
 

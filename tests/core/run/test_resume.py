@@ -287,6 +287,7 @@ def test_a_recipe_goes_on_at_its_unfinished_stage(cli, registry, tiny_model, tmp
 
     result = cli("run", "my.toml", "--resume", "--json").json
 
-    assert (result["folder"], len(trained), len(asked)) == ("runs/my", 0, 2 * 8)
+    # Only the adapter is asked again, since the base model's replies are cached.
+    assert (result["folder"], len(trained), len(asked)) == ("runs/my", 0, 8)
     assert [model["graded"] for model in result["models"]] == [40, 40]
     assert [stage["status"] for stage in result["run"]["stages"]] == ["done", "done"]
