@@ -5,6 +5,7 @@ file, by the rule that `calibrate` uses, and is measured on the other half. `--o
 label fits, half to each side.
 """
 
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,17 @@ import click
 import numpy as np
 
 from benchmarks.cascade_loop import Rows, halves
-from tunewright import Context, Job, Options, Settings, inherit_settings, load, load_adapter, paired_test
+from tunewright import (
+    Context,
+    InputError,
+    Job,
+    Options,
+    Settings,
+    inherit_settings,
+    load,
+    load_adapter,
+    paired_test,
+)
 from tunewright.evaluate import Lesson, certify
 from tunewright_plugins.rivals.tfidf import Tfidf
 
@@ -37,7 +48,9 @@ def tfidf_answers(run: str, rows: Rows) -> dict[str, Answers]:
     with Context(Settings(**inherit_settings({}, run))) as context:
         job = Job(context)
         taught = [(each, each.target) for each in job.examples("train") if adapter.has_seen(each)]
-        validation = [(each, each.target) for each in job.examples("validation")]
+        validation = []
+        with suppress(InputError):  # a run on all rows has none
+            validation = [(each, each.target) for each in job.examples("validation")]
         svm = Tfidf(Options(), context).fit(Lesson(taught, validation, [label for _, label in taught]))
     scores = svm.model.decision_function(svm.features([row["text"] for row in rows]))
     right = svm.model.classes_[scores.argmax(1)] == [row["label"] for row in rows]
