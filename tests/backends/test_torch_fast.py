@@ -1,9 +1,11 @@
 """The fast path against transformers and peft as they are."""
 
+import gc
 import random
 import shutil
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -226,6 +228,24 @@ def test_small_cache_short_steps_and_late_joiners_change_nothing(tiny_model, mon
     for seed in range(30):
         sample(fast, [Request(tokens(100, 100 + seed), 1)])
     assert len(fast.engine.cache.tensors[0]) == size
+
+
+def test_the_cache_stays_near_the_size_that_the_user_gives(tiny_model):
+    held = {}
+    for size in (1, 8):
+        fast = load(tiny_model, cache_mb=size)
+        for seed in range(80):
+            sample(fast, [Request(tokens(100, seed), 1)])
+        held[size] = sum(tensor.nbytes for tensor in fast.engine.cache.tensors) / 2**20
+    assert held[1] < 1.5 < held[8]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's mapped files")
+def test_the_weights_file_is_let_go_after_loading(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    fast = load(str(model))
+    gc.collect()
+    assert fast.engine.decoder.layers and str(model) not in Path("/proc/self/maps").read_text()
 
 
 @pytest.fixture

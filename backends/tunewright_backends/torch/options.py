@@ -17,6 +17,9 @@ class TorchOptions(Options):
     """Compile the fast path's CPU kernels with g++, once. By default for all but tiny models."""
     max_batch: PositiveInt = 64
     """The most replies that are sampled at once. Unless you set it, a GPU takes as many as fit, up to 512."""
+    cache_mb: PositiveInt | None = None
+    """The memory in which the fast path keeps the keys and values of earlier prompts. By default an eighth of
+    the free memory, and on a CPU at most 512. Replies in progress take what they need."""
     activation_checkpointing: bool | None = None
     """Recompute activations to save memory. By default only when a pass would not fit otherwise."""
     load_in_4bit: bool = False

@@ -69,3 +69,12 @@ def test_each_step_keeps_its_figures_and_two_episodes(tmp_path, tiny_model):
     )  # ln 260 is 5.6
     assert all(line["best"]["score"]["value"] > line["worst"]["score"]["value"] for line in samples)
     assert [row[0] for row in read_samples(tmp_path)] == ["grpo 1", "grpo 2", "grpo 3"]
+
+
+def test_the_terminal_shows_every_turn_of_a_sample(tmp_path, tiny_model, caplog):
+    caplog.set_level("INFO")
+    values = {"method": "grpo", "steps": 1, "batch_size": 1, "options": {"fixed_lines": True}}
+    train_adapter(tmp_path, task="sales", model=tiny_model, **values)
+    worst = json.loads((tmp_path / "samples.jsonl").read_text())["worst"]["messages"]
+    first, second, *_ = (each["content"].splitlines()[0] for each in worst if each["role"] == "assistant")
+    assert f"): {first} / {second}" in caplog.text

@@ -29,6 +29,10 @@ class Decoder:
             module, model.layers[index] = model.layers[index], None
             return Layer(module, f"model.layers.{index}", family, self.kernels)
 
+        if self.device.type == "cpu":
+            # These are kept, and as views they would hold the whole weights file in memory.
+            for weight in {model.embed_tokens.weight, network.lm_head.weight}:
+                weight.data = weight.data.clone()
         with self._packers() as pool:
             head = pool.submit(Head, network.lm_head.weight.detach())
             self.layers = list(pool.map(take, range(len(model.layers))))

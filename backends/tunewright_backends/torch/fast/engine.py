@@ -39,8 +39,11 @@ class FastEngine:
             heap.release_freed_memory()
             heap.reuse_freed_memory()
         slot = torch.empty(2, heads.keys, heads.size, dtype=heads.dtype, device=self.device)
-        kept = free_memory(self.device) // 8
-        self.cache = PrefixCache(len(decoder.layers), slot, min(kept, CPU_CACHE_BYTES) if on_cpu else kept)
+        spare = free_memory(self.device) // 8
+        kept = min(spare, CPU_CACHE_BYTES) if on_cpu else spare
+        self.cache = PrefixCache(
+            len(decoder.layers), slot, options.cache_mb << 20 if options.cache_mb else kept
+        )
         self._paths: dict[Generation, Slots] = {}
         self._adapters: dict[str, tuple[dict[str, Tensor], float]] = {}
         self._fused: dict[str | None, Loras] = {None: {}}
