@@ -190,6 +190,19 @@ def test_demonstrations_win_and_saved_episodes_can_be_rescored():
         assert (score.metrics["success"], score.metrics["violations"]) == (1, 0)
 
 
+def test_a_seller_without_memory_reads_one_line_and_the_episode_keeps_the_call():
+    sales_job, read = job(remembers=False), []
+    examples = sales_job.examples("test", 8)
+    episodes = play(sales_job, lambda request: read.append(request.messages) or listener(request), examples)
+    assert {tuple(message["role"] for message in messages) for messages in read} == {("system", "user")}
+    assert sum(len(episode.messages) - 2 for episode in episodes) == 2 * len(read)
+    assert all(episode.score.metrics["success"] for episode in episodes)
+    for example in sales_job.examples("train", 40):
+        rules, heard, said = sales_job.task.demonstration(example).messages
+        assert rules == example.messages[0]
+        assert [heard["content"], read_move(said["content"]).action] in example.row["agenda"]
+
+
 def test_random_demonstrations_do_not_tell_the_right_action():
     sales_job = job(demonstrations="random", fixed_lines=True)
     examples = sales_job.examples("train", 300)

@@ -62,6 +62,7 @@ class Chat:
         stop: Sequence[str] = (),
         until: Callable[[str], object] | None = None,
         constraint: Constraint | None = None,
+        shown: Sequence[Message] | None = None,
     ) -> str:
         """Let the model speak once, and return its text.
 
@@ -69,12 +70,13 @@ class Chat:
         `until`, so read their replies in a way that allows for more text.
 
         `constraint` is this turn's, in place of the example's. The user can replace or drop either.
+        `shown` is what the model reads, in place of the whole conversation, which the episode still keeps.
         """
         episode = self.episode
         limit = min(max_tokens or self.sampling.max_tokens, self.sampling.max_tokens)
         chosen = self.sampling.constraint
         request = ChatRequest(
-            list(self.messages),
+            list(self.messages if shown is None else shown),
             replace(self.sampling, max_tokens=limit),
             derive_seed(self.seed, len(self.messages)),
             self.adapter,

@@ -78,8 +78,9 @@ def _state(run: Path, record: RunRecord) -> str:
 def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
     settings = {key: value for key, value in config.items() if key not in SHOWN_APART}
     for stage in config["stages"]:
-        # Its length, batch size and rank are listed only where the user set them.
-        fitted = ("kind", "name", "from_data", "adapters", *(stage.get("from_data") or ()))
+        # Its length, batch size, rank and rate are listed only where the user set them.
+        fitted = ["kind", "name", "from_data", "fit_lr", "adapters", *(stage.get("from_data") or ())]
+        fitted += ["lr"] if stage.get("fit_lr") else []
         settings |= {f"{stage['name']}.{k}": None if k in fitted else v for k, v in stage.items()}
     return settings
 

@@ -1,10 +1,13 @@
 """GRPO: play each example several times, and move towards the episodes that beat their group."""
 
+import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 
-from tunewright.base.episodes import Episode, Split
+from tunewright.adapters.models import find_model
+from tunewright.base.episodes import Episode, Example, Split
 from tunewright.base.errors import InputError
 from tunewright.chat.local import LocalModel
 from tunewright.chat.rows import turn_rows
@@ -19,6 +22,10 @@ from tunewright.train.reward_trial import try_rewards
 from tunewright.train.rollouts import Rollouts, is_tied, sampled_tokens, turns_by_state
 from tunewright.train.stage import Gathered, TrainStage
 from tunewright.train.training import Training
+
+log = logging.getLogger(__name__)
+
+SMALL_MODEL_RATE, WIDEST_SMALL_MODEL = 5e-4, 1024
 
 
 class Grpo(Method[GrpoOptions]):
@@ -130,8 +137,19 @@ class PolicyGradient:
 
 class GrpoStage(TrainStage[GrpoOptions]):
     name, method = "grpo", Grpo
+    _from_base = False
+
+    def fit_options(self, examples: Sequence[Example]) -> GrpoOptions:
+        """A small base model needs large steps, which would undo what an adapter already knows."""
+        if not (self.options.fit_lr and self._from_base) or self.context.backend().hosted:
+            return self.options
+        if find_model(self.context.model_name()).config.get("hidden_size", math.inf) > WIDEST_SMALL_MODEL:
+            return self.options
+        log.info(f"Chosen for a small model that starts from its base: lr {SMALL_MODEL_RATE:g}.")
+        return self.options.model_copy(update={"lr": SMALL_MODEL_RATE})
 
     def check(self, run: Run, name: str) -> None:
+        self._from_base = (self.options.start or run.planned_adapters(before=name) or "base") == "base"
         super().check(run, name)
         if self.context.settings.constraint != "auto":
             obeyed(self._interface.constraint, self.context, training=True)

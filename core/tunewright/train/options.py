@@ -103,6 +103,8 @@ class GrpoOptions(TrainOptions):
 
     lr: PositiveFloat = 1e-4
     """The peak learning rate, which is reached after the warm-up and then decays linearly."""
+    fit_lr: bool | None = None
+    """Take a rate of 5e-4 if a small model starts from its base. By default, unless `lr` is given."""
     group_size: int = Field(default=8, ge=2)
     """How many times each example is played in a step."""
     temperature: PositiveFloat = 1.0
@@ -132,4 +134,11 @@ class GrpoOptions(TrainOptions):
     patience: PositiveInt | None = 20
     """Stop after this many steps in a row in which every group was tied."""
 
-    earlier_defaults: ClassVar[Mapping[str, Any]] = {"patience": None}
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {"patience": None, "fit_lr": False}
+
+    @model_validator(mode="after")
+    def _fit_the_rate_unless_given(self) -> Self:
+        if self.fit_lr is None:
+            self.fit_lr = "lr" not in self.model_fields_set
+        self.fit_lr &= self.lr == GrpoOptions.model_fields["lr"].default  # a stored recipe may get a new rate
+        return self

@@ -8,6 +8,7 @@ Lines = Sequence[Mapping[str, Any]]
 STEPS_IN_A_ROW = 3
 QUIET_STEPS = 50  # that a trouble must stay away before it counts as new
 ONE_REPLY = 0.9  # the share of a step's episodes that are the same reply
+NEARLY_SOLVED = 0.15  # the share of the way from the lowest reward to the best that may be left
 
 
 def new_troubles(history: Lines, validations: Lines) -> list[str]:
@@ -28,8 +29,9 @@ def _troubles(history: Lines, validations: Lines) -> dict[str, str]:
     reward = fmean(line["reward"] for line in latest)
     best = max(line["best_reward"] for line in history if "best_reward" in line)
     had_signal = any(line["tied"] < 1 for line in history)
-    if reward >= best - 1e-6 and (had_signal or reward >= 1):
-        return found  # every episode earns the most that any did, which is success
+    lowest = min(line["reward"] for line in history if "reward" in line)
+    if best - reward <= NEARLY_SOLVED * (best - lowest) + 1e-6 and (had_signal or reward >= 1):
+        return found  # the episodes earn about the most that any did, which is success
     all_tied = all(line["tied"] == 1 for line in latest)
     if all(line["truncated"] == 1 for line in latest):
         found["truncation"] = (

@@ -30,6 +30,10 @@ from tunewright_tasks.instructions.vocabulary import dealt, listed
 OTHERS = [kind for kind in CHECKS if kind != "use"]
 COMBINATIONS = [kinds for count in (1, 2) for kinds in combinations(OTHERS, count)]
 HELD_OUT = [("avoid", "ending"), ("first", "length"), ("length", "case")]
+# A model hardly ever begins in lower case unless it is given the first word, and cannot be paid for what it
+# never tries. So training has more such prompts, some with words that any sentence could begin with.
+STEPPING_STONES = [("first", "case")] * 3 + [("case",)]
+COMMON_OPENERS = ["the", "the", "a", "my"]
 LENGTHS = [("at most", 7), ("at most", 8), ("at most", 10), ("at least", 7), ("at least", 8)]
 SHOTS: list[tuple[dict[str, Any], str]] = [
     ({"use": "kettle", "first": "Oddly"}, "Oddly, the kettle was already warm."),
@@ -70,12 +74,16 @@ class Instructions(Task):
             "case": list(CASES),
             "ending": list(ENDINGS),
         }
+        if split == "train":
+            allowed += STEPPING_STONES
+            values["case"] = ["lower", *CASES]
         examples = []
         for index in range(getattr(self.options, f"{split}_prompts")):
             kinds = allowed[index % len(allowed)]
             checks = {kind: rng.choice(values[kind]) for kind in rng.sample(["use", *kinds], len(kinds) + 1)}
             if checks.get("case") == "lower" and "first" in checks:
-                checks["first"] = checks["first"].lower()
+                is_common = split == "train" and rng.random() < 0.6
+                checks["first"] = (rng.choice(COMMON_OPENERS) if is_common else checks["first"]).lower()
             slices = {"combination": "unseen" if kinds in HELD_OUT else "seen"}
             examples.append(Example(f"{split}-{index}", [prompt(checks)], row=checks, slices=slices))
         return examples

@@ -51,6 +51,8 @@ class SalesOptions(Options):
     """The number of prospects to generate for the test."""
     fixed_lines: bool = False
     """The seller only picks the action, and says that action's fixed line."""
+    remembers: bool = True
+    """The seller reads the whole call. Otherwise it reads only its rules and the prospect's last line."""
     demonstrations: Literal["expert", "random"] = "expert"
     """The actions in the calls that SFT imitates. Random ones teach the format and nothing else."""
     curriculum: bool = True
@@ -93,8 +95,10 @@ class SalesTask(Task):
 
     async def play(self, example: Example, chat: Chat) -> None:
         call = Call(Prospect.from_row(example.row))
+        rules = chat.messages[:-1]
         while call.ending is None:
-            before, call = call, call.after(read_move(await chat.reply(until=is_complete)))
+            shown = None if self.options.remembers else [*rules, chat.messages[-1]]
+            before, call = call, call.after(read_move(await chat.reply(until=is_complete, shown=shown)))
             chat.reward_turn(turn_reward(before, call), state=before.awaited)
             chat.user(call.answer)
         chat.info.update(
@@ -105,10 +109,16 @@ class SalesTask(Task):
         return [per_episode(sales)]
 
     def demonstration(self, example: Example) -> Demonstration:
-        if self.options.demonstrations == "expert":
-            return expert_call(example)
         rng = random.Random(derive_seed("sales", example.id, self.seed))
-        return shown_call(example, rng.choices(list(Action), k=MAX_TURNS))
+        if self.options.demonstrations == "expert":
+            call = expert_call(example)
+        else:
+            call = shown_call(example, rng.choices(list(Action), k=MAX_TURNS))
+        if self.options.remembers:
+            return call
+        rules, *said = call.messages
+        turn = rng.randrange(0, len(said), 2)
+        return Demonstration([rules, *said[turn : turn + 2]])
 
     def shots(self) -> Sequence[Demonstration]:
         if self.options.demonstrations == "expert":

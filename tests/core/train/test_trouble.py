@@ -36,7 +36,14 @@ def test_a_trouble_is_named_once_when_it_starts(changes, step, words):
     assert when == step and words in said
 
 
-@pytest.mark.parametrize("changes", [[{}] * 9, [{}] * 3 + [{"tied": 1, "reward": 1, "same_reply": 1}] * 6])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        [{}] * 9,
+        [{}] * 3 + [{"tied": 1, "reward": 1, "same_reply": 1}] * 6,
+        [{}] * 3 + [{"tied": 1, "reward": 0.94}] * 6,
+    ],
+)
 def test_a_healthy_or_finished_run_gets_no_warning(changes):
     assert warnings_of(changes) == []
 
