@@ -135,8 +135,9 @@ class Grpo(Method):
     def settings(self) -> dict[str, Any]:
         if self.options.config.get("use_vllm") and not importlib.util.find_spec("vllm"):
             raise InputError("use_vllm needs vLLM. Install it: pip install 'trl[vllm]'")
-        if self.stage.exploration or self.stage.turn_credit:
-            raise InputError("TRL has neither exploration nor turn_credit. Use --backend torch or mlx.")
+        for option in ("exploration", "turn_credit", "reward_temperature"):
+            if getattr(self.stage, option):
+                raise InputError(f"TRL has no train.{option}. Use --backend torch or mlx.")
         stop_tokens = sorted(self.training.job.context.template().stop_tokens)
         return {
             "num_generations": self.stage.group_size,

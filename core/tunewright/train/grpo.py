@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean, stdev
 
 from tunewright.adapters.models import find_model
@@ -25,7 +26,7 @@ from tunewright.train.training import Training
 
 log = logging.getLogger(__name__)
 
-SMALL_MODEL_RATE, WIDEST_SMALL_MODEL = 5e-4, 1024
+SMALL_MODEL_RATE, WIDEST_SMALL_MODEL = 3e-4, 1024
 
 
 class Grpo(Method[GrpoOptions]):
@@ -70,13 +71,14 @@ def weighted_groups(
     graded = [[episode for episode in group if episode.value is not None] for group in played]
     episodes = sum(map(len, graded))
     tokens = sum(sampled_tokens(episode) for group in graded for episode in group)
-    share, scale = options.turn_credit, options.scale_rewards
-    own = turn_advantages([episode for group in graded for episode in group], scale) if share else {}
+    share = options.turn_credit
+    compare = partial(advantages, scale=options.scale_rewards, temperature=options.reward_temperature)
+    own = turn_advantages([episode for group in graded for episode in group], compare) if share else {}
     groups: list[Group] = []
     for group in graded:
         rows = []
         rewards = [episode.value or 0.0 for episode in group]
-        for episode, whole in zip(group, advantages(rewards, scale), strict=True):
+        for episode, whole in zip(group, compare(rewards), strict=True):
             divisor = {
                 "dapo": tokens,
                 "dr_grpo": episodes * max_tokens,
@@ -94,18 +96,26 @@ def weighted_groups(
     return groups
 
 
-def turn_advantages(episodes: Sequence[Episode], scale: bool) -> dict[int, float]:
+def turn_advantages(
+    episodes: Sequence[Episode], compare: Callable[[list[float]], list[float]]
+) -> dict[int, float]:
     """How far each turn's own reward lies above those of the turns in its state, by the turn's `id`."""
     return {
         id(turn): advantage
         for alike in turns_by_state(episodes)
-        for turn, advantage in zip(alike, advantages([t.reward or 0.0 for t in alike], scale), strict=True)
+        for turn, advantage in zip(alike, compare([t.reward or 0.0 for t in alike]), strict=True)
     }
 
 
-def advantages(rewards: Sequence[float], scale: bool = True) -> list[float]:
+def advantages(rewards: Sequence[float], scale: bool = True, temperature: float | None = None) -> list[float]:
     if is_tied(rewards):
         return [0.0] * len(rewards)
+    if temperature:
+        # The usual gradient shrinks with the chance of success, so a rare success is learned last or never.
+        best = max(rewards)
+        weights = [math.exp((reward - best) / temperature) for reward in rewards]
+        mean = fmean(weights)
+        return [weight / mean - 1 for weight in weights]
     mean, spread = fmean(rewards), stdev(rewards) + 1e-4 if scale else 1.0
     return [(reward - mean) / spread for reward in rewards]
 

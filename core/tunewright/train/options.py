@@ -104,7 +104,7 @@ class GrpoOptions(TrainOptions):
     lr: PositiveFloat = 1e-4
     """The peak learning rate, which is reached after the warm-up and then decays linearly."""
     fit_lr: bool | None = None
-    """Take a rate of 5e-4 if a small model starts from its base. By default, unless `lr` is given."""
+    """Take a rate of 3e-4 if a small model starts from its base. By default, unless `lr` is given."""
     group_size: int = Field(default=8, ge=2)
     """How many times each example is played in a step."""
     temperature: PositiveFloat = 1.0
@@ -121,6 +121,10 @@ class GrpoOptions(TrainOptions):
     """The number of optimiser updates on each batch of episodes."""
     scale_rewards: bool = True
     """Divide advantages by their group's standard deviation."""
+    reward_temperature: PositiveFloat | None = None
+    """Take advantages from a softmax of the rewards at this temperature, in place of `scale_rewards`. A rare
+    success then weighs as much as a common one.
+    """
     exploration: NonNegativeFloat = 0.0
     """Under a constraint, how strongly each choice is pulled towards even odds, so that the model keeps
     trying every option. The pull fades in the second half of the run.

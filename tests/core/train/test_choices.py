@@ -77,6 +77,16 @@ def test_a_turn_is_compared_with_the_turns_in_its_state_in_every_group():
     assert advantages(0.5) == {3: 0.75, 4: 0.25, 5: -0.25, 6: -0.5, 7: 0.5, 8: -0.5}
 
 
+def test_a_reward_temperature_weighs_a_rare_success_as_much_as_a_common_one():
+    def advantages(*rewards):
+        played = [[episode(reward, Turn([1], [n], [0.0], "")) for n, reward in enumerate(rewards)]]
+        [rows] = weighted_groups(played, GrpoOptions(reward_temperature=0.01), 8)
+        return [row.advantage for row in rows]
+
+    assert advantages(100, 99, 99, 98) == pytest.approx([3, -1, -1, -1])
+    assert advantages(1, 1, 0, 0) == pytest.approx([1, 1, -1, -1])
+
+
 def test_turn_credit_learns_what_the_episodes_reward_does_not_tell(tiny_model, registry, tmp_path):
     registry.add("task", Plugin("doors", lambda options, context: Doors()))
     settings = {"task": "doors", "model": tiny_model, "method": "grpo", "registry": registry}

@@ -18,7 +18,7 @@ def rates(folder, model, stages):
 def test_only_a_start_from_the_base_model_takes_the_higher_rate(tmp_path, tiny_model):
     changes = [{}, {}, {"from": "base"}, {"from": "base", "lr": 1e-4}]
     stages = [STEP | change | {"name": f"grpo{n}"} for n, change in enumerate(changes)]
-    assert rates(tmp_path, tiny_model, stages) == pytest.approx([5e-4, 1e-4, 5e-4, 1e-4])
+    assert rates(tmp_path, tiny_model, stages) == pytest.approx([3e-4, 1e-4, 3e-4, 1e-4])
 
 
 def test_a_large_model_keeps_the_lower_rate(tmp_path, tiny_model, monkeypatch):
