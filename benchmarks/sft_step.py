@@ -17,6 +17,8 @@ def ours(setup: Setup) -> Result:
             backend="torch",
             limit=ROWS,
             epochs=1,
+            batch_size=8,
+            rank=16,
             options=options,
         )
         return step_times([line["seconds"] for line in logged_steps(folder)])

@@ -28,7 +28,8 @@ class Pass:
 class Layer:
     def __init__(self, module: Any, path: str, family: Family, kernels: Kernels | None) -> None:
         def projection(before: Step, names: Sequence[str]) -> Projection:
-            return Projection(before, {f"{path}.{name}": module.get_submodule(name) for name in names})
+            layers = {f"{path}.{name}": module.get_submodule(name) for name in names}
+            return Projection(before, layers, kernels)
 
         def norm(of: Any) -> Norm:
             return Norm(family.norm_weight(of), family.epsilon)

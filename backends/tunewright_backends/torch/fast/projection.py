@@ -11,8 +11,12 @@ import torch
 from torch import Tensor
 
 from tunewright import lora_keys
+from tunewright_backends.torch.fast.compiled import Kernels
 from tunewright_backends.torch.fast.matrix import frozen
 from tunewright_backends.torch.fast.steps import Step
+
+# For so few rows, starting two small matrix multiplications takes longer than computing them.
+MOST_KERNEL_ROWS = 24
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,8 @@ class Lora:
 
 
 class Projection:
-    def __init__(self, before: Step, layers: Mapping[str, Any]) -> None:
-        self.before = before
+    def __init__(self, before: Step, layers: Mapping[str, Any], kernels: Kernels | None) -> None:
+        self.before, self.kernels = before, kernels
         self.shapes = {path: (layer.in_features, layer.out_features) for path, layer in layers.items()}
         biases = [layer.bias for layer in layers.values() if layer.bias is not None]
         weight = torch.cat([layer.weight for layer in layers.values()])
@@ -45,15 +49,20 @@ class Projection:
             return None
         with torch.no_grad():
             down = torch.cat(parameters[::2]).to(self.matrix.dtype)
-            up = down.new_zeros(width, len(down))
+            up = down.new_zeros(len(down), width).T  # in the order that the kernel reads
             for block, rows, b in zip(up.chunk(len(outputs), 1), outputs, parameters[1::2], strict=True):
                 block[rows] = b * scale
         return Lora(parameters, outputs, scale, down, up)
 
     def __call__(self, x: Tensor, lora: Lora | None) -> Tensor:
-        if not torch.is_grad_enabled():
+        if torch.is_grad_enabled():
+            result: Tensor = _Differentiable.apply(x, self, lora, *(lora.parameters if lora else ()))
+            return result
+        if not (lora and self.kernels and x.shape[0] <= MOST_KERNEL_ROWS):
             return self.project(x, lora)[0]
-        result: Tensor = _Differentiable.apply(x, self, lora, *(lora.parameters if lora else ()))
+        inputs = self.before(x).to(self.matrix.dtype).contiguous()
+        result = self.matrix(inputs)
+        self.kernels("add_lora", inputs, lora.down, lora.up, result, *inputs.shape, *lora.up.shape[::-1])
         return result
 
     def project(self, x: Tensor, lora: Lora | None) -> tuple[Tensor, Tensor | None]:

@@ -1,4 +1,6 @@
 // The steps between matrix multiplications, each as one pass over its rows.
+#include <vector>
+
 #include "numbers.h"
 
 #define EACH_ROW _Pragma("omp parallel for if (rows * width > 32768)") for (Index row = 0; row < rows; row++)
@@ -65,6 +67,23 @@ void swiglu_backward(const Stored* x, const Stored* grad, Stored* out, Index row
             out[2 * row * width + i] = passed * up[i] * (1 + gate[i] * (1 - open));
             out[2 * row * width + width + i] = passed * gate[i];
         }
+    }
+}
+
+// out += x @ down.T @ up, for a few rows. `down` is (rank, inputs), and `up` is (rank, width).
+void add_lora(const Stored* x, const Stored* down, const Stored* up, Stored* out, Index rows, Index inputs,
+              Index rank, Index width) {
+#pragma omp parallel for if (rows > 1)
+    for (Index row = 0; row < rows; row++) {
+        std::vector<float> input(x + row * inputs, x + (row + 1) * inputs);
+        std::vector<float> sums(out + row * width, out + (row + 1) * width);
+        for (Index k = 0; k < rank; k++) {
+            float low = 0;
+#pragma omp simd reduction(+ : low) simdlen(64)
+            for (Index i = 0; i < inputs; i++) low += input[i] * down[k * inputs + i];
+            EACH(i, width) sums[i] += low * up[k * width + i];
+        }
+        EACH(i, width) out[row * width + i] = sums[i];
     }
 }
 
