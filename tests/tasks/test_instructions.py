@@ -23,6 +23,7 @@ def test_ordinary_sentences_count(reply):
     "reply",
     [
         "storm.",
+        " the storm was loud.",
         "The storm storm was here.",
         "Storm cloud rain wind thunder.",
         "The of storm was a.",

@@ -102,7 +102,8 @@ def prompt(checks: Mapping[str, Any]) -> Message:
 
 def obedience(episode: Episode) -> Score:
     """Half for the share of checks passed, and half for passing all. What is no sentence earns nothing."""
-    reply, checks = episode.completion.strip(), episode.example.row
+    # A leading space is a fault: a model that may write one takes to it, and then ignores the case asked for.
+    reply, checks = episode.completion.lstrip("\n").rstrip(), episode.example.row
     if reply[:1] == reply[-1:] == '"':  # a chat model's habit, which breaks no instruction
         reply = reply[1:-1]
     if fault := find_fault(reply, checks["use"]):
