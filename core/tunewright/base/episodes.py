@@ -163,3 +163,12 @@ class Episode:
             error=data["error"],
             score=score,
         )
+
+
+def replies_in_brief(episode: Episode) -> str:
+    """The model's reply or, if it gave several, the first line of each."""
+    played = episode.messages[len(episode.example.messages) :]
+    replies = [str(message.get("content") or "") for message in played if message["role"] == "assistant"]
+    if len(replies) < 2:
+        return episode.completion
+    return " / ".join(reply.strip().partition("\n")[0] for reply in replies)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tunewright.base.episodes import Episode
+from tunewright.base.episodes import Episode, replies_in_brief
 from tunewright.base.journal import Journal
 from tunewright.evaluate.changes import clip
 from tunewright.evaluate.rival import prompt_text
@@ -48,7 +48,7 @@ def read_samples(folder: Path) -> list[list[str]]:
             {round(n * (len(lines) - 1) / (SAMPLED_STEPS - 1)) for n in range(SAMPLED_STEPS)}
         ):
             episodes = [Episode.from_json(lines[index][key]) for key in ("best", "worst")]
-            replies = [f"{episode.value:.3g}: {clip(episode.completion)}" for episode in episodes]
+            replies = [f"{episode.value:.3g}: {clip(replies_in_brief(episode))}" for episode in episodes]
             rows.append(
                 [f"{stage} {lines[index]['step']}", clip(prompt_text(episodes[0].example.messages)), *replies]
             )

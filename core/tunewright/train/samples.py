@@ -4,7 +4,7 @@ import logging
 import textwrap
 from collections.abc import Sequence
 
-from tunewright.base.episodes import Episode
+from tunewright.base.episodes import Episode, replies_in_brief
 from tunewright.base.text import as_text
 from tunewright.train.training import Training
 
@@ -29,14 +29,7 @@ def keep_samples(training: Training, step: int, played: Sequence[Sequence[Episod
             as_text(best.example.messages[-1].get("content")) if best.example.messages else best.example.id
         )
         lines = [f"step {step + 1}: {asked}"]
-        lines += [f"{name} ({e.value:.3g}): {_said(e)}" for name, e in (("best", best), ("worst", worst))]
+        lines += [
+            f"{name} ({e.value:.3g}): {replies_in_brief(e)}" for name, e in (("best", best), ("worst", worst))
+        ]
         log.info(f"{training.name}, " + "\n  ".join(textwrap.shorten(line, WIDTH) for line in lines))
-
-
-def _said(episode: Episode) -> str:
-    """Of several replies, only the first lines fit."""
-    played = episode.messages[len(episode.example.messages) :]
-    replies = [as_text(message.get("content")) for message in played if message["role"] == "assistant"]
-    if len(replies) < 2:
-        return episode.completion
-    return " / ".join(reply.strip().partition("\n")[0] for reply in replies)
