@@ -30,9 +30,9 @@ from tunewright_tasks.instructions.vocabulary import dealt, listed
 OTHERS = [kind for kind in CHECKS if kind != "use"]
 COMBINATIONS = [kinds for count in (1, 2) for kinds in combinations(OTHERS, count)]
 HELD_OUT = [("avoid", "ending"), ("first", "length"), ("length", "case")]
-# A model hardly ever begins in lower case unless it is given the first word, and cannot be paid for what it
-# never tries. So training has more such prompts, some with words that any sentence could begin with.
-STEPPING_STONES = [("first", "case")] * 3 + [("case",)]
+# A model seldom tries lower case or an exclamation mark, and cannot be paid for what it does not try. So
+# training asks for them more often, and for lower case mostly together with the first word.
+MORE_IN_TRAINING = [("first", "case")] * 3 + [("case",)] + [("ending",)] * 3
 COMMON_OPENERS = ["the", "the", "a", "my"]
 LENGTHS = [("at most", 7), ("at most", 8), ("at most", 10), ("at least", 7), ("at least", 8)]
 SHOTS: list[tuple[dict[str, Any], str]] = [
@@ -75,8 +75,8 @@ class Instructions(Task):
             "ending": list(ENDINGS),
         }
         if split == "train":
-            allowed += STEPPING_STONES
-            values["case"] = ["lower", *CASES]
+            allowed += MORE_IN_TRAINING
+            values |= {"case": ["lower", *CASES], "ending": ["!", *ENDINGS]}
         examples = []
         for index in range(getattr(self.options, f"{split}_prompts")):
             kinds = allowed[index % len(allowed)]
