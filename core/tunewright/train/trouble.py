@@ -30,8 +30,11 @@ def _troubles(history: Lines, validations: Lines) -> dict[str, str]:
     best = max(line["best_reward"] for line in history if "best_reward" in line)
     had_signal = any(line["tied"] < 1 for line in history)
     lowest = min(line["reward"] for line in history if "reward" in line)
-    if best - reward <= NEARLY_SOLVED * (best - lowest) + 1e-6 and (had_signal or reward >= 1):
-        return found  # the episodes earn about the most that any did, which is success
+    is_near_best = best - reward <= NEARLY_SOLVED * (best - lowest) + 1e-6 and (had_signal or reward >= 1)
+    # The best so far can itself be a failure, such as the cheapest way to give up.
+    is_failing = reward < 0 or any(latest[-1].get(key, 1) < 0.5 for key in ("success", "accuracy"))
+    if is_near_best and not is_failing:
+        return found
     all_tied = all(line["tied"] == 1 for line in latest)
     if all(line["truncated"] == 1 for line in latest):
         found["truncation"] = (

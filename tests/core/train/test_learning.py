@@ -39,7 +39,7 @@ def test_grpo_alone_raises_held_out_reward_unless_the_sign_is_flipped(
 
     registry.add("task", Plugin("letters", lambda options, context: ByReward()))
     honest = grpo.advantages
-    monkeypatch.setattr(grpo, "advantages", lambda *arguments: [sign * a for a in honest(*arguments)])
+    monkeypatch.setattr(grpo, "advantages", lambda *args, **named: [sign * a for a in honest(*args, **named)])
     run = tmp_path / "run"
     train_adapter(run, method="grpo", task="letters", model=tiny_model, steps=25, lr=3e-3, registry=registry)
     [comparison] = evaluate_models([run], samples=4, registry=registry)["comparisons"]

@@ -25,6 +25,12 @@ def warnings_of(changes, validations=()):
     ("changes", "step", "words"),
     [
         ([{}] * 2 + [{"tied": 1, "reward": -0.2, "best_reward": -0.2}] * 6, 5, "collapsed"),
+        (
+            [{"reward": -0.4, "best_reward": -0.2}] + [{"tied": 1, "reward": -0.1, "best_reward": -0.1}] * 6,
+            4,
+            "collapsed",
+        ),
+        ([{}] * 2 + [{"tied": 1, "reward": 1, "success": 0}] * 6, 5, "collapsed"),
         ([{}] * 2 + [{"same_reply": 0.95}] * 6, 5, "collapsed"),
         (([{}] * 2 + [{"same_reply": 0.95}] * 3) * 4, 5, "collapsed"),
         ([{"tied": 1, "reward": 0, "best_reward": 0}] * 6, 3, "All groups are tied"),
