@@ -31,7 +31,7 @@ from tunewright.host.tracker import TrackedRun, Trackers
 from tunewright.run.folder import FORMAT_VERSION, LOCK, check_same_run, earlier_run, with_earlier_defaults
 from tunewright.run.held_out import read_split, save_split, split_to_extend
 from tunewright.run.processes import check_same_inputs, connect, own_folder, run_stage
-from tunewright.run.recipe import Recipe, StageSpec
+from tunewright.run.recipe import Recipe, StageSpec, changed_options
 from tunewright.run.record import RunRecord
 from tunewright.run.run import Run, RunResult
 
@@ -119,7 +119,7 @@ def _stage_options(recipe: Recipe, spec: StageSpec, registry: Registry) -> dict[
         for key in shared.keys() - model.model_fields.keys():
             log.warning(f"The stage '{spec.name}' has no option '{key}', so train.{key} does not reach it.")
             del shared[key]
-    return spec.options | shared
+    return changed_options(spec.options, shared)
 
 
 def _as_stored(recipe: Recipe, earlier: RunRecord, registry: Registry) -> Recipe:

@@ -110,6 +110,16 @@ def _folded_keys(table: dict[str, Any], path: Path) -> dict[str, Any]:
     return folded
 
 
+def changed_options(options: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A stage's options with the user's changes. What the user sets is no longer chosen for them."""
+    kept = dict(options)
+    if isinstance(fitted := kept.get("from_data"), list):
+        kept["from_data"] = [] if changes.get("steps") else [key for key in fitted if str(key) not in changes]
+    if kept.get("fit_lr") and "lr" in changes:
+        kept["fit_lr"] = False
+    return kept | dict(changes)
+
+
 def _override(values: dict[str, Any], key: str, value: Any) -> None:
     if key in ("data", "test_data", "model"):
         value = Settings().locate(str(value))  # typed here, so relative to here and not to the recipe
@@ -121,7 +131,7 @@ def _override(values: dict[str, Any], key: str, value: Any) -> None:
         values[key] = value
     elif head in stages:
         stages[head].pop({"steps": "epochs", "epochs": "steps"}.get(rest), None)
-        stages[head][rest] = value
+        stages[head].update(changed_options(stages[head], {rest: value}))
     elif head == "options" or head in ("train", "backend", "judge", "sandbox", "reward", "rival", "tracker"):
         values.setdefault("options", {})[key.removeprefix("options.")] = value
     else:

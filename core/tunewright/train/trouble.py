@@ -32,7 +32,8 @@ def _troubles(history: Lines, validations: Lines) -> dict[str, str]:
     lowest = min(line["reward"] for line in history if "reward" in line)
     is_near_best = best - reward <= NEARLY_SOLVED * (best - lowest) + 1e-6 and (had_signal or reward >= 1)
     # The best so far can itself be a failure, such as the cheapest way to give up.
-    is_failing = reward < 0 or any(latest[-1].get(key, 1) < 0.5 for key in ("success", "accuracy"))
+    shares = [latest[-1][key] for key in ("success", "accuracy") if key in latest[-1]]
+    is_failing = min(shares) < 0.5 if shares else reward < 0
     if is_near_best and not is_failing:
         return found
     all_tied = all(line["tied"] == 1 for line in latest)

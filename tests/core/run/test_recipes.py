@@ -42,3 +42,9 @@ def test_overrides_reach_settings_stages_and_options(tmp_path):
     recipe = load_recipe(tmp_path / "a.toml", {"seed": "3", "sft.steps": 5, "options.target": "b"})
     assert (recipe.seed, recipe.options) == (3, {"target": "b"})
     assert recipe.stages[0].options == {"batch_size": 4, "steps": 5}
+
+
+@pytest.mark.parametrize(("key", "left"), [("sft.rank", ["epochs"]), ("sft.steps", [])])
+def test_an_option_that_is_set_is_no_longer_fitted_to_the_data(tmp_path, key, left):
+    (tmp_path / "a.toml").write_text(RECIPE + 'from_data = ["epochs", "rank"]\n')
+    assert load_recipe(tmp_path / "a.toml", {key: 4}).stages[0].options["from_data"] == left

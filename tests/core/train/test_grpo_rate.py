@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tunewright import GrpoOptions, Recipe, run_recipe
+from tunewright import GrpoOptions, Recipe, load_recipe, run_recipe
 
 STEP = {"kind": "grpo", "steps": 1, "batch_size": 1, "group_size": 2, "max_tokens": 2}
 
@@ -29,3 +29,10 @@ def test_a_large_model_keeps_the_lower_rate(tmp_path, tiny_model, monkeypatch):
 def test_a_rate_that_is_set_on_a_stored_recipe_counts():
     stored = GrpoOptions().model_dump(by_alias=True)
     assert GrpoOptions(**stored).fit_lr and not GrpoOptions(**stored | {"lr": 2e-5}).fit_lr
+
+
+@pytest.mark.parametrize("key", ["grpo.lr", "train.lr"])
+def test_the_plain_rate_can_be_set_on_a_stored_run(tmp_path, tiny_model, key):
+    rates(tmp_path / "first", tiny_model, [STEP])
+    run_recipe(load_recipe(tmp_path / "first", {key: 1e-4}), tmp_path / "second")
+    assert json.loads((tmp_path / "second" / "metrics.jsonl").read_text())["lr"] == pytest.approx(1e-4)

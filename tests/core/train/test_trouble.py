@@ -48,6 +48,8 @@ def test_a_trouble_is_named_once_when_it_starts(changes, step, words):
         [{}] * 9,
         [{}] * 3 + [{"tied": 1, "reward": 1, "same_reply": 1}] * 6,
         [{}] * 3 + [{"tied": 1, "reward": 0.94}] * 6,
+        [{"reward": -5, "best_reward": -1}]
+        + [{"tied": 1, "reward": -1, "best_reward": -1, "success": 1}] * 6,
     ],
 )
 def test_a_healthy_or_finished_run_gets_no_warning(changes):
