@@ -275,6 +275,19 @@ def test_guessed_tokens_save_passes_and_wrong_ones_change_nothing(tiny_model, co
     assert counts[0] > 18 and len(counts) > 8
 
 
+def test_the_cache_grows_only_for_prompts_that_come_back(tiny_model, monkeypatch, counts):
+    monkeypatch.setattr("tunewright_backends.torch.fast.engine.FIRST_CACHE_BYTES", 1)
+    fast = load(tiny_model, device="cpu")
+    for seed in range(40):
+        sample(fast, [Request(tokens(100, seed), 1)])
+    assert len(fast.engine.cache.tensors[0]) < 300
+    for _ in range(4):
+        counts.clear()
+        for seed in range(100, 110):
+            sample(fast, [Request(tokens(100, seed), 1)])
+    assert sum(counts) == 0
+
+
 def test_each_token_is_computed_once(tiny_model, counts):
     policy, prompt = load(tiny_model), tokens(100, 0)
     replies = sample(policy, [Request(prompt, 3)] * 8)

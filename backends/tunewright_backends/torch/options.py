@@ -19,7 +19,8 @@ class TorchOptions(Options):
     """The most replies that are sampled at once. Unless you set it, a GPU takes as many as fit, up to 512."""
     cache_mb: PositiveInt | None = None
     """The memory in which the fast path keeps the keys and values of earlier prompts. By default an eighth of
-    the free memory, and on a CPU at most 512. Replies in progress take what they need."""
+    the free memory. A CPU starts with 64, and takes up to 512 when forgotten prompts come back. Replies in
+    progress take what they need."""
     activation_checkpointing: bool | None = None
     """Recompute activations to save memory. By default only when a pass would not fit otherwise."""
     load_in_4bit: bool = False

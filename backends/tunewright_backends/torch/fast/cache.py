@@ -1,27 +1,32 @@
 """Keys and values by token prefix: shared within a group, and kept across turns, examples and requests."""
 
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 
+from tunewright_backends.torch.fast import heap
 from tunewright_backends.torch.fast.tiles import Slots
 
 Edge = tuple[int | str | None, int]  # the parent's slot, or the adapter for a first token; and the token
 MOST_KEPT_SLOTS = 1 << 17  # each also takes some hundred bytes of Python objects
+REPEATED_SHARE = 0.25  # of the computed tokens. If more had been evicted earlier, the cache is too small.
 
 
 class PrefixCache:
     """A key-value cache in the form of a prefix tree, with one slot for each token.
 
-    It grows to `kept_bytes`, and past that only for replies that are still being sampled.
+    It keeps `least_bytes`, and up to `most_bytes` once evicted tokens come back. Past that it grows only for
+    replies that are still being sampled.
     """
 
-    def __init__(self, layers: int, slot: torch.Tensor, kept_bytes: int) -> None:
+    def __init__(self, layers: int, slot: torch.Tensor, least_bytes: int, most_bytes: int) -> None:
         """`slot` has the shape, type and device of one token's key and value in one layer."""
         self._slot = slot
         self._layers = layers
-        self._kept = min(kept_bytes // (layers * slot.nbytes), MOST_KEPT_SLOTS)
+        self._most = min(most_bytes // (layers * slot.nbytes), MOST_KEPT_SLOTS)
+        self._kept = min(least_bytes // (layers * slot.nbytes), self._most)
         self.clear()
 
     def clear(self) -> None:
@@ -29,6 +34,9 @@ class PrefixCache:
         self.states: dict[int, torch.Tensor] = {}  # the final state, of the slots that logits were wanted for
         self._children: dict[Edge, int] = {}
         self._edges: dict[int, Edge] = {}
+        self._hashes: dict[int | str | None, int] = {}  # of the prefix that ends in each slot
+        self._evicted: OrderedDict[int, None] = OrderedDict()  # such hashes, oldest first
+        self._added = self._repeated = 0  # tokens, since room was last made
         self._free: list[int] = []
         self._last_used = np.zeros(0, np.int64)
         self._now = 0
@@ -61,7 +69,10 @@ class PrefixCache:
         parent = int(path[-1]) if len(path) else adapter
         for token, slot in zip(tokens, added, strict=True):
             self._children[parent, token], self._edges[slot] = slot, (parent, token)
+            self._hashes[slot] = hash((self._hashes.get(parent, parent), token))
+            self._repeated += self._hashes[slot] in self._evicted
             parent = slot
+        self._added += len(added)
         return self._extended(path, added)
 
     def _extended(self, path: Slots, slots: list[int]) -> Slots:
@@ -70,6 +81,9 @@ class PrefixCache:
 
     def _make_room(self, needed: int) -> None:
         size = len(self._last_used)
+        if self._repeated > REPEATED_SHARE * self._added:
+            self._kept = min(max(2 * size, self._kept), self._most)
+        self._added = self._repeated = 0
         if size >= self._kept:
             self._evict(needed + size // 4)
         if len(self._free) < needed + size // 8:
@@ -79,6 +93,8 @@ class PrefixCache:
                 self.tensors[layer][:size] = old
             self._last_used = np.pad(self._last_used, (0, grown - size))
             self._free += range(grown - 1, size - 1, -1)
+            if size and self._slot.is_cpu:
+                heap.release_freed_memory()
 
     def _evict(self, count: int) -> None:
         """Free the least recently used slots.
@@ -90,4 +106,7 @@ class PrefixCache:
         for slot in [slot for slot in self._edges if self._last_used[slot] <= newest]:
             del self._children[self._edges.pop(slot)]
             self.states.pop(slot, None)
+            self._evicted[self._hashes.pop(slot)] = None
             self._free.append(slot)
+        while len(self._evicted) > self._most:
+            self._evicted.popitem(last=False)

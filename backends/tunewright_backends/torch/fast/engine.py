@@ -20,7 +20,7 @@ from tunewright_backends.torch.options import TorchOptions
 
 CPU_STEP_TOKENS, ACCELERATOR_STEP_TOKENS = 1024, 8192  # prompt tokens read in one sampling step
 MOST_GUESSES = 16  # for one reply in one step
-CPU_CACHE_BYTES = 1 << 29
+FIRST_CACHE_BYTES, CPU_CACHE_BYTES = 1 << 26, 1 << 29  # a CPU's cache grows from one to the other
 NO_SLOTS: Slots = np.empty(0, np.int64)
 
 
@@ -40,10 +40,10 @@ class FastEngine:
             heap.reuse_freed_memory()
         slot = torch.empty(2, heads.keys, heads.size, dtype=heads.dtype, device=self.device)
         spare = free_memory(self.device) // 8
-        kept = min(spare, CPU_CACHE_BYTES) if on_cpu else spare
-        self.cache = PrefixCache(
-            len(decoder.layers), slot, options.cache_mb << 20 if options.cache_mb else kept
-        )
+        least, most = (FIRST_CACHE_BYTES, min(spare, CPU_CACHE_BYTES)) if on_cpu else (spare, spare)
+        if options.cache_mb:
+            least = most = options.cache_mb << 20
+        self.cache = PrefixCache(len(decoder.layers), slot, least, most)
         self._paths: dict[Generation, Slots] = {}
         self._adapters: dict[str, tuple[dict[str, Tensor], float]] = {}
         self._fused: dict[str | None, Loras] = {None: {}}
