@@ -57,14 +57,18 @@ def check_rank(module: str, a: Floats, b: Floats, rank: int) -> None:
         )
 
 
-def _floats(key: str, tensor: dict[str, Any]) -> Floats:
-    if tensor["dtype"] == "BF16":
+def as_floats(data: bytes, dtype: str) -> Floats:
+    """The numbers in the bytes of a safetensors tensor."""
+    if dtype == "BF16":
         # NumPy has no bfloat16, which is the upper half of a float32.
-        values = (np.frombuffer(tensor["data"], "<u2").astype(np.uint32) << 16).view(np.float32)
-    elif tensor["dtype"] in DTYPES:
-        values = np.frombuffer(tensor["data"], DTYPES[tensor["dtype"]]).astype(np.float32)
-    else:
+        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
+    return np.frombuffer(data, DTYPES[dtype]).astype(np.float32)
+
+
+def _floats(key: str, tensor: dict[str, Any]) -> Floats:
+    if tensor["dtype"] not in ("BF16", *DTYPES):
         raise Unusable(f"stores '{key}' as {tensor['dtype']}. Save it as float32, float16 or bfloat16.")
+    values = as_floats(tensor["data"], tensor["dtype"])
     if not np.isfinite(values).all():
         raise Unusable(f"has NaN or infinite values in '{key}'. Train it again, with a lower rate.")
     return values.reshape(tensor["shape"])

@@ -16,6 +16,7 @@ from tunewright.compute.policy import TRAINABLE, Array, ArrayOps, Group, Metrics
 from tunewright.host.interface import obeyed
 from tunewright.host.prompts import check_prompt_lengths
 from tunewright.run.run import Run
+from tunewright.train.defaults import fitting_rate
 from tunewright.train.exploration import check_choices, eased, with_options
 from tunewright.train.method import Batch, Method
 from tunewright.train.options import GrpoOptions
@@ -155,8 +156,9 @@ class GrpoStage(TrainStage[GrpoOptions]):
             return self.options
         if find_model(self.context.model_name()).config.get("hidden_size", math.inf) > WIDEST_SMALL_MODEL:
             return self.options
-        log.info(f"Chosen for a small model that starts from its base: lr {SMALL_MODEL_RATE:g}.")
-        return self.options.model_copy(update={"lr": SMALL_MODEL_RATE})
+        rate = fitting_rate(SMALL_MODEL_RATE, self.context)
+        log.info(f"Chosen for a small model that starts from its base: lr {rate:g}.")
+        return self.options.model_copy(update={"lr": rate})
 
     def check(self, run: Run, name: str) -> None:
         self._from_base = (self.options.start or run.planned_adapters(before=name) or "base") == "base"

@@ -61,9 +61,17 @@ class TrainOptions(Options):
         return self
 
 
+def _fits_the_rate(options: TrainOptions, asked: bool | None) -> bool:
+    wanted = "lr" not in options.model_fields_set if asked is None else asked
+    # A stored recipe may get a new rate.
+    return wanted and options.lr == type(options).model_fields["lr"].default
+
+
 class SftOptions(TrainOptions):
     """The options of supervised fine-tuning."""
 
+    fit_lr: bool | None = None
+    """Lower the rate for a base model with small weights. By default, unless `lr` is given."""
     episodes: str | None = None
     """An earlier `rank` or `rollout` stage, whose best episodes take the place of the task's answers."""
     min_score: float = 0.7
@@ -71,10 +79,11 @@ class SftOptions(TrainOptions):
     from_data: list[FromData] | None = None
     """The options that are chosen to fit the training rows. By default, those of the three not given."""
 
-    earlier_defaults: ClassVar[Mapping[str, Any]] = {"from_data": []}
+    earlier_defaults: ClassVar[Mapping[str, Any]] = {"from_data": [], "fit_lr": False}
 
     @model_validator(mode="after")
     def _leave_the_rest_to_the_data(self) -> Self:
+        self.fit_lr = _fits_the_rate(self, self.fit_lr)
         if self.from_data is None:
             given = {name for name in self.model_fields_set if getattr(self, name) is not None}
             keys = get_args(FromData)
@@ -104,7 +113,7 @@ class GrpoOptions(TrainOptions):
     lr: PositiveFloat = 1e-4
     """The peak learning rate, which is reached after the warm-up and then decays linearly."""
     fit_lr: bool | None = None
-    """Take a rate of 3e-4 if a small model starts from its base. By default, unless `lr` is given."""
+    """Take a rate of up to 3e-4 if a small model starts from its base. By default, unless `lr` is given."""
     group_size: int = Field(default=8, ge=2)
     """How many times each example is played in a step."""
     temperature: PositiveFloat = 1.0
@@ -142,7 +151,5 @@ class GrpoOptions(TrainOptions):
 
     @model_validator(mode="after")
     def _fit_the_rate_unless_given(self) -> Self:
-        if self.fit_lr is None:
-            self.fit_lr = "lr" not in self.model_fields_set
-        self.fit_lr &= self.lr == GrpoOptions.model_fields["lr"].default  # a stored recipe may get a new rate
+        self.fit_lr = _fits_the_rate(self, self.fit_lr)
         return self

@@ -14,11 +14,12 @@ from tunewright.compute.policy import Array, ArrayOps, Group, Row
 from tunewright.host.job import Job
 from tunewright.run.episodes import EPISODES, best_episodes, episodes_file
 from tunewright.run.run import Run
-from tunewright.train.defaults import fitting_options
+from tunewright.train.defaults import fitting_options, fitting_rate
 from tunewright.train.encoding import Draft, Encoder, weighted_rows
 from tunewright.train.method import Batch, Method
 from tunewright.train.options import SftOptions
 from tunewright.train.stage import Gathered, TrainStage
+from tunewright.train.trouble import new_divergence
 
 log = logging.getLogger(__name__)
 TARGETS_CHECKED = 200
@@ -37,6 +38,11 @@ class CrossEntropy:
 
 
 class Sft(Method[SftOptions]):
+    def batch(self, step: int) -> Batch:
+        if divergence := new_divergence(self.training.history):
+            log.warning(f"{self.training.name}, step {step}: {divergence}")
+        return super().batch(step)
+
     def prepare(self, rows: Sequence[Sequence[Row]]) -> Batch:
         # Sorted, so that rows with a common prefix fall into one micro-batch.
         group = sorted((row for example in rows for row in example), key=lambda row: list(row.tokens))
@@ -76,6 +82,9 @@ class SftStage(TrainStage[SftOptions]):
         if chosen:
             said = ", ".join(f"{key} {value:g}" for key, value in chosen.items())
             log.info(f"Chosen to fit the training rows: {said}.")
+        if options.fit_lr and (rate := fitting_rate(options.lr, self.context)) != options.lr:
+            log.info(f"Chosen to fit the base model: lr {rate:g}.")
+            chosen["lr"] = rate
         return options.model_copy(update=chosen)
 
     def _draft(self, job: Job, example: Example) -> list[Row] | Draft:

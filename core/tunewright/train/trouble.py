@@ -1,7 +1,7 @@
-"""What the metrics of the latest RL steps say is going wrong, and the remedy."""
+"""What the metrics of the latest steps say is going wrong, and the remedy."""
 
 from collections.abc import Mapping, Sequence
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 Lines = Sequence[Mapping[str, Any]]
@@ -9,6 +9,7 @@ STEPS_IN_A_ROW = 3
 QUIET_STEPS = 50  # that a trouble must stay away before it counts as new
 ONE_REPLY = 0.9  # the share of a step's episodes that are the same reply
 NEARLY_SOLVED = 0.15  # the share of the way from the lowest reward to the best that may be left
+LOSS_WINDOW = 10  # steps
 
 
 def new_troubles(history: Lines, validations: Lines) -> list[str]:
@@ -74,4 +75,22 @@ def _overfitting(history: Lines, validations: Lines) -> str | None:
             f"The training reward is rising while the validation reward fell from {first['reward']:.3g} to "
             f"{last['reward']:.3g}. The best checkpoint will be kept. Add examples, or take fewer --steps."
         )
+    return None
+
+
+def new_divergence(history: Lines) -> str | None:
+    """A warning, after the first window of steps whose SFT loss is far above that of an earlier one."""
+    if not history or len(history) % LOSS_WINDOW:
+        return None
+    lowest = float("inf")
+    for end in range(LOSS_WINDOW, len(history) + 1, LOSS_WINDOW):
+        loss = median(line["loss"] for line in history[end - LOSS_WINDOW : end])
+        if loss > max(3 * lowest, lowest + 2):
+            if end < len(history):
+                return None
+            return (
+                f"The loss has risen from {lowest:.2g} to {loss:.2g}, so the adapter has lost what it had "
+                "learned. Stop, and train again with a fifth of the --lr."
+            )
+        lowest = min(lowest, loss)
     return None

@@ -1,6 +1,11 @@
+import json
+import shutil
+
 import pytest
 
-from tunewright import Example, load_adapter, train_adapter
+from tunewright import Example, find_model, load_adapter, train_adapter
+from tunewright.adapters.weight_size import weight_size
+from tunewright.testing import make_tiny_model
 from tunewright.train.defaults import fitting_options
 
 
@@ -26,3 +31,40 @@ def test_json_targets_get_more_passes_than_text():
 def test_options_that_are_given_keep_their_meaning(tiny_model, registry, tmp_path, given, steps):
     run = train_adapter(tmp_path / "run", task="echo", model=tiny_model, limit=8, registry=registry, **given)
     assert run.record["stages"][0]["steps"] == steps and load_adapter(run.folder).rank == 16
+
+
+@pytest.fixture(scope="module")
+def small_weights(tmp_path_factory):
+    return make_tiny_model(tmp_path_factory.mktemp("small") / "model", initializer_range=0.02)
+
+
+def first_rate(folder, model, registry, **given):
+    train_adapter(folder, task="echo", model=model, steps=1, registry=registry, **given)
+    return json.loads((folder / "metrics.jsonl").read_text())["lr"]
+
+
+@pytest.mark.parametrize(
+    ("given", "rate"), [({}, 2e-4), ({"lr": 1e-3}, 1e-3), ({"method": "grpo", "max_tokens": 2}, 1e-4)]
+)
+def test_small_weights_take_a_lower_rate_unless_one_is_given(small_weights, registry, tmp_path, given, rate):
+    assert first_rate(tmp_path, small_weights, registry, **given) == pytest.approx(rate)
+
+
+def test_large_weights_take_the_whole_rate(tiny_model, registry, tmp_path):
+    assert first_rate(tmp_path, tiny_model, registry) == pytest.approx(1e-3)
+
+
+def test_the_size_of_weights_is_read_from_bfloat16_shards(small_weights, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    network = AutoModelForCausalLM.from_pretrained(small_weights, dtype="bfloat16")
+    network.save_pretrained(tmp_path, max_shard_size="50KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    assert weight_size(find_model(str(tmp_path))) == pytest.approx(0.02, rel=0.05)
+
+
+@pytest.mark.parametrize("content", [b"", b"version https://git-lfs.github.com/spec/v1"])
+def test_damaged_weights_are_left_for_loading_to_report(small_weights, tmp_path, content):
+    shutil.copy(f"{small_weights}/config.json", tmp_path)
+    (tmp_path / "model.safetensors").write_bytes(content)
+    assert weight_size(find_model(str(tmp_path))) is None
