@@ -16,7 +16,7 @@ class Engine(Protocol):
     checkpointing: bool
 
     def put_adapter(self, name: str, adapter: Adapter, trainable: bool) -> dict[str, torch.Tensor]:
-        """Add or replace an adapter, and return its live float32 tensors under their PEFT keys."""
+        """Add or replace an adapter. For a trainable one, return its float32 tensors by their PEFT keys."""
 
     def adapter_changed(self, name: str) -> None:
         """Forget whatever was computed from that adapter's old weights."""

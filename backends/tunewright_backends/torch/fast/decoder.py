@@ -48,6 +48,7 @@ class Decoder:
 
         Made in mid-pass, the transposed weights would lie among activations and fragment the heap.
         """
+        self.head.pack()
         with self._packers() as pool:
             list(pool.map(lambda part: part.matrix.transposed, [self.head, *self.projections]))
 

@@ -1,6 +1,7 @@
 """Rows and replies, laid out as trees for the decoder."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -55,11 +56,16 @@ class FastEngine:
             key: torch.tensor(values, dtype=torch.float32, device=self.device, requires_grad=trainable)
             for key, values in adapter.weights.items()
         }
-        if trainable:
-            self.decoder.prepare_backward()
-            heap.release_freed_memory()
         self._adapters[name] = tensors, adapter.scale
         self.adapter_changed(name)
+        if trainable:
+            self.decoder.prepare_backward()
+        else:  # it never changes, so its fused form is all that is kept
+            self._fused[name] = {
+                part: lora and replace(lora, parameters=[]) for part, lora in self._loras(name).items()
+            }
+            tensors.clear()
+        heap.release_freed_memory()
         return tensors
 
     def adapter_changed(self, name: str) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tunewright.compute import Mask
-from tunewright_backends.torch.fast.matrix import frozen
+from tunewright_backends.torch.fast.matrix import Matrix, frozen
 from tunewright_backends.torch.masks import masked
 
 CPU_LOGITS, ACCELERATOR_LOGITS = 1 << 22, 1 << 26  # held at once
@@ -17,7 +17,12 @@ Masks = Sequence[Mask | None] | None
 class Head:
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
-        self.matrix = frozen(weight)
+        # A packed head is a second copy of the largest matrix. In 16 bits, only training is worth that.
+        self.matrix = Matrix(weight) if weight.itemsize == 2 else frozen(weight)
+
+    def pack(self) -> None:
+        if type(self.matrix) is Matrix:
+            self.matrix = frozen(self.weight)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.matrix(hidden.to(self.weight.dtype)).float()

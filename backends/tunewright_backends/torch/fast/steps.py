@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, silu
+from torch.nn.functional import gelu, rms_norm, silu
 
 
 class Step(Protocol):
@@ -25,24 +25,20 @@ class Identity:
 
 
 class Norm:
-    """RMS norm, in float32. It divides by the length, which takes fewer operations than the mean square."""
+    """RMS norm, in float32. On a GPU, torch computes it in one operation."""
 
     def __init__(self, weight: Tensor, epsilon: float) -> None:
-        root = len(weight) ** 0.5
-        self.weight = weight.float() * root
-        self.least_length = self.weight.new_tensor(epsilon**0.5 * root)
+        self.weight = weight.to(torch.float32, copy=True)  # a view would keep the weights file mapped
+        self.epsilon = float(epsilon)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return (x / self._length(x)).mul_(self.weight)
+        return rms_norm(x.float(), [len(self.weight)], self.weight, self.epsilon)
 
     def backward(self, x: Tensor, grad: Tensor) -> Tensor:
-        length, grad = self._length(x), grad.float().mul_(self.weight)
-        along = torch.linalg.vecdot(grad, x)[..., None] / length.square()
-        return grad.addcmul_(x, along, value=-1).div_(length)
-
-    def _length(self, x: Tensor) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-        return torch.hypot(length, self.least_length)
+        width, grad = len(self.weight), grad.float().mul_(self.weight)
+        mean_square = torch.linalg.vecdot(x, x)[..., None] / width + self.epsilon
+        along = torch.linalg.vecdot(grad, x)[..., None] / (width * mean_square)
+        return grad.addcmul_(x, along, value=-1).mul_(mean_square.rsqrt())
 
 
 class Gate:

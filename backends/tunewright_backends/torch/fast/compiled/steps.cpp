@@ -6,12 +6,11 @@
 #define EACH_ROW _Pragma("omp parallel for if (rows * width > 32768)") for (Index row = 0; row < rows; row++)
 #define EACH(i, count) _Pragma("omp simd") for (Index i = 0; i < (count); i++)
 
-// The weight and the least length are scaled as in `Norm`, which divides by a row's length.
-static float inverse_length(const float* x, Index width, float least_length) {
-    float squares = least_length * least_length;
+static float inverse_rms(const float* x, Index width, float epsilon) {
+    float squares = 0;
 #pragma omp simd reduction(+ : squares)
     for (Index i = 0; i < width; i++) squares += x[i] * x[i];
-    return 1 / __builtin_sqrtf(squares);
+    return 1 / __builtin_sqrtf(squares / width + epsilon);
 }
 
 static float sigmoid(float x) { return 1 / (1 + bounded_exp(-x)); }
@@ -34,21 +33,22 @@ static void rotate(const From* x, To* out, const float* cos, const float* sin, f
 
 extern "C" {
 
-void norm(const float* x, const float* weight, float least_length, Stored* out, Index rows, Index width) {
+void norm(const float* x, const float* weight, float epsilon, Stored* out, Index rows, Index width) {
     EACH_ROW {
-        float scale = inverse_length(x + row * width, width, least_length);
+        float scale = inverse_rms(x + row * width, width, epsilon);
         EACH(i, width) out[row * width + i] = x[row * width + i] * scale * weight[i];
     }
 }
 
-void norm_backward(const float* x, const float* weight, float least_length, const Stored* grad, float* out,
+void norm_backward(const float* x, const float* weight, float epsilon, const Stored* grad, float* out,
                    Index rows, Index width) {
     EACH_ROW {
         Index at = row * width;
-        float scale = inverse_length(x + at, width, least_length), along = 0;
+        float scale = inverse_rms(x + at, width, epsilon), along = 0;
 #pragma omp simd reduction(+ : along)
         for (Index i = 0; i < width; i++) along += grad[at + i] * weight[i] * x[at + i];
-        EACH(i, width) out[at + i] = (grad[at + i] * weight[i] - x[at + i] * (along * scale * scale)) * scale;
+        along *= scale * scale / width;
+        EACH(i, width) out[at + i] = (grad[at + i] * weight[i] - x[at + i] * along) * scale;
     }
 }
 

@@ -11,17 +11,17 @@ class CompiledNorm:
     """Reads float32, and gives the model's precision."""
 
     def __init__(self, norm: Norm, kernels: Kernels) -> None:
-        self.weight, self.least_length = norm.weight, float(norm.least_length)
+        self.weight, self.epsilon = norm.weight, norm.epsilon
         self.kernels = kernels
 
     def __call__(self, x: Tensor) -> Tensor:
         result = torch.empty_like(x, dtype=self.kernels.dtype)
-        self.kernels("norm", x, self.weight, self.least_length, result, *x.shape)
+        self.kernels("norm", x, self.weight, self.epsilon, result, *x.shape)
         return result
 
     def backward(self, x: Tensor, grad: Tensor) -> Tensor:
         result = torch.empty_like(x)
-        self.kernels("norm_backward", x, self.weight, self.least_length, grad, result, *x.shape)
+        self.kernels("norm_backward", x, self.weight, self.epsilon, grad, result, *x.shape)
         return result
 
 
