@@ -21,4 +21,4 @@ def server(tiny_model, monkeypatch):
 def train_echo(cli, tiny_model, tmp_path):
     """`train_echo(*flags)` runs four steps of SFT on Tinker, into tmp_path / "run"."""
     command = ["train", "--task", "echo", "--model", tiny_model, "--backend", "tinker", "--steps", 4]
-    return lambda *flags: cli(*command, "--batch-size", 2, "--out", tmp_path / "run", *flags)
+    return lambda *flags: cli(*command, "--batch-size", 2, "--lr", 1e-3, "--out", tmp_path / "run", *flags)
