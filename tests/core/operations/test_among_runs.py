@@ -55,7 +55,7 @@ def test_further_files_join_the_training_rows_and_move_no_test_row(cli, tiny_mod
 def test_runs_are_listed_with_state_conclusion_and_differences(cli, label_run, tiny_model, tmp_path):
     data = label_run.parent / "rows.csv"
     train_adapter(tmp_path / "slow", data=data, model=tiny_model, steps=1, lr=1e-5)
-    train_adapter(tmp_path / "fast", data=data, model=tiny_model, steps=1)
+    train_adapter(tmp_path / "fast", data=data, model=tiny_model, steps=1, lr=1e-3)
     evaluate_models([tmp_path / "slow"], out=tmp_path / "evals/slow")
     record = json.loads((tmp_path / "fast/run.json").read_text())
     (tmp_path / "fast/run.json").write_text(json.dumps(record | {"status": "running"}))
