@@ -27,6 +27,7 @@ class PrefixCache:
         self._layers = layers
         self._most = min(most_bytes // (layers * slot.nbytes), MOST_KEPT_SLOTS)
         self._kept = min(least_bytes // (layers * slot.nbytes), self._most)
+        self._largest = 0  # after a clear it takes this size at once, and so is not copied in every step
         self.clear()
 
     def clear(self) -> None:
@@ -87,7 +88,8 @@ class PrefixCache:
         if size >= self._kept:
             self._evict(needed + size // 4)
         if len(self._free) < needed + size // 8:
-            grown = max(size + needed + size // 4, min(2 * size + 1024, self._kept))
+            grown = max(size + needed + size // 4, min(2 * size + 1024, self._kept), self._largest)
+            self._largest = grown
             for layer, old in enumerate(self.tensors):
                 self.tensors[layer] = old.new_empty(grown, *old.shape[1:])
                 self.tensors[layer][:size] = old

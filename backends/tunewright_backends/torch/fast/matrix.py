@@ -37,7 +37,8 @@ class Packed(Matrix):
         super().__init__(torch.ops.mkldnn._reorder_linear_weight(weight.contiguous()), bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        multiply = torch.ops.mkldnn._linear_pointwise.default
+        product: Tensor = multiply(x, self.weight, self.bias, "none", [], "")
         return product
 
     @cached_property

@@ -8,6 +8,7 @@ constexpr Index LANES = 16;
 #else
 constexpr Index LANES = 8;
 #endif
+constexpr Index CACHE_LINE = 16;  // in floats
 constexpr Index BLOCK = 48;  // query heads that are computed together
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
@@ -134,6 +135,11 @@ static void each_block(const Layout& layout, const float* heads, const float* me
                     if (watchers[k - tile.first_key]) {
                         block.seen.push_back(k);
                         block.keys.push_back(memory + layout.slots[k] * slot_stride + key_head * size);
+                        // A decoding step reads each slot once, and would wait for memory at every key.
+                        for (Index d = 0; count < BLOCK && d < size; d += CACHE_LINE) {
+                            __builtin_prefetch(block.keys.back() + d, 0, 2);
+                            __builtin_prefetch(block.keys.back() + block.to_value + d, 0, 2);
+                        }
                     }
                 block.weights.reset(block.seen.size(), block.width);
                 for (size_t row = 0; row < block.seen.size(); row++)

@@ -43,15 +43,18 @@ class Kernels:
 
     def __call__(self, name: str, *arguments: Any) -> None:
         """Run a kernel. It takes the layout and the type of each tensor on trust."""
-        getattr(self._library, name)(*map(_to_c, arguments))
+        kernel = getattr(self._library, name)
+        if kernel.argtypes is None:  # declared once, since a decoding step makes hundreds of calls
+            kernel.argtypes, kernel.restype = [_c_type(value) for value in arguments], None
+        kernel(*[value.data_ptr() if type(value) is Tensor else value for value in arguments])
 
 
-def _to_c(value: Any) -> Any:
+def _c_type(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return ctypes.c_void_p(value.data_ptr())
+        return ctypes.c_void_p
     if isinstance(value, ctypes.Structure):
-        return ctypes.byref(value)
-    return ctypes.c_float(value) if isinstance(value, float) else ctypes.c_int64(value)
+        return ctypes.POINTER(type(value))
+    return ctypes.c_float if isinstance(value, float) else ctypes.c_int64
 
 
 _kernels = cache(Kernels)

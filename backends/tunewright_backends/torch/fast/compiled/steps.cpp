@@ -79,7 +79,7 @@ void add_lora(const Stored* x, const Stored* down, const Stored* up, Stored* out
         std::vector<float> sums(out + row * width, out + (row + 1) * width);
         for (Index k = 0; k < rank; k++) {
             float low = 0;
-#pragma omp simd reduction(+ : low) simdlen(64)
+#pragma omp simd reduction(+ : low)
             for (Index i = 0; i < inputs; i++) low += input[i] * down[k * inputs + i];
             EACH(i, width) sums[i] += low * up[k * width + i];
         }
