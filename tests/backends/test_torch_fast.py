@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from tunewright import (
     TRAINABLE,
@@ -21,7 +22,9 @@ from tunewright import (
     State,
     new_adapter,
 )
+from tunewright_backends.torch.fast.cache import PrefixCache
 from tunewright_backends.torch.fast.decoder import Decoder
+from tunewright_backends.torch.fast.engine import NO_SLOTS
 
 PATHS = {"llama": True, "qwen2": True, "qwen3": True, "gemma3_text": True, "lfm2": False}
 GRANITE = {
@@ -286,6 +289,20 @@ def test_the_cache_grows_only_for_prompts_that_come_back(tiny_model, monkeypatch
         for seed in range(100, 110):
             sample(fast, [Request(tokens(100, seed), 1)])
     assert sum(counts) == 0
+
+
+def test_a_cache_size_that_did_not_fit_is_not_asked_for_again(monkeypatch):
+    def new_empty(tensor, rows, *shape):
+        if rows > 2000:
+            raise MemoryError
+        return torch.empty(rows, *shape)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+    cache = PrefixCache(1, torch.empty(2), 800, 800)
+    with pytest.raises(MemoryError):
+        cache.add(None, NO_SLOTS, range(5000))
+    cache.clear()
+    assert len(cache.add(None, NO_SLOTS, range(5))) == 5
 
 
 def test_each_token_is_computed_once(tiny_model, counts):

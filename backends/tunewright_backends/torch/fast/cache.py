@@ -89,10 +89,10 @@ class PrefixCache:
             self._evict(needed + size // 4)
         if len(self._free) < needed + size // 8:
             grown = max(size + needed + size // 4, min(2 * size + 1024, self._kept), self._largest)
-            self._largest = grown
             for layer, old in enumerate(self.tensors):
                 self.tensors[layer] = old.new_empty(grown, *old.shape[1:])
                 self.tensors[layer][:size] = old
+            self._largest = grown  # only now, or a size that did not fit would be asked for ever after
             self._last_used = np.pad(self._last_used, (0, grown - size))
             self._free += range(grown - 1, size - 1, -1)
             if size and self._slot.is_cpu:
