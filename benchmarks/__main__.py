@@ -26,7 +26,7 @@ from benchmarks import (
 )
 from benchmarks.data_check import write_file
 from benchmarks.measure import Result, Setup, alone, default_dtype, middle_round
-from tunewright import SMALL_MODEL
+from tunewright.adapters.models import SMALL_MODEL
 
 Contenders = dict[str, Result]  # the first is the one that the others are compared with
 

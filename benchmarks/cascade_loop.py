@@ -19,7 +19,8 @@ import click
 from openai import OpenAI
 
 from benchmarks.measure import Result
-from tunewright import SMALL_MODEL, calibrate_adapter, load, train_adapter
+from tunewright import calibrate_adapter, load, train_adapter
+from tunewright.adapters.models import SMALL_MODEL
 from tunewright_publish import serve_adapters
 
 Rows = Sequence[Mapping[str, str]]

@@ -13,18 +13,9 @@ import click
 import numpy as np
 
 from benchmarks.cascade_loop import Rows, halves
-from tunewright import (
-    Context,
-    InputError,
-    Job,
-    Options,
-    Settings,
-    inherit_settings,
-    load,
-    load_adapter,
-    paired_test,
-)
+from tunewright import Context, InputError, Job, Options, Settings, load, load_adapter, paired_test
 from tunewright.evaluate import Lesson, certify
+from tunewright.operations.keywords import inherit_settings
 from tunewright_plugins.rivals.tfidf import Tfidf
 
 IN_SCOPE_SHARE = 0.85

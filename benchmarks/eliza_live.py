@@ -19,7 +19,8 @@ from typing import Any
 import click
 import openai
 
-from tunewright import Context, Job, Settings, inherit_settings
+from tunewright import Context, Job, Settings
+from tunewright.operations.keywords import inherit_settings
 from tunewright_publish import serve_adapters
 from tunewright_tasks.should_respond import read_action
 

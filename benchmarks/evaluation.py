@@ -6,7 +6,11 @@ from typing import Any
 from benchmarks.floor import beside_floor
 from benchmarks.measure import Result, Setup, alone, count_same_answers
 from benchmarks.peer import batched_generate, load_network
-from tunewright import Context, Job, Player, Sampling, Settings, load_template, map_bounded
+from tunewright import Context, Job, Settings
+from tunewright.base.concurrency import map_bounded
+from tunewright.chat.model import Sampling
+from tunewright.chat.template import load_template
+from tunewright.play.player import Player
 from tunewright_tasks.should_respond.reply import END
 
 MAX_TOKENS = 24

@@ -15,7 +15,8 @@ from unittest.mock import patch
 
 from benchmarks.data_check import write_file
 from benchmarks.measure import Result, alone, run_folder
-from tunewright import InputError, Training, train_adapter
+from tunewright import InputError, train_adapter
+from tunewright.train.training import Training
 
 SIZES = (10_000, 100_000)
 HUGE_ROW = 14_000_000  # characters

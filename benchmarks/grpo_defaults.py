@@ -12,7 +12,8 @@ from pathlib import Path
 
 import click
 
-from tunewright import SMALL_MODEL, Score, Split, evaluate_models, train_adapter
+from tunewright import Score, Split, evaluate_models, train_adapter
+from tunewright.adapters.models import SMALL_MODEL
 from tunewright_tasks.instructions.sentences import ONE_SENTENCE, find_fault, words_of
 from tunewright_tasks.instructions.vocabulary import dealt
 

@@ -9,7 +9,8 @@ import psutil
 
 from benchmarks.measure import Result, Setup, logged_steps, run_folder, step_times
 from benchmarks.peer import lora, time_trainer, trl_arguments
-from tunewright import Example, Plugin, Registry, Task, load_template, per_episode, train_adapter
+from tunewright import Example, Plugin, Registry, Task, per_episode, train_adapter
+from tunewright.chat.template import load_template
 from tunewright.testing import echo_registry, make_tiny_model
 
 WORDS = ["the", "river", "stone", "market", "small", "green", "house", "morning", "walk", "letter", "old"]

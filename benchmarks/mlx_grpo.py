@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks.floor import beside_floor
 from benchmarks.grpo_step import noise, time_steps
 from benchmarks.measure import Result, Setup, alone, run_folder, step_times
-from tunewright import load_template
+from tunewright.chat.template import load_template
 from tunewright.testing import make_tiny_model
 
 PROMPT, GROUP, REPLY = 400, 8, 32

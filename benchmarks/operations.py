@@ -7,7 +7,9 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.measure import Result, Setup, alone
-from tunewright import Context, Request, Settings, new_adapter
+from tunewright import Context, Settings
+from tunewright.adapters.adapter import new_adapter
+from tunewright.compute.policy import Request
 
 REPLIES, TOKENS = 8, 8
 

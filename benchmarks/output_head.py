@@ -9,8 +9,11 @@ from pathlib import Path
 import click
 
 from benchmarks.measure import Result, alone, peak_gb
-from tunewright import Context, CrossEntropy, Row, Settings, State, new_adapter
+from tunewright import Context, Row, Settings
+from tunewright.adapters.adapter import new_adapter
+from tunewright.compute.policy import State
 from tunewright.testing import make_tiny_model
+from tunewright.train.sft import CrossEntropy
 
 VOCABULARY, ROWS, TARGETS_IN_A_ROW = 151_936, 16, 128
 

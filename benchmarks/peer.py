@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from benchmarks.measure import Result, Setup, step_times
-from tunewright import Template
+from tunewright.chat.template import Template
 
 
 def trl_arguments(setup: Setup, folder: str) -> dict[str, Any]:

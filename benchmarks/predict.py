@@ -10,7 +10,8 @@ from benchmarks.data_check import write_file
 from benchmarks.first_step import make_model
 from benchmarks.measure import Result, Setup, alone, count_same_answers
 from benchmarks.peer import batched_generate, load_network
-from tunewright import load, load_template, predict_file, train_adapter
+from tunewright import load, predict_file, train_adapter
+from tunewright.chat.template import load_template
 
 MAX_TOKENS = 24
 SIZES = (10_000, 100_000)

@@ -13,7 +13,9 @@ import click
 
 from benchmarks.measure import Setup, default_dtype, logged_steps
 from benchmarks.peer import lora, trl_arguments
-from tunewright import Context, Episode, GrpoOptions, Job, Settings, evaluate_models, inherit_settings
+from tunewright import Context, Episode, Job, Settings, evaluate_models
+from tunewright.operations.keywords import inherit_settings
+from tunewright.train.options import GrpoOptions
 from tunewright_tasks.instructions.task import obedience
 
 

@@ -23,7 +23,9 @@ import psutil
 from benchmarks.evaluation import MAX_TOKENS, open_job
 from benchmarks.floor import beside_floor, end_step
 from benchmarks.measure import Result, Setup, alone
-from tunewright import Example, InputError, Player, RunError, Sampling
+from tunewright import Example, InputError, RunError
+from tunewright.chat.model import Sampling
+from tunewright.play.player import Player
 from tunewright_tasks.should_respond import read_action
 from tunewright_tasks.should_respond.reply import END
 

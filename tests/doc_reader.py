@@ -14,7 +14,9 @@ from pathlib import Path
 import uvicorn
 
 from tests.doc_pages import ROOT, arguments
-from tunewright import SMALL_MODEL, LocalModel, Registry
+from tunewright import Registry
+from tunewright.adapters.models import SMALL_MODEL
+from tunewright.chat.local import LocalModel
 from tunewright.cli import invoke
 from tunewright.operations import runs
 

@@ -5,7 +5,7 @@ import json
 from dataclasses import replace
 
 from tunewright import load_adapter, save_adapter
-from tunewright.host import calibration_fingerprint
+from tunewright.host.calibration import calibration_fingerprint
 
 LABELS = ("first", "second")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from transformers import GenerationConfig
 
-from tunewright import load_template
+from tunewright.chat.template import load_template
 from tunewright.testing import make_tiny_model
 
 REAL_TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"

@@ -24,7 +24,8 @@ from tests.doc_reader import Reader
 from tests.programs import SANDBOX, need
 from tools.reference import reference_pages
 from tools.reference.__main__ import main as write_reference
-from tunewright import Registry, load_recipe
+from tunewright import Registry
+from tunewright.run.recipe import load_recipe
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 

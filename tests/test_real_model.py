@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tunewright import SMALL_MODEL, Context, Row, Settings, generate_replies, train_adapter
+from tunewright import Context, Row, Settings, generate_replies, train_adapter
+from tunewright.adapters.models import SMALL_MODEL
 
 pytestmark = pytest.mark.real_model
 

@@ -6,7 +6,9 @@ from typing import Any
 
 import click
 
-from tunewright import Registry, json_flag, model_flags, options_flag, print_json, printable
+from tunewright import Registry
+from tunewright.base.terminal import print_json, printable
+from tunewright.cli.flags import json_flag, model_flags, options_flag
 from tunewright_publish.export import DTYPES, export_adapter
 from tunewright_publish.release import publish_adapter
 from tunewright_publish.serve import serve_adapters

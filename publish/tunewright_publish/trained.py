@@ -2,18 +2,11 @@
 
 import logging
 
-from tunewright import (
-    Adapter,
-    Context,
-    Example,
-    Job,
-    Registry,
-    Settings,
-    TunewrightError,
-    inherit_settings,
-    parse_options,
-)
-from tunewright.host import recorded_interface
+from tunewright import Context, Example, Job, Registry, Settings, TunewrightError
+from tunewright.adapters.adapter import Adapter
+from tunewright.base.options import parse_options
+from tunewright.host.interface import recorded_interface
+from tunewright.operations.keywords import inherit_settings
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,10 @@ import zlib
 import numpy as np
 import pytest
 
-from tunewright import Plugin, Preference, Score, Training, load_adapter, train_adapter
+from tunewright import Plugin, Preference, Score, load_adapter, train_adapter
 from tunewright.testing import EchoTask, echo_registry
 from tunewright.testing.backends import flatten
+from tunewright.train.training import Training
 
 
 class Talk(EchoTask):

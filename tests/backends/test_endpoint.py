@@ -6,7 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tunewright import ChatRequest, Context, ContextFull, InputError, Sampling, Settings, Ungraded
+from tunewright import Context, InputError, Settings, Ungraded
+from tunewright.chat.model import ChatRequest, ContextFull, Sampling
 
 HELLO = [{"role": "user", "content": "hello"}]
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from tunewright import CrossEntropy
 from tunewright.testing.backends import example_groups, gradient
+from tunewright.train.sft import CrossEntropy
 from tunewright_backends.torch.hardware import pick_dtype
 
 

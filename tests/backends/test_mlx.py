@@ -7,18 +7,10 @@ import numpy as np
 import pytest
 
 from tests.backends.runs import assert_same_training, column, stop_after_one_step, train
-from tunewright import (
-    ACCELERATED_MODEL,
-    TRAINABLE,
-    CrossEntropy,
-    InputError,
-    PolicyGradient,
-    Request,
-    default_backend,
-    evaluate_models,
-    load_adapter,
-    train_adapter,
-)
+from tunewright import TRAINABLE, InputError, evaluate_models, load_adapter, train_adapter
+from tunewright.adapters.models import ACCELERATED_MODEL
+from tunewright.compute.policy import Request
+from tunewright.host.context import default_backend
 from tunewright.testing import make_tiny_model
 from tunewright.testing.backends import (
     assert_close,
@@ -27,6 +19,8 @@ from tunewright.testing.backends import (
     gradient,
     random_adapter,
 )
+from tunewright.train.grpo import PolicyGradient
+from tunewright.train.sft import CrossEntropy
 
 mlx_lm = pytest.importorskip("mlx_lm")
 

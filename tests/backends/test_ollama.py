@@ -9,7 +9,8 @@ import httpx2
 import pytest
 
 from tests.programs import need
-from tunewright import ChatRequest, Context, ContextFull, Sampling, Settings, load_adapter, save_adapter
+from tunewright import Context, Settings, load_adapter, save_adapter
+from tunewright.chat.model import ChatRequest, ContextFull, Sampling
 from tunewright.testing import echo_registry
 from tunewright_publish import export_adapter
 

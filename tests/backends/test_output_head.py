@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tunewright import PolicyGradient
 from tunewright.testing.backends import assert_close, example_groups, gradient
+from tunewright.train.grpo import PolicyGradient
 
 
 @pytest.mark.parametrize(("backend", "module"), [("torch", "torch.plain"), ("mlx", "mlx.scoring")])

@@ -19,8 +19,9 @@ from tests.backends.runs import (
     talk_registry,
     train,
 )
-from tunewright import World, evaluate_models
+from tunewright import evaluate_models
 from tunewright.cli import invoke
+from tunewright.compute.world import World
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
 

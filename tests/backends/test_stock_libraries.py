@@ -9,7 +9,8 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from tunewright import SMALL_MODEL, Row, convert_adapter, load_adapter, train_adapter
+from tunewright import Row, convert_adapter, load_adapter, train_adapter
+from tunewright.adapters.models import SMALL_MODEL
 
 mlx_lm = pytest.importorskip("mlx_lm")
 mx = pytest.importorskip("mlx.core")

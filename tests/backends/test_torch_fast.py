@@ -11,17 +11,10 @@ import numpy as np
 import pytest
 import torch
 
-from tunewright import (
-    TRAINABLE,
-    Context,
-    InputError,
-    PolicyGradient,
-    Request,
-    Row,
-    Settings,
-    State,
-    new_adapter,
-)
+from tunewright import TRAINABLE, Context, InputError, Row, Settings
+from tunewright.adapters.adapter import new_adapter
+from tunewright.compute.policy import Request, State
+from tunewright.train.grpo import PolicyGradient
 from tunewright_backends.torch.fast.cache import PrefixCache
 from tunewright_backends.torch.fast.decoder import Decoder
 from tunewright_backends.torch.fast.engine import NO_SLOTS
@@ -318,7 +311,7 @@ def test_each_token_is_computed_once(tiny_model, counts):
 
 
 def test_an_update_outdates_the_cache(tiny_model):
-    from tunewright import Adam
+    from tunewright.compute.policy import Adam
 
     request, results = Request(tokens(50, 0), 6, adapter=TRAINABLE), []
     for policy in (load(tiny_model), load(tiny_model, fast=False)):

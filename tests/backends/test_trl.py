@@ -6,9 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from tests.backends.runs import METHODS, Talk, assert_same_training, column, talk_registry, train
-from tunewright import InputError, Request, SftOptions, Ungraded, evaluate_models
+from tunewright import InputError, Ungraded, evaluate_models
+from tunewright.compute.policy import Request
 from tunewright.testing import make_tiny_model
 from tunewright.testing.tiny import CHATML
+from tunewright.train.options import SftOptions
 
 pytest.importorskip("trl")
 

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 from tests.backends.runs import METHODS, talk_registry, train
-from tunewright import InputError, Plugin, Recipe, StageResult, evaluate_models, run_recipe
+from tunewright import InputError, Plugin, StageResult, evaluate_models, run_recipe
+from tunewright.run.recipe import Recipe
 
 
 class Announce:

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tunewright import Plugin, StageResult, Training, load_adapter, train_adapter
+from tunewright import Plugin, StageResult, load_adapter, train_adapter
 from tunewright.testing import registry_with
+from tunewright.train.training import Training
 
 CHATS = [
     ("When does the pool open?", "At seven.", True),

@@ -7,16 +7,9 @@ import numpy as np
 import pytest
 
 from tests.judge_server import KEY, PROVIDERS, Answer, every_provider_on, judge_server
-from tunewright import (
-    Context,
-    Grader,
-    InputError,
-    Rubric,
-    Settings,
-    Transcript,
-    evaluate_models,
-    train_adapter,
-)
+from tunewright import Context, Grader, InputError, Settings, evaluate_models, train_adapter
+from tunewright.judging.rubric import Rubric
+from tunewright.judging.transcript import Transcript
 
 GOOD = '{"reasoning": "Right.", "score": 0.8}'
 every_provider = pytest.mark.parametrize("provider", PROVIDERS)

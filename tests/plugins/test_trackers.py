@@ -8,7 +8,8 @@ import httpx2
 import pytest
 from huggingface_hub import hf_api
 
-from tunewright import Context, InputError, Plugin, TrackedRun
+from tunewright import Context, InputError, Plugin
+from tunewright.host.tracker import TrackedRun
 
 # In a process of its own, as both libraries read their settings on import and start threads.
 LIBRARIES = """

@@ -10,7 +10,9 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from tests.llama_server import llama_server
-from tunewright import load_adapter, load_template, new_adapter, save_adapter
+from tunewright import load_adapter, save_adapter
+from tunewright.adapters.adapter import new_adapter
+from tunewright.chat.template import load_template
 from tunewright.testing import make_tiny_model
 from tunewright_publish import export_adapter
 from tunewright_publish.export import gguf_model

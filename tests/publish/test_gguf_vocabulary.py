@@ -9,7 +9,8 @@ from tokenizers import Regex, Tokenizer, models, normalizers, trainers
 from tokenizers import pre_tokenizers as split
 from transformers import PreTrainedTokenizerFast
 
-from tunewright import InputError, Template
+from tunewright import InputError
+from tunewright.chat.template import Template
 from tunewright_publish.export.gguf_vocabulary import SPLITTERS, Vocabulary
 
 TEXT = "It's 12345 o'clock, I'LL pay 12345 €!\n\n  def naïve(x):\treturn x**2  # the other theme"

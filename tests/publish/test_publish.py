@@ -10,7 +10,8 @@ from huggingface_hub import ModelCard
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from tunewright import load_adapter, load_recipe, run_recipe, save_adapter
+from tunewright import load_adapter, run_recipe, save_adapter
+from tunewright.run.recipe import load_recipe
 from tunewright.testing import echo_registry
 from tunewright_publish.release.privacy import scrub
 from tunewright_publish.release.prompt import shared_frame

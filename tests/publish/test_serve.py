@@ -15,7 +15,9 @@ import openai
 import pytest
 
 from tests.publish.calls import asking, eventually, in_flight, streamed, whole
-from tunewright import Event, InputError, evaluate_models, load_adapter, load_template, save_adapter
+from tunewright import InputError, evaluate_models, load_adapter, save_adapter
+from tunewright.chat.template import load_template
+from tunewright.compute.policy import Event
 from tunewright_backends.torch.policy import TorchPolicy
 from tunewright_publish import serve_adapters
 from tunewright_publish.serve.server import Server

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from tests.judge_server import judge_server
 from tests.label_files import with_threshold
 from tests.publish.calls import asking, eventually, in_flight, streamed, whole
-from tunewright import Template
+from tunewright.chat.template import Template
 from tunewright_backends.torch.policy import TorchPolicy
 from tunewright_publish import serve_adapters
 

@@ -1,11 +1,10 @@
-"""Write surface.json and the folder c8bfd70. Only the release may do so, or they would prove nothing.
+"""Write the folder c8bfd70. Only the release may do so, or they would prove nothing.
 
 From the repository's root, with the Python of an environment in which commit c8bfd70 is installed:
 
     python -m tests.release.make_fixtures
 """
 
-import itertools
 import json
 import os
 import shutil
@@ -15,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 import tunewright
-from tests.release import outputs, stored, surface
+from tests.release import stored
 from tests.release.stored import MODEL, ON_CPU, Workspace
 from tunewright.testing import make_tiny_model
 
@@ -118,29 +117,15 @@ def write_files(workspace):
         run_until_killed(workspace, f"{line} --out killed-{method}", method, step=3)
 
 
-def write_snapshot(workspace):
-    parts = [
-        surface.describe_python(),
-        surface.describe_hooks(),
-        surface.describe_plugins(workspace.registry),
-        outputs.describe_outputs(workspace),
-        outputs.describe_routes(workspace),
-    ]
-    entries = itertools.chain.from_iterable(sorted(part.items()) for part in parts)
-    lines = [f"{json.dumps(name)}: {json.dumps(facts)}" for name, facts in entries]
-    stored.SNAPSHOT.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-
 def main():
     source = Path(tunewright.__file__).parent
     commit = subprocess.check_output(["git", "-C", source, "rev-parse", "HEAD"], text=True)
     if not commit.startswith(stored.FILES.name):
         raise SystemExit(f"{source} is not the release. Use an environment that has {stored.FILES.name}.")
-    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+    with tempfile.TemporaryDirectory() as first:
         write_files(workspace := Workspace(Path(first)))
         shutil.rmtree(stored.FILES, ignore_errors=True)
         stored.copy_replacing(workspace.folder, stored.FILES, str(workspace.folder), stored.PLACEHOLDER)
-        write_snapshot(Workspace(Path(second)).with_stored_files())
 
 
 if __name__ == "__main__":

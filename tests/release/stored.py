@@ -11,7 +11,6 @@ from tunewright import JudgeOptions, Plugin, Reply
 from tunewright.cli import invoke
 from tunewright.testing import echo_registry
 
-SNAPSHOT = Path(__file__).parent / "surface.json"
 FILES = Path(__file__).parent / "c8bfd70"
 PLACEHOLDER = "@FOLDER@"  # stands for the absolute path of the folder that holds the files
 

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from tunewright import load_template
-from tunewright.chat import QUOTE, for_messages
 from tunewright.chat.guides import Guides
+from tunewright.chat.quotes import QUOTE, for_messages
+from tunewright.chat.template import load_template
 from tunewright_tasks.dataset.shapes import target_schema
 
 VALUES = [

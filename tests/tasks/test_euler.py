@@ -13,16 +13,16 @@ from tunewright import (
     InputError,
     Job,
     Limits,
-    Player,
     Plugin,
     ProgramResult,
-    Sampling,
     Score,
     Settings,
     Ungraded,
     run_recipe,
     tool_call,
 )
+from tunewright.chat.model import Sampling
+from tunewright.play.player import Player
 from tunewright.testing import ScriptedModel
 from tunewright_tasks.euler.checker import Checker
 from tunewright_tasks.euler.families import FAMILIES

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tunewright import Context, Episode, Example, Job, Settings, Ungraded, check_data, split_examples
+from tunewright import Context, Episode, Example, Job, Settings, Ungraded, check_data
+from tunewright.data.splits import split_examples
 from tunewright.evaluate.results import summarize_evaluation
 from tunewright_plugins.rewards.formulas import FormulaChecker
 

@@ -4,7 +4,9 @@ import re
 
 import pytest
 
-from tunewright import Context, Episode, InputError, Job, Player, Sampling, Settings, run_recipe
+from tunewright import Context, Episode, InputError, Job, Settings, run_recipe
+from tunewright.chat.model import Sampling
+from tunewright.play.player import Player
 from tunewright.testing import ScriptedModel
 from tunewright_tasks.sales.call import MAX_TURNS, RULES, Call, replay
 from tunewright_tasks.sales.moves import Action, Move, is_complete, read_move

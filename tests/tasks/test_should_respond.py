@@ -4,17 +4,10 @@ from collections import Counter
 
 import pytest
 
-from tunewright import (
-    Context,
-    Episode,
-    InputError,
-    Job,
-    Player,
-    Sampling,
-    Settings,
-    run_recipe,
-    summarize_evaluation,
-)
+from tunewright import Context, Episode, InputError, Job, Settings, run_recipe
+from tunewright.chat.model import Sampling
+from tunewright.evaluate.results import summarize_evaluation
+from tunewright.play.player import Player
 from tunewright.testing import ScriptedModel
 from tunewright_tasks.should_respond import build_messages, read_action
 from tunewright_tasks.should_respond.conversation import Conversation

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from tunewright import Backend, Context, InputError, suggest
+from tunewright import Backend, Context, InputError
+from tunewright.base.errors import suggest
 from tunewright_backends.endpoint.model import EndpointModel
 from tunewright_backends.endpoint.options import EndpointOptions
 from tunewright_backends.endpoint.server import Server

@@ -6,7 +6,9 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from tunewright import ChatRequest, Completion, Finish, InputError, Message, Ungraded
+from tunewright import InputError, Message, Ungraded
+from tunewright.base.episodes import Finish
+from tunewright.chat.model import ChatRequest, Completion
 from tunewright_backends.endpoint.server import Server
 
 

@@ -12,8 +12,9 @@ from urllib.parse import urlsplit
 
 import openai
 
-from tunewright import ContextFull, InputError, RunError, Ungraded
-from tunewright.chat import check_whole_prompt
+from tunewright import InputError, RunError, Ungraded
+from tunewright.chat.model import ContextFull
+from tunewright.chat.ollama import check_whole_prompt
 from tunewright_backends.endpoint.options import EndpointOptions
 
 log = logging.getLogger(__name__)

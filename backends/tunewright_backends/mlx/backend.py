@@ -11,7 +11,8 @@ from huggingface_hub import snapshot_download
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model, maybe_set_recommended_wired_limit
 
-from tunewright import ACCELERATED_MODEL, SMALL_MODEL, Backend, Context, InputError, find_model
+from tunewright import Backend, Context, InputError
+from tunewright.adapters.models import ACCELERATED_MODEL, SMALL_MODEL, find_model
 from tunewright.compute import replies_that_fit
 from tunewright_backends.mlx.hardware import free_memory, memory_errors, on_gpu
 from tunewright_backends.mlx.network import Network

@@ -7,8 +7,8 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 
-from tunewright import Event
 from tunewright.compute import Generation
+from tunewright.compute.policy import Event
 from tunewright_backends.mlx.network import Lora, Network
 from tunewright_backends.mlx.sampling import sample
 

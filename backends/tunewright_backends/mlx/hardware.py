@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import mlx.core as mx
 import psutil
 
-from tunewright import OutOfMemory
+from tunewright.base.errors import OutOfMemory
 
 # MLX has no exception class for these.
 MEMORY_MESSAGES = ("malloc", "insufficient memory", "out of memory", "unable to allocate")

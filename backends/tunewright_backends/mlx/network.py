@@ -11,7 +11,9 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_unflatten
 
-from tunewright import Adapter, Array, lora_keys, transformers_path
+from tunewright import Array
+from tunewright.adapters.adapter import Adapter, lora_keys
+from tunewright.adapters.mlx_format import transformers_path
 from tunewright_backends.mlx.prefix import PrefixCache
 
 Weights = Mapping[str, Array]  # by PEFT key

@@ -7,7 +7,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from tunewright import Adam, Array, Floats, State
+from tunewright import Array
+from tunewright.base.arrays import Floats
+from tunewright.compute.policy import Adam, State
 
 
 class FlatAdam:

@@ -13,22 +13,12 @@ import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import LRUPromptCache
 
-from tunewright import (
-    TRAINABLE,
-    Adam,
-    Adapter,
-    Array,
-    Event,
-    Floats,
-    Group,
-    Loss,
-    Metrics,
-    Request,
-    Row,
-    State,
-    check_fit,
-)
+from tunewright import TRAINABLE, Array, Group, Row
+from tunewright.adapters.adapter import Adapter
+from tunewright.adapters.checks import check_fit
+from tunewright.base.arrays import Floats
 from tunewright.compute import LossScale, RequestTable, target_masks
+from tunewright.compute.policy import Adam, Event, Loss, Metrics, Request, State
 from tunewright_backends.mlx.decoder import Decoder
 from tunewright_backends.mlx.hardware import free_memory, memory_errors
 from tunewright_backends.mlx.network import NO_LORA, Lora, Network, Weights

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from tunewright import Array, Event
+from tunewright import Array
 from tunewright.compute import Generation, Mask, forbidden_tokens
+from tunewright.compute.policy import Event
 
 
 def sample(replies: Sequence[Generation], logits: Array) -> list[Event]:

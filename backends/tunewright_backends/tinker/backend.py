@@ -4,8 +4,12 @@ import logging
 from importlib.metadata import version
 from typing import Any
 
-from tunewright import Adapter, Backend, Context, InputError, LocalModel, Run, Training, load_adapter
+from tunewright import Backend, Context, InputError, load_adapter
+from tunewright.adapters.adapter import Adapter
+from tunewright.chat.local import LocalModel
+from tunewright.run.run import Run
 from tunewright.train import TrainStage, begin_method, train_policy
+from tunewright.train.training import Training
 from tunewright_backends.tinker.forecast import forecast
 from tunewright_backends.tinker.meter import Meter
 from tunewright_backends.tinker.options import TinkerOptions

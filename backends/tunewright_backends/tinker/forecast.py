@@ -4,8 +4,12 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from tunewright import DpoOptions, Example, GrpoOptions, Run, SftOptions, Training, with_system_prompt
+from tunewright import Example
+from tunewright.chat.chat import with_system_prompt
+from tunewright.run.run import Run
 from tunewright.train import TrainStage
+from tunewright.train.options import DpoOptions, GrpoOptions, SftOptions
+from tunewright.train.training import Training
 from tunewright_backends.tinker.gradients import billed_tokens
 
 

@@ -12,7 +12,11 @@ import numpy as np
 import tinker
 import torch
 
-from tunewright import CrossEntropy, Floats, Group, Loss, Metrics, PolicyGradient, Row
+from tunewright import Group, Row
+from tunewright.base.arrays import Floats
+from tunewright.compute.policy import Loss, Metrics
+from tunewright.train.grpo import PolicyGradient
+from tunewright.train.sft import CrossEntropy
 from tunewright_backends.torch.policy import TorchOps
 
 

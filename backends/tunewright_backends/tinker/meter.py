@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Literal
 
-from tunewright import InputError, RunError, write_json
+from tunewright import InputError, RunError
+from tunewright.base.files import write_json
 
 Kind = Literal["prefill", "sample", "train"]
 

@@ -8,23 +8,13 @@ from typing import Any
 import numpy as np
 import tinker
 
-from tunewright import (
-    TRAINABLE,
-    Adam,
-    Adapter,
-    ContextFull,
-    Event,
-    Floats,
-    Group,
-    InputError,
-    Loss,
-    Metrics,
-    Request,
-    Row,
-    State,
-    find_model,
-    suggest,
-)
+from tunewright import TRAINABLE, Group, InputError, Row
+from tunewright.adapters.adapter import Adapter
+from tunewright.adapters.models import find_model
+from tunewright.base.arrays import Floats
+from tunewright.base.errors import suggest
+from tunewright.chat.model import ContextFull
+from tunewright.compute.policy import Adam, Event, Loss, Metrics, Request, State
 from tunewright_backends.tinker.meter import Meter
 from tunewright_backends.tinker.options import TinkerOptions
 from tunewright_backends.tinker.sampling import Replies

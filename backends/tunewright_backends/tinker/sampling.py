@@ -8,7 +8,8 @@ from typing import Any
 
 import tinker
 
-from tunewright import Event, Request, RunError
+from tunewright import RunError
+from tunewright.compute.policy import Event, Request
 from tunewright_backends.tinker.meter import Meter
 from tunewright_backends.tinker.service import Service, explained
 

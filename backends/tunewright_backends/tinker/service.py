@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 import tinker
 
-from tunewright import InputError, RunError, suggest
+from tunewright import InputError, RunError
+from tunewright.base.errors import suggest
 from tunewright_backends.tinker import KEY_VARIABLE
 
 T = TypeVar("T")

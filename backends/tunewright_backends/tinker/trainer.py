@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import tinker
 
-from tunewright import Adam, Floats, Group, Loss, Metrics, Row, State
+from tunewright import Group, Row
+from tunewright.base.arrays import Floats
+from tunewright.compute.policy import Adam, Loss, Metrics, State
 from tunewright_backends.tinker.gradients import (
     billed_tokens,
     datum,

@@ -11,7 +11,10 @@ import httpx2
 import numpy as np
 from scipy.linalg import block_diag
 
-from tunewright import Adapter, Floats, InputError, check_fit, load_adapter, lora_keys
+from tunewright import InputError, load_adapter
+from tunewright.adapters.adapter import Adapter, lora_keys
+from tunewright.adapters.checks import check_fit
+from tunewright.base.arrays import Floats
 from tunewright_backends.tinker.service import Service
 
 Pairs = dict[str, tuple[Floats, Floats]]  # each module's A and B

@@ -4,7 +4,9 @@ from typing import Any, cast
 
 import torch
 
-from tunewright import ACCELERATED_MODEL, SMALL_MODEL, Backend, Context, InputError, find_model, require
+from tunewright import Backend, Context, InputError
+from tunewright.adapters.models import ACCELERATED_MODEL, SMALL_MODEL, find_model
+from tunewright.base.errors import require
 from tunewright.compute import replies_that_fit
 from tunewright_backends.torch.distributed import TorchWorld
 from tunewright_backends.torch.fast import FastEngine, is_supported

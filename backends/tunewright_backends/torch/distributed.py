@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from tunewright import RENDEZVOUS, WorkerLost, World, launched_as
+from tunewright.compute.world import RENDEZVOUS, WorkerLost, World, launched_as
 
 T = TypeVar("T")
 

@@ -5,7 +5,8 @@ from typing import Protocol
 
 import torch
 
-from tunewright import Adapter, Row
+from tunewright import Row
+from tunewright.adapters.adapter import Adapter
 from tunewright.compute import Generation
 
 

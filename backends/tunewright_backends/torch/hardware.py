@@ -7,7 +7,8 @@ from contextlib import contextmanager
 import psutil
 import torch
 
-from tunewright import InputError, OutOfMemory
+from tunewright import InputError
+from tunewright.base.errors import OutOfMemory
 
 # Below this width, matrix products are too small for bfloat16 to repay its rounding on a CPU.
 NARROWEST_BFLOAT16_MODEL = 256

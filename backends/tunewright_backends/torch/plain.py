@@ -13,7 +13,8 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
-from tunewright import Adapter, Row, lora_keys
+from tunewright import Row
+from tunewright.adapters.adapter import Adapter, lora_keys
 from tunewright.compute import MOST_LOGITS, Generation, target_masks
 from tunewright_backends.torch.masks import masked
 from tunewright_backends.torch.options import TorchOptions

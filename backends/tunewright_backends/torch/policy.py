@@ -9,21 +9,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tunewright import (
-    TRAINABLE,
-    Adam,
-    Adapter,
-    Event,
-    Floats,
-    Group,
-    Loss,
-    Metrics,
-    Request,
-    Row,
-    State,
-    check_fit,
-)
+from tunewright import TRAINABLE, Group, Row
+from tunewright.adapters.adapter import Adapter
+from tunewright.adapters.checks import check_fit
+from tunewright.base.arrays import Floats
 from tunewright.compute import LossScale, RequestTable
+from tunewright.compute.policy import Adam, Event, Loss, Metrics, Request, State
 from tunewright_backends.torch.distributed import TorchWorld
 from tunewright_backends.torch.engine import Engine
 from tunewright_backends.torch.hardware import free_memory, memory_errors

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from tunewright import Event
 from tunewright.compute import Generation
+from tunewright.compute.policy import Event
 from tunewright_backends.torch.masks import masked
 
 

@@ -10,7 +10,11 @@ from typing import Any
 import huggingface_hub.constants
 import torch
 
-from tunewright import Adapter, Checkpointer, Context, InputError, Training, progress_bar
+from tunewright import Context, InputError
+from tunewright.adapters.adapter import Adapter
+from tunewright.base.progress import progress_bar
+from tunewright.train.checkpointer import Checkpointer
+from tunewright.train.training import Training
 from tunewright_backends.torch.backend import TorchBackend
 from tunewright_backends.torch.hardware import memory_errors
 from tunewright_backends.trl.config import check_config, make_config

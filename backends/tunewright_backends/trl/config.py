@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tunewright import InputError, suggest
+from tunewright import InputError
+from tunewright.base.errors import suggest
 
 if TYPE_CHECKING:
     from tunewright_backends.trl.backend import TrlBackend

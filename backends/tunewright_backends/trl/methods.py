@@ -12,17 +12,12 @@ from datasets import Dataset
 from torch.nn.utils.rnn import pad_sequence
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
-from tunewright import (
-    DpoOptions,
-    Episode,
-    GrpoOptions,
-    InputError,
-    Metrics,
-    Rollouts,
-    Row,
-    Training,
-    turn_rows,
-)
+from tunewright import Episode, InputError, Row
+from tunewright.chat.rows import turn_rows
+from tunewright.compute.policy import Metrics
+from tunewright.train.options import DpoOptions, GrpoOptions
+from tunewright.train.rollouts import Rollouts
+from tunewright.train.training import Training
 from tunewright_backends.trl.options import TrlOptions
 from tunewright_backends.trl.sampler import lend_model
 

@@ -12,7 +12,12 @@ from typing import Any, Protocol, cast
 import torch
 from trl.models import unwrap_model_for_generation
 
-from tunewright import Event, Finish, LocalModel, Policy, Request, Training, World
+from tunewright import Policy
+from tunewright.base.episodes import Finish
+from tunewright.chat.local import LocalModel
+from tunewright.compute.policy import Event, Request
+from tunewright.compute.world import World
+from tunewright.train.training import Training
 from tunewright_backends.torch.distributed import TorchWorld
 from tunewright_backends.torch.plain import PlainEngine
 from tunewright_backends.torch.policy import TorchPolicy

@@ -9,7 +9,11 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from tunewright import Adapter, Floats, InputError, State, Training
+from tunewright import InputError
+from tunewright.adapters.adapter import Adapter
+from tunewright.base.arrays import Floats
+from tunewright.compute.policy import State
+from tunewright.train.training import Training
 from tunewright_backends.torch.plain import linear_shapes
 
 log = logging.getLogger(__name__)

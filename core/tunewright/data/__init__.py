@@ -1,5 +1,1 @@
 """Users' files to examples: reading, layouts, splits and leakage."""
-
-from tunewright.data.rows import ReadOptions
-
-__all__ = ["ReadOptions"]

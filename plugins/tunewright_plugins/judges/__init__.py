@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from tunewright import Plugin, RubricOptions, hookimpl
+from tunewright import Plugin, hookimpl
+from tunewright.judging.rubric import RubricOptions
 
 
 @hookimpl

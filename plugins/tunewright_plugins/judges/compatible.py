@@ -7,7 +7,7 @@ from typing import Any
 import httpx2
 
 from tunewright import Context, InputError, Message, Reply
-from tunewright.chat import check_whole_prompt
+from tunewright.chat.ollama import check_whole_prompt
 from tunewright_plugins.judges.keys import find_key
 from tunewright_plugins.judges.options import CompatibleOptions
 from tunewright_plugins.judges.wire import Service

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from dotenv import dotenv_values
 
-from tunewright import InputError, Settings, read_text
+from tunewright import InputError, Settings
+from tunewright.data.text import read_text
 
 
 def find_key(variable: str, settings: Settings) -> tuple[str | None, dict[str, str | None]]:

@@ -9,23 +9,14 @@ from functools import cached_property
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
-from tunewright import (
-    ChatRequest,
-    Choice,
-    Context,
-    Floats,
-    InputError,
-    JudgeOptions,
-    LocalModel,
-    Message,
-    Reply,
-    Row,
-    Sampling,
-    default_backend,
-    derive_seed,
-    find_model,
-    micro_batches,
-)
+from tunewright import Context, InputError, JudgeOptions, Message, Reply, Row, derive_seed
+from tunewright.adapters.models import find_model
+from tunewright.base.arrays import Floats
+from tunewright.chat.local import LocalModel
+from tunewright.chat.model import ChatRequest, Sampling
+from tunewright.host.context import default_backend
+from tunewright.judging.judge import Choice
+from tunewright.train.microbatch import micro_batches
 
 log = logging.getLogger(__name__)
 

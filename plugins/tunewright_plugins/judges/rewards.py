@@ -4,7 +4,9 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tunewright import Context, Episode, Grader, RubricOptions, Score, Transcript, load_rubric
+from tunewright import Context, Episode, Grader, Score, load_rubric
+from tunewright.judging.rubric import RubricOptions
+from tunewright.judging.transcript import Transcript
 
 
 class JudgeReward:

@@ -1,7 +1,7 @@
 """The reward `json-value`: a JSON reply is compared with its target by value, field by field."""
 
 from tunewright import Context, Options, Score
-from tunewright.play import json_fields
+from tunewright.play.json_values import json_fields
 from tunewright_plugins.rewards.matching import F1
 from tunewright_plugins.rewards.replies import ComparingReward
 

@@ -4,8 +4,10 @@ import json
 from collections import Counter
 from collections.abc import Container
 
-from tunewright import Context, Options, Score, fold_answer
-from tunewright.play import fold_items, fold_label, read_json, split_words, unfenced
+from tunewright import Context, Options, Score
+from tunewright.base.text import fold_answer, fold_items, fold_label
+from tunewright.base.words import split_words
+from tunewright.play.json_values import read_json, unfenced
 from tunewright_plugins.rewards.replies import ComparingReward
 
 

@@ -5,8 +5,10 @@ from decimal import Decimal
 
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from tunewright import Context, Options, Score, Ungraded, fold_answer
-from tunewright.play import DecimalMark, final_answer, find_decimal_mark, marked_answer, read_number
+from tunewright import Context, Options, Score, Ungraded
+from tunewright.base.final_answer import final_answer, marked_answer
+from tunewright.base.numbers import DecimalMark, find_decimal_mark, read_number
+from tunewright.base.text import fold_answer
 from tunewright_plugins.rewards.formulas import FormulaChecker
 from tunewright_plugins.rewards.replies import ComparingReward
 

@@ -6,8 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from tunewright import Episode, InputError, Score, per_episode, split_thought
-from tunewright.play import read_json
+from tunewright import Episode, InputError, Score, per_episode
+from tunewright.base.text import split_thought
+from tunewright.play.json_values import read_json
 
 
 class ComparingReward(ABC):

@@ -7,18 +7,10 @@ from dataclasses import dataclass, replace
 
 from pydantic import NonNegativeInt
 
-from tunewright import (
-    ChatModel,
-    ChatRequest,
-    Choices,
-    Completion,
-    Context,
-    LocalModel,
-    Message,
-    Options,
-    derive_seed,
-)
-from tunewright.chat import constraint_instructions
+from tunewright import ChatModel, Choices, Context, Message, Options, derive_seed
+from tunewright.chat.constraints import constraint_instructions
+from tunewright.chat.local import LocalModel
+from tunewright.chat.model import ChatRequest, Completion
 from tunewright.evaluate import Lesson
 
 MOST_TOKENS = 2000  # of instructions and examples, which a local backend reads once

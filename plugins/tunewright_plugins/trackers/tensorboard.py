@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tunewright import Context, Options, TrackedRun
+from tunewright import Context, Options
+from tunewright.host.tracker import TrackedRun
 
 
 class TensorBoardOptions(Options):

@@ -9,7 +9,8 @@ from typing import Any
 from huggingface_hub import HfApi
 from huggingface_hub.errors import RepositoryNotFoundError
 
-from tunewright import Context, InputError, Options, TrackedRun
+from tunewright import Context, InputError, Options
+from tunewright.host.tracker import TrackedRun
 
 
 class TrackioOptions(Options):

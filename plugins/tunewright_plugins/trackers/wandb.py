@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from tunewright import Context, Options, TrackedRun
+from tunewright import Context, Options
+from tunewright.host.tracker import TrackedRun
 
 
 class WandbOptions(Options):

@@ -4,16 +4,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tunewright import (
-    InputError,
-    Registry,
-    RunError,
-    atomic_folder,
-    convert_adapter,
-    load_adapter,
-    require,
-    suggest,
-)
+from tunewright import InputError, Registry, RunError, convert_adapter, load_adapter
+from tunewright.base.errors import require, suggest
+from tunewright.base.files import atomic_folder
 
 DTYPES = {"peft": (), "mlx": (), "merged": ("f32", "bf16", "f16"), "gguf": ("f16", "q8_0", "f32")}
 

@@ -6,7 +6,10 @@ from typing import Any
 
 import torch
 
-from tunewright import Adapter, Message, Registry, RunError, Template, with_system_prompt
+from tunewright import Message, Registry, RunError
+from tunewright.adapters.adapter import Adapter
+from tunewright.chat.chat import with_system_prompt
+from tunewright.chat.template import Template
 from tunewright_publish.trained import system_prompt, task_examples
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,9 @@ from typing import Any
 import gguf
 import numpy as np
 
-from tunewright import Floats, InputError, ModelInfo
+from tunewright import InputError
+from tunewright.adapters.models import ModelInfo
+from tunewright.base.arrays import Floats
 from tunewright_publish.export.gguf_vocabulary import Vocabulary
 
 ARCHITECTURES = {

@@ -6,7 +6,8 @@ from typing import Any
 
 import gguf
 
-from tunewright import InputError, Template
+from tunewright import InputError
+from tunewright.chat.template import Template
 from tunewright_publish.export.modelfile import opens_with_bos
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"

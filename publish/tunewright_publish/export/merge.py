@@ -14,21 +14,14 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging as transformers_logging
 
-from tunewright import (
-    Adapter,
-    InputError,
-    ModelInfo,
-    Registry,
-    check_base,
-    check_fit,
-    find_model,
-    load_template,
-    save_adapter,
-    write_atomic,
-    write_json,
-)
+from tunewright import InputError, Registry, save_adapter
+from tunewright.adapters.adapter import Adapter
+from tunewright.adapters.checks import check_base, check_fit
+from tunewright.adapters.models import ModelInfo, find_model
+from tunewright.base.files import write_atomic, write_json
+from tunewright.chat.template import load_template
 from tunewright.evaluate import calibration_sentence
-from tunewright.host import Calibration, read_calibration
+from tunewright.host.calibration import Calibration, read_calibration
 from tunewright_publish.export.check import Reference, probe_prompts
 from tunewright_publish.export.modelfile import modelfile
 from tunewright_publish.trained import system_prompt

@@ -4,7 +4,8 @@ import json
 import logging
 import re
 
-from tunewright import InputError, Template
+from tunewright import InputError
+from tunewright.chat.template import Template
 
 log = logging.getLogger(__name__)
 

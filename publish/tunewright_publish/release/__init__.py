@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tunewright import Context, Registry, Settings, parse_options
+from tunewright import Context, Registry, Settings
+from tunewright.base.options import parse_options
 
 
 def publish_adapter(

@@ -9,15 +9,11 @@ from typing import Any
 
 import tomli_w
 
-from tunewright import (
-    TOKENIZER_FILES,
-    Adapter,
-    InputError,
-    load_template,
-    save_adapter,
-    write_atomic,
-    write_json,
-)
+from tunewright import InputError, save_adapter
+from tunewright.adapters.adapter import Adapter
+from tunewright.adapters.store import TOKENIZER_FILES
+from tunewright.base.files import write_atomic, write_json
+from tunewright.chat.template import load_template
 from tunewright_publish.release.card import PROMPT_TEMPLATE, Card
 from tunewright_publish.release.evidence import Evidence, run_folder
 from tunewright_publish.release.privacy import check_clean, scrub

@@ -14,10 +14,11 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData, hf_hub_downloa
 from huggingface_hub.repocard import metadata_load
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from tunewright import Adapter, Choices, Example, InputError, JsonSchema, Regex, RunError
-from tunewright.chat import read_constraint
+from tunewright import Choices, Example, InputError, JsonSchema, Regex, RunError
+from tunewright.adapters.adapter import Adapter
+from tunewright.chat.constraints import read_constraint
 from tunewright.evaluate import CALIBRATION_ASSUMPTIONS, calibration_sentence, coverage_table
-from tunewright.host import read_calibration
+from tunewright.host.calibration import read_calibration
 from tunewright_publish.release.evidence import Evidence
 from tunewright_publish.release.markdown import cell, code, fence
 from tunewright_publish.release.privacy import public_name, scrub

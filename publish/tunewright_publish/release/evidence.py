@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tunewright import Adapter, InputError, find_adapter
+from tunewright import InputError
+from tunewright.adapters.adapter import Adapter
+from tunewright.adapters.store import find_adapter
 from tunewright.evaluate import conclusion_sentence
 from tunewright_publish.release.markdown import code
 

@@ -3,7 +3,8 @@
 import shutil
 from pathlib import Path
 
-from tunewright import Context, InputError, Options, atomic_folder, load_adapter
+from tunewright import Context, InputError, Options, load_adapter
+from tunewright.base.files import atomic_folder
 from tunewright_publish.release.bundle import ALWAYS, SOMETIMES
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from tunewright import Adapter, Registry
+from tunewright import Registry
+from tunewright.adapters.adapter import Adapter
 from tunewright_publish.release.evidence import Evidence
 from tunewright_publish.trained import system_prompt, task_examples
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from pydantic import Field, NonNegativeInt
 
-from tunewright import Context, InputError, Options, Publisher, Run, StageResult, load_adapter
+from tunewright import Context, InputError, Options, Publisher, StageResult, load_adapter
+from tunewright.run.run import Run
 from tunewright_publish.release.bundle import CARD, Bundle
 from tunewright_publish.release.card import Card, base_of
 from tunewright_publish.release.evidence import find_evidence

@@ -6,7 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tunewright import Context, InputError, Registry, Settings, name_sources, parse_options, require
+from tunewright import Context, InputError, Registry, Settings
+from tunewright.base.errors import require
+from tunewright.base.options import parse_options
+from tunewright.operations.keywords import name_sources
 from tunewright_publish.serve.options import ServeOptions
 
 if TYPE_CHECKING:

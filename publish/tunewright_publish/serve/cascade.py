@@ -8,8 +8,8 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
-from tunewright import fold_text
-from tunewright.play import json_fields
+from tunewright.base.text import fold_text
+from tunewright.play.json_values import json_fields
 from tunewright_publish.serve.completion import ChatCompletion, Json, as_chunks, usage, verdict_of
 from tunewright_publish.serve.errors import Refusal
 from tunewright_publish.serve.fallback import Answer, Fallback, FallbackDown

@@ -6,8 +6,11 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
-from tunewright import Event, LocalModel, Message, Request, split_thought
-from tunewright.chat import may_open_thought, tagged_thought
+from tunewright import Message
+from tunewright.base.text import split_thought
+from tunewright.chat.local import LocalModel
+from tunewright.chat.thoughts import may_open_thought, tagged_thought
+from tunewright.compute.policy import Event, Request
 from tunewright_publish.serve.body import ChatBody
 from tunewright_publish.serve.structure import Structure
 

@@ -7,8 +7,10 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
-from tunewright import ChatRequest, Sampling, derive_seed, map_bounded
-from tunewright.chat import for_messages
+from tunewright import derive_seed
+from tunewright.base.concurrency import map_bounded
+from tunewright.chat.model import ChatRequest, Sampling
+from tunewright.chat.quotes import for_messages
 from tunewright_publish.serve.body import ChatBody
 from tunewright_publish.serve.choice import ChoiceSampler
 from tunewright_publish.serve.models import Models

@@ -8,7 +8,8 @@ from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from tunewright import ContextFull, InputError
+from tunewright import InputError
+from tunewright.chat.model import ContextFull
 
 log = logging.getLogger(__name__)
 

@@ -16,20 +16,12 @@ import jsonschema
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from tunewright import (
-    Choices,
-    Context,
-    InputError,
-    JsonSchema,
-    LocalModel,
-    Message,
-    Reply,
-    TunewrightError,
-    fold_answer,
-    split_thought,
-)
-from tunewright.chat import Constraint, constraint_instructions, plain_message
-from tunewright.play import fold_label, read_json
+from tunewright import Choices, Context, InputError, JsonSchema, Message, Reply, TunewrightError
+from tunewright.base.text import fold_answer, fold_label, split_thought
+from tunewright.chat.constraints import Constraint, constraint_instructions
+from tunewright.chat.local import LocalModel
+from tunewright.chat.openai import plain_message
+from tunewright.play.json_values import read_json
 
 log = logging.getLogger(__name__)
 

@@ -6,19 +6,14 @@ import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tunewright import (
-    Context,
-    InputError,
-    LocalModel,
-    Message,
-    Task,
-    check_base,
-    load_adapter,
-    suggest,
-    with_system_prompt,
-)
-from tunewright.chat import Constraint
-from tunewright.host import read_calibration, recorded_interface, valid_threshold
+from tunewright import Context, InputError, Message, Task, load_adapter
+from tunewright.adapters.checks import check_base
+from tunewright.base.errors import suggest
+from tunewright.chat.chat import with_system_prompt
+from tunewright.chat.constraints import Constraint
+from tunewright.chat.local import LocalModel
+from tunewright.host.calibration import read_calibration, valid_threshold
+from tunewright.host.interface import recorded_interface
 from tunewright_publish.serve.errors import Refusal
 from tunewright_publish.serve.rewriting import rewriting_task
 

@@ -2,18 +2,10 @@
 
 import logging
 
-from tunewright import (
-    Adapter,
-    Context,
-    Job,
-    Registry,
-    Settings,
-    Task,
-    TunewrightError,
-    inherit_settings,
-    load_adapter,
-    parse_options,
-)
+from tunewright import Context, Job, Registry, Settings, Task, TunewrightError, load_adapter
+from tunewright.adapters.adapter import Adapter
+from tunewright.base.options import parse_options
+from tunewright.operations.keywords import inherit_settings
 from tunewright_publish.trained import system_prompt
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunewright import JsonSchema, Message, tool_call
-from tunewright.chat import Constraint
+from tunewright.chat.constraints import Constraint
 from tunewright_publish.serve.body import ChatBody, Tool
 from tunewright_publish.serve.errors import Refusal
 

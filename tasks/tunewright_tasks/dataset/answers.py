@@ -6,17 +6,11 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from tunewright import fold_text, seeded_sample
-from tunewright.play import (
-    DecimalMark,
-    count_words,
-    final_answer,
-    find_decimal_mark,
-    fold_items,
-    is_formula,
-    marked_answer,
-    read_number,
-)
+from tunewright.base.final_answer import final_answer, is_formula, marked_answer
+from tunewright.base.numbers import DecimalMark, find_decimal_mark, read_number
+from tunewright.base.seeds import seeded_sample
+from tunewright.base.text import fold_items, fold_text
+from tunewright.base.words import count_words
 
 SEPARATOR = re.compile("[,;|、，]")
 LONGEST_LABEL = 6  # words

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from tunewright import Example, Ungraded, seeded_sample
-from tunewright.play import TargetReward
+from tunewright import Example, Ungraded
+from tunewright.base.seeds import seeded_sample
+from tunewright.play.rewards import TargetReward
 
 NEAR_ONE = 0.9
 ROWS_FOR_A_CONSTANT = 300

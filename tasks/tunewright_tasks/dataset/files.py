@@ -8,24 +8,15 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from tunewright import (
-    BadRow,
-    Example,
-    ExampleFile,
-    InputError,
-    Layout,
-    LeftOut,
-    Message,
-    Record,
-    Settings,
-    Split,
-    find_layout,
-    fold_text,
-    sound_rows,
-    split_sources,
-    with_system_prompt,
-)
-from tunewright.data import ReadOptions
+from tunewright import Example, InputError, Message, Settings, Split
+from tunewright.base.text import fold_text
+from tunewright.chat.chat import with_system_prompt
+from tunewright.data.examples import ExampleFile, LeftOut
+from tunewright.data.layouts import find_layout
+from tunewright.data.reader import sound_rows
+from tunewright.data.records import Layout, Record
+from tunewright.data.rows import BadRow, ReadOptions
+from tunewright.data.splits import split_sources
 from tunewright_tasks.dataset import answers
 from tunewright_tasks.dataset.options import DatasetOptions
 

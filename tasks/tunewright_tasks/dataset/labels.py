@@ -5,8 +5,8 @@ from collections.abc import Collection, Hashable
 from dataclasses import replace
 from functools import cached_property
 
-from tunewright import Example, fold_answer
-from tunewright.play import fold_items, fold_label
+from tunewright import Example
+from tunewright.base.text import fold_answer, fold_items, fold_label
 from tunewright_tasks.dataset.answers import are_label_sets
 
 

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from tunewright import JsonSchema, seeded_sample
-from tunewright.chat import QUOTE, escape_pattern, is_quote
-from tunewright.play import read_json
+from tunewright import JsonSchema
+from tunewright.base.seeds import seeded_sample
+from tunewright.chat.quotes import QUOTE, escape_pattern, is_quote
+from tunewright.play.json_values import read_json
 from tunewright_tasks.dataset.answers import ROWS_THAT_SHOW_THE_KIND, mostly
 
 Schema = dict[str, Any]

@@ -15,26 +15,27 @@ from tunewright import (
     Demonstration,
     Episode,
     Example,
-    ExampleFile,
     InputError,
-    Layout,
-    LeftOut,
-    LocalModel,
     Preference,
     Reward,
     Score,
     Split,
     Task,
     file_splits,
-    mean_logprob,
     per_episode,
-    seeded_sample,
-    split_sources,
-    split_thought,
-    with_system_prompt,
 )
-from tunewright.chat import Constraint, quoted_text
-from tunewright.play import TargetReward, json_fields
+from tunewright.base.seeds import seeded_sample
+from tunewright.base.text import split_thought
+from tunewright.chat.chat import with_system_prompt
+from tunewright.chat.constraints import Constraint
+from tunewright.chat.local import LocalModel
+from tunewright.chat.quotes import quoted_text
+from tunewright.data.examples import ExampleFile, LeftOut
+from tunewright.data.records import Layout
+from tunewright.data.splits import split_sources
+from tunewright.play.json_values import json_fields
+from tunewright.play.rewards import TargetReward
+from tunewright.train.likelihood import mean_logprob
 from tunewright_tasks.dataset import answers, shapes
 from tunewright_tasks.dataset.checks import grading_warnings
 from tunewright_tasks.dataset.files import Files

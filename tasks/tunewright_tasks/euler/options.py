@@ -2,7 +2,8 @@ from collections.abc import Collection
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
-from tunewright import Options, suggest
+from tunewright import Options
+from tunewright.base.errors import suggest
 from tunewright_tasks.euler.families import FAMILIES
 from tunewright_tasks.euler.harness import LANGUAGES
 

@@ -5,7 +5,9 @@ from typing import Any
 
 import click
 
-from tunewright import Context, InputError, Job, Registry, Settings, judge_flags, options_flag, stdout
+from tunewright import Context, InputError, Job, Registry, Settings
+from tunewright.base.terminal import stdout
+from tunewright.cli.flags import judge_flags, options_flag
 
 
 @click.command()

@@ -14,7 +14,6 @@ import httpx2
 from tunewright import (
     Chat,
     Context,
-    ContextFull,
     Episode,
     Example,
     InputError,
@@ -25,8 +24,9 @@ from tunewright import (
     Task,
     Ungraded,
     per_episode,
-    suggest,
 )
+from tunewright.base.errors import suggest
+from tunewright.chat.model import ContextFull
 from tunewright_tasks.remote.metrics import LAST_ACTION, ObservationMetric, find_field
 from tunewright_tasks.remote.options import OpenEnvOptions
 from tunewright_tasks.remote.session import Invalid, Sessions, Step

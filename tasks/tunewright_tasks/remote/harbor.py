@@ -27,8 +27,8 @@ from tunewright import (
     Task,
     Ungraded,
     per_episode,
-    suggest,
 )
+from tunewright.base.errors import suggest
 from tunewright_tasks.remote.options import ANY_REWARD, HarborOptions
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,9 @@ from openenv.core.env_server import Action, Environment, Observation, State, cre
 from openenv.core.env_server.types import EnvironmentMetadata
 from pydantic import Field
 
-from tunewright import ChatRequest, Completion, Episode, InputError, Job, Message, Player, Sampling, Split
+from tunewright import Episode, InputError, Job, Message, Split
+from tunewright.chat.model import ChatRequest, Completion, Sampling
+from tunewright.play.player import Player
 from tunewright_tasks.remote.environment import SPLITS
 
 

@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tunewright import InputError, suggest
+from tunewright import InputError
+from tunewright.base.errors import suggest
 from tunewright_tasks.remote.session import Invalid
 
 SYSTEM_PROMPT = "system_prompt"  # a field of the first observation, where a server has one

@@ -5,7 +5,8 @@ import re
 import uuid
 from pathlib import Path
 
-from tunewright import InputError, derive_seed, read_text
+from tunewright import InputError, derive_seed
+from tunewright.data.text import read_text
 from tunewright_tasks.should_respond.conversation import Conversation
 
 VARIABLE = re.compile(r"\{\{\{?\s*(.*?)\s*\}?\}\}")

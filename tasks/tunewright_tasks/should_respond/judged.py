@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from tunewright import Context, Labelling
+from tunewright import Context
+from tunewright.judging.labelling import Labelling
 
 
 class JudgeLabels:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from tunewright import split_thought
+from tunewright.base.text import split_thought
 
 RESPOND, IGNORE, STOP = ACTIONS = ("RESPOND", "IGNORE", "STOP")
 END = "</response>"

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tunewright import BadRow, Message
+from tunewright import Message
+from tunewright.data.rows import BadRow
 from tunewright_tasks.should_respond.conversation import Conversation
 from tunewright_tasks.should_respond.reply import ACTIONS, known_action, read_fields
 

@@ -15,9 +15,7 @@ from tunewright import (
     Demonstration,
     Episode,
     Example,
-    ExampleFile,
     InputError,
-    Labelling,
     Message,
     Preference,
     Reward,
@@ -29,6 +27,8 @@ from tunewright import (
     file_splits,
     per_episode,
 )
+from tunewright.data.examples import ExampleFile
+from tunewright.judging.labelling import Labelling
 from tunewright_tasks.should_respond.conversation import Conversation
 from tunewright_tasks.should_respond.eliza import read_template
 from tunewright_tasks.should_respond.generator import generate_rows

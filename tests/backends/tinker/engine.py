@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft
 from safetensors.torch import save
 from transformers import AutoModelForCausalLM
 
-from tunewright import new_adapter
+from tunewright.adapters.adapter import new_adapter
 
 ALPHA = 32
 

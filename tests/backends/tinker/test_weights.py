@@ -6,7 +6,8 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from tunewright import Adapter, load_adapter, lora_keys
+from tunewright import load_adapter
+from tunewright.adapters.adapter import Adapter, lora_keys
 
 TOKENS = [1, 40, 55, 61, 78, 2, 99, 120, 7]
 

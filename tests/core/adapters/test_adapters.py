@@ -5,21 +5,13 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tunewright import (
-    InputError,
-    base_record,
-    check_base,
-    check_fit,
-    convert_adapter,
-    find_adapter,
-    load_adapter,
-    lora_keys,
-    new_adapter,
-    save_adapter,
-)
-from tunewright.adapters.bases import full_precision_base
+from tunewright import InputError, convert_adapter, load_adapter, save_adapter
+from tunewright.adapters.adapter import lora_keys, new_adapter
+from tunewright.adapters.bases import base_record, full_precision_base
+from tunewright.adapters.checks import check_base, check_fit
 from tunewright.adapters.mlx_format import mlx_path, transformers_path
 from tunewright.adapters.models import ModelInfo
+from tunewright.adapters.store import find_adapter
 
 SHAPES = {f"model.layers.{n}.self_attn.{name}": (8, 6) for n in range(3) for name in ("q_proj", "v_proj")}
 FIRST = "model.layers.0.self_attn.q_proj"

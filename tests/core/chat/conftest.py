@@ -4,7 +4,11 @@ import copy
 import pytest
 
 from tests.real_templates import REAL_TEMPLATES
-from tunewright import Chat, Episode, Event, Example, LocalModel, Sampling, Template, load_template
+from tunewright import Chat, Episode, Example
+from tunewright.chat.local import LocalModel
+from tunewright.chat.model import Sampling
+from tunewright.chat.template import Template, load_template
+from tunewright.compute.policy import Event
 
 END_TOKENS = ["<|eot_id|>", "<end_of_turn>"]
 

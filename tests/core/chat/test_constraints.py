@@ -8,25 +8,14 @@ import jsonschema
 import numpy as np
 import pytest
 
-from tunewright import (
-    TRAINABLE,
-    ChatRequest,
-    Choices,
-    Context,
-    CrossEntropy,
-    InputError,
-    JsonSchema,
-    Regex,
-    Row,
-    Sampling,
-    Settings,
-    State,
-    load_adapter,
-    map_bounded,
-    turn_rows,
-)
-from tunewright.chat import read_constraint
+from tunewright import TRAINABLE, Choices, Context, InputError, JsonSchema, Regex, Row, Settings, load_adapter
+from tunewright.base.concurrency import map_bounded
+from tunewright.chat.constraints import read_constraint
+from tunewright.chat.model import ChatRequest, Sampling
+from tunewright.chat.rows import turn_rows
 from tunewright.compute.masks import mask_of
+from tunewright.compute.policy import State
+from tunewright.train.sft import CrossEntropy
 
 LABELS = ["card", "card_lost", "cash", "top up", "top down", "é"]
 SCHEMA = {

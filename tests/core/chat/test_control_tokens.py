@@ -7,7 +7,9 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from tests.real_templates import REAL_TEMPLATES
-from tunewright import Demonstration, Template, demonstration_rows, load_template, tool_call, turn_rows
+from tunewright import Demonstration, tool_call
+from tunewright.chat.rows import demonstration_rows, turn_rows
+from tunewright.chat.template import Template, load_template
 from tunewright.testing.tiny import CHATML
 
 SPECIAL = ["<|im_start|>", "<|im_end|>", "<|endoftext|>", "<s>", "<|eot_id|>", "<|start_header_id|>"]

@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from tunewright import Demonstration, InputError, demonstration_rows, tool_call, tool_schema
+from tunewright import Demonstration, InputError, tool_call, tool_schema
+from tunewright.chat.rows import demonstration_rows
 
 STYLES = {
     "smollm2": "text",

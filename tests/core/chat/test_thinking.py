@@ -7,17 +7,11 @@ import pytest
 from openai import OpenAI
 
 from tests.real_templates import model_with_template
-from tunewright import (
-    Context,
-    Demonstration,
-    Settings,
-    demonstration_rows,
-    load_adapter,
-    load_template,
-    split_thought,
-    train_adapter,
-)
-from tunewright.chat import tagged_thought
+from tunewright import Context, Demonstration, Settings, load_adapter, train_adapter
+from tunewright.base.text import split_thought
+from tunewright.chat.rows import demonstration_rows
+from tunewright.chat.template import load_template
+from tunewright.chat.thoughts import tagged_thought
 from tunewright_publish import serve_adapters
 
 QUESTION = {"role": "user", "content": "1 a"}

@@ -3,7 +3,9 @@ from typing import Literal
 
 import pytest
 
-from tunewright import ContextFull, InputError, ToolError, Ungraded, tool_schema, turn_rows
+from tunewright import InputError, ToolError, Ungraded, tool_schema
+from tunewright.chat.model import ContextFull
+from tunewright.chat.rows import turn_rows
 
 
 def add(a: int, b: int = 0) -> dict:

@@ -5,7 +5,8 @@ import shutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tunewright import Context, Settings, load_adapter, load_template, train_adapter
+from tunewright import Context, Settings, load_adapter, train_adapter
+from tunewright.chat.template import load_template
 from tunewright.testing import make_tiny_model
 from tunewright_publish import export_adapter
 

@@ -7,8 +7,9 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from tunewright import InputError, Settings, convert_data, read_rows, split_sources
+from tunewright import InputError, Settings, convert_data, read_rows
 from tunewright.data import sources
+from tunewright.data.splits import split_sources
 
 SHA = "a" * 40
 CARD = "---\n{}\n---\nTickets.\n"

@@ -1,7 +1,8 @@
 import random
 from collections import Counter
 
-from tunewright import Example, Settings, file_splits, split_examples
+from tunewright import Example, Settings, file_splits
+from tunewright.data.splits import split_examples
 
 
 def example(number, text, label="x"):

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tunewright import ChatRequest, Context, Sampling, Settings
+from tunewright import Context, Settings
+from tunewright.chat.model import ChatRequest, Sampling
 from tunewright.evaluate.caching import cached_replies
 from tunewright_backends.torch.policy import TorchPolicy
 

@@ -3,8 +3,9 @@ import random
 import numpy as np
 import pytest
 
-from tunewright import Episode, Example, InputError, RunError, Score, Task, summarize_evaluation
+from tunewright import Episode, Example, InputError, RunError, Score, Task
 from tunewright.evaluate import check_requirement, conclusion_sentence, display
+from tunewright.evaluate.results import summarize_evaluation
 
 
 class Labelled(Task):

@@ -3,9 +3,10 @@ from html.parser import HTMLParser
 
 import pytest
 
-from tunewright import Episode, Example, Score, Task, summarize_evaluation
+from tunewright import Episode, Example, Score, Task
 from tunewright.cli.tables import print_evaluation
 from tunewright.evaluate.report import write_report
+from tunewright.evaluate.results import summarize_evaluation
 
 HOSTILE = '<script>alert(1)</script><img src="x"> {{ 7*7 }} [red]$\\frac$ \x1b[2J'
 

@@ -16,7 +16,7 @@ from tunewright import (
     roll_out,
     train_adapter,
 )
-from tunewright.chat import read_constraint
+from tunewright.chat.constraints import read_constraint
 
 WORDS = {"billing": ["invoice", "refund"], "bug": ["crash", "freeze"], "other": ["hello", "thanks"]}
 

@@ -2,8 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from tunewright import Context, InputError, Settings, new_adapter
-from tunewright.host import calibration_fingerprint, valid_threshold
+from tunewright import Context, InputError, Settings
+from tunewright.adapters.adapter import new_adapter
+from tunewright.host.calibration import calibration_fingerprint, valid_threshold
 
 
 def adapter(seed=0):

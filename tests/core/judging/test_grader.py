@@ -13,11 +13,11 @@ from tunewright import (
     Plugin,
     RunError,
     Settings,
-    Transcript,
     evaluate_models,
     load_rubric,
     train_adapter,
 )
+from tunewright.judging.transcript import Transcript
 from tunewright.testing import EchoTask
 
 

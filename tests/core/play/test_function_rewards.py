@@ -9,8 +9,9 @@ import time
 
 import pytest
 
-from tunewright import Context, Episode, Example, InputError, RewardMix, Settings, per_episode, train_adapter
+from tunewright import Context, Episode, Example, InputError, Settings, per_episode, train_adapter
 from tunewright.base.signals import handling, sigterm_as_ctrl_c
+from tunewright.play.rewards import RewardMix
 
 ASKED = [{"role": "user", "content": "2 + 2?"}]
 ROWS = [{"prompt": f"Say {n}", "answer": str(n)} for n in range(20)]

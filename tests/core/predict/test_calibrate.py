@@ -6,7 +6,7 @@ import pytest
 import tunewright
 from tests.label_files import label_rows, write_csv, write_jsonl
 from tunewright import calibrate_adapter, evaluate_models, load_adapter, run_recipe, train_adapter
-from tunewright.host import read_calibration
+from tunewright.host.calibration import read_calibration
 from tunewright_publish import export_adapter
 
 FRESH = label_rows(range(400, 500))

@@ -11,7 +11,8 @@ import pytest
 
 import tunewright
 from tests.label_files import LABELS, label_rows, read_jsonl, with_threshold, write_csv, write_jsonl
-from tunewright import Context, Job, LocalModel, Settings, evaluate_models, train_adapter
+from tunewright import Context, Job, Settings, evaluate_models, train_adapter
+from tunewright.chat.local import LocalModel
 from tunewright.predict.answerer import Answerer
 from tunewright_tasks.should_respond import build_messages
 

@@ -3,7 +3,8 @@ from functools import partial
 
 import pytest
 
-from tunewright import Episode, Recipe, Ungraded, run_recipe
+from tunewright import Episode, Ungraded, run_recipe
+from tunewright.run.recipe import Recipe
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 import pytest
 
-from tunewright import InputError, load_recipe
+from tunewright import InputError
+from tunewright.run.recipe import load_recipe
 
 RECIPE = 'task = "echo"\nsystem_prompt = "Précis."\n\n[[stages]]\nkind = "sft"\nbatch_size = 4\n'
 

@@ -8,7 +8,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from tunewright import Context, Job, Settings, inherit_settings, load_adapter, train_adapter
+from tunewright import Context, Job, Settings, load_adapter, train_adapter
+from tunewright.operations.keywords import inherit_settings
 from tunewright_backends.torch.backend import TorchBackend
 
 TRAIN = ("train", "--data", "data/rows.csv", "--model", "model", "--steps", "1", "--rank", "1")

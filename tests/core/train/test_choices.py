@@ -7,28 +7,27 @@ import pytest
 
 from tunewright import (
     TRAINABLE,
-    Adam,
     Choices,
     Context,
     Episode,
     Example,
-    GrpoOptions,
     InputError,
     Plugin,
     Row,
     Score,
     Settings,
-    State,
     Task,
-    Turn,
-    new_adapter,
     per_episode,
     train_adapter,
 )
+from tunewright.adapters.adapter import new_adapter
+from tunewright.base.episodes import Turn
 from tunewright.compute.masks import mask_of
+from tunewright.compute.policy import Adam, State
 from tunewright.train.exploration import eased, with_options
 from tunewright.train.grpo import PolicyGradient, weighted_groups
 from tunewright.train.microbatch import micro_batches
+from tunewright.train.options import GrpoOptions
 
 
 class Doors(Task):

@@ -3,7 +3,8 @@ import shutil
 
 import pytest
 
-from tunewright import Example, find_model, load_adapter, train_adapter
+from tunewright import Example, load_adapter, train_adapter
+from tunewright.adapters.models import find_model
 from tunewright.adapters.weight_size import weight_size
 from tunewright.testing import make_tiny_model
 from tunewright.train.defaults import fitting_options

@@ -1,6 +1,7 @@
 import random
 
-from tunewright import Demonstration, Example, load_template
+from tunewright import Demonstration, Example
+from tunewright.chat.template import load_template
 from tunewright.train.encoding import LONGEST_MEASURED, Draft, Encoder, tokenised, weighted_rows
 
 

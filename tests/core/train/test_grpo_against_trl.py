@@ -5,21 +5,13 @@ import random
 import numpy as np
 import pytest
 
-from tunewright import (
-    Context,
-    Episode,
-    Example,
-    GrpoOptions,
-    PolicyGradient,
-    Score,
-    Settings,
-    State,
-    Turn,
-    load_adapter,
-    load_template,
-)
-from tunewright.train.grpo import weighted_groups
+from tunewright import Context, Episode, Example, Score, Settings, load_adapter
+from tunewright.base.episodes import Turn
+from tunewright.chat.template import load_template
+from tunewright.compute.policy import State
+from tunewright.train.grpo import PolicyGradient, weighted_groups
 from tunewright.train.microbatch import accumulate
+from tunewright.train.options import GrpoOptions
 
 PROMPTS = {"first prompt": [0.1, 0.9, 0.4, 0.4], "the second one": [1, 0, 0, 0], "tied": [0.5] * 4}
 LONGEST, TEMPERATURE = 12, 0.7

@@ -4,7 +4,9 @@ import json
 
 import pytest
 
-from tunewright import GrpoOptions, Recipe, load_recipe, run_recipe
+from tunewright import run_recipe
+from tunewright.run.recipe import Recipe, load_recipe
+from tunewright.train.options import GrpoOptions
 
 STEP = {"kind": "grpo", "steps": 1, "batch_size": 1, "group_size": 2, "max_tokens": 2}
 

@@ -8,22 +8,20 @@ import pytest
 
 from tunewright import (
     TRAINABLE,
-    Adam,
     Context,
-    CrossEntropy,
     Example,
     Plugin,
-    Request,
     Row,
     Settings,
-    State,
     evaluate_models,
     load_adapter,
-    new_adapter,
     train_adapter,
 )
+from tunewright.adapters.adapter import new_adapter
+from tunewright.compute.policy import Adam, Request, State
 from tunewright.testing import EchoTask
 from tunewright.train import grpo
+from tunewright.train.sft import CrossEntropy
 
 
 def metrics(folder):

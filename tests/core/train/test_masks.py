@@ -2,14 +2,9 @@
 
 import pytest
 
-from tunewright import (
-    Demonstration,
-    Example,
-    demonstration_rows,
-    evaluate_models,
-    load_template,
-    train_adapter,
-)
+from tunewright import Demonstration, Example, evaluate_models, train_adapter
+from tunewright.chat.rows import demonstration_rows
+from tunewright.chat.template import load_template
 from tunewright.testing.tiny import CHATML
 from tunewright_backends.torch.policy import TorchPolicy
 

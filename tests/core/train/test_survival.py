@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tunewright import OutOfMemory, load_adapter, train_adapter
+from tunewright import load_adapter, train_adapter
+from tunewright.base.errors import OutOfMemory
 from tunewright.train.sft import Sft
 from tunewright_backends.torch.policy import TorchPolicy
 

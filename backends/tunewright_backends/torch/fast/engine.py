@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tunewright import Adapter, Row
+from tunewright import Row
+from tunewright.adapters.adapter import Adapter
 from tunewright.compute import Generation, target_masks
 from tunewright_backends.torch.fast import heap
 from tunewright_backends.torch.fast.cache import PrefixCache

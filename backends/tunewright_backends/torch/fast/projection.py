@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tunewright import lora_keys
+from tunewright.adapters.adapter import lora_keys
 from tunewright_backends.torch.fast.compiled import Kernels
 from tunewright_backends.torch.fast.matrix import frozen
 from tunewright_backends.torch.fast.steps import Step

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tunewright import InputError, write_atomic
-from tunewright.compute import cache_folder
+from tunewright import InputError
+from tunewright.base.cache import cache_folder
+from tunewright.base.files import write_atomic
 
 log = logging.getLogger(__name__)
 
