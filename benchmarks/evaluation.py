@@ -7,7 +7,7 @@ from benchmarks.floor import beside_floor
 from benchmarks.measure import Result, Setup, alone, count_same_answers
 from benchmarks.peer import batched_generate, load_network
 from tunewright import Context, Job, Settings
-from tunewright.base.concurrency import map_bounded
+from tunewright.base.process import map_bounded
 from tunewright.chat.model import Sampling
 from tunewright.chat.template import load_template
 from tunewright.play.player import Player

@@ -12,7 +12,7 @@ import torch
 
 from tunewright import Context, InputError
 from tunewright.adapters.adapter import Adapter
-from tunewright.base.progress import progress_bar
+from tunewright.base.terminal import progress_bar
 from tunewright.train.checkpointer import Checkpointer
 from tunewright.train.training import Training
 from tunewright_backends.torch.backend import TorchBackend

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any
 
 from tunewright.base.errors import InputError, suggest
-from tunewright.base.signals import handling
+from tunewright.base.process import handling
 
 
 class TookTooLong(BaseException):

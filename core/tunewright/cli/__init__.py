@@ -10,8 +10,7 @@ from importlib.metadata import version
 import click
 
 from tunewright.base.errors import DiskFull, TunewrightError, is_disk_full
-from tunewright.base.progress import stderr
-from tunewright.base.terminal import printable
+from tunewright.base.terminal import printable, stderr
 from tunewright.cli.launch import Launch, launch
 from tunewright.host.registry import Registry
 

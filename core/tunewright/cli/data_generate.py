@@ -7,7 +7,7 @@ import click
 from tunewright.base.episodes import Example, Split
 from tunewright.base.errors import InputError
 from tunewright.base.files import check_new, write_atomic
-from tunewright.base.progress import stderr
+from tunewright.base.terminal import stderr
 from tunewright.cli.flags import options_flag
 from tunewright.host.job import Job
 from tunewright.host.registry import Registry

@@ -17,7 +17,7 @@ import click
 import psutil
 
 from tunewright.base.errors import RunError
-from tunewright.base.signals import sigterm_as_ctrl_c
+from tunewright.base.process import sigterm_as_ctrl_c
 from tunewright.compute.world import RENDEZVOUS, WorkerLost, launched_as
 
 SECONDS_TO_FOLLOW = 20  # once one process has failed, for the others to notice and to record that

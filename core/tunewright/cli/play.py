@@ -5,8 +5,7 @@ import click
 
 from tunewright.base.episodes import Split
 from tunewright.base.errors import InputError, RunError
-from tunewright.base.progress import stderr
-from tunewright.base.terminal import printable, stdout
+from tunewright.base.terminal import printable, stderr, stdout
 from tunewright.chat.model import Sampling
 from tunewright.cli.flags import json_flag, judge_flags, options_flag
 from tunewright.cli.person import Person

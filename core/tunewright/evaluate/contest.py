@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tunewright.base.episodes import Episode, Example
 from tunewright.base.journal import Journal
-from tunewright.base.progress import progress_bar
+from tunewright.base.terminal import progress_bar
 from tunewright.chat.model import ChatModel
 from tunewright.evaluate.arms import Arm
 from tunewright.evaluate.caching import cached_replies

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tunewright.base.progress import duration
+from tunewright.base.terminal import duration
 from tunewright.evaluate.conclusion import Result as Result
 from tunewright.evaluate.conclusion import conclusion_of, rival_comparisons
 

@@ -8,10 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tunewright.base.collector import collector_paused
 from tunewright.base.episodes import Episode, Example, Split
 from tunewright.base.errors import InputError, suggest
 from tunewright.base.files import file_hash
+from tunewright.base.process import collector_paused
 from tunewright.base.seeds import seeded_sample
 from tunewright.base.settings import Settings
 from tunewright.base.user_code import prints_to_stderr

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from tunewright.base.cache import digest
-from tunewright.base.concurrency import map_bounded
 from tunewright.base.errors import InputError, TunewrightError
 from tunewright.base.files import locked
 from tunewright.base.journal import Journal, make_room
-from tunewright.base.progress import progress_bar
+from tunewright.base.process import map_bounded
+from tunewright.base.terminal import progress_bar
 from tunewright.play.groups import check_ungraded
 
 log = logging.getLogger(__name__)

@@ -13,11 +13,11 @@ from huggingface_hub import constants
 from pydantic import Field
 
 from tunewright.adapters.store import FORMAT_VERSION, RECORD, find_adapter
-from tunewright.base.concurrency import map_bounded
 from tunewright.base.episodes import Episode, Example
 from tunewright.base.errors import InputError
 from tunewright.base.files import write_json
-from tunewright.base.progress import progress_bar
+from tunewright.base.process import map_bounded
+from tunewright.base.terminal import progress_bar
 from tunewright.base.text import fold_label
 from tunewright.chat.constraints import Choices
 from tunewright.data.reader import read_rows

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from tunewright.base.concurrency import map_bounded
 from tunewright.base.episodes import Episode, Example
 from tunewright.base.errors import RunError
 from tunewright.base.options import Options
+from tunewright.base.process import map_bounded
 from tunewright.chat.constraints import ConstraintSetting
 from tunewright.chat.model import Sampling
 from tunewright.play.player import Player

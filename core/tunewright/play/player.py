@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from tunewright.base.concurrency import map_bounded
 from tunewright.base.episodes import Episode, Example
 from tunewright.base.errors import Ungraded
+from tunewright.base.process import map_bounded
 from tunewright.base.seeds import derive_seed
 from tunewright.chat.chat import Chat, with_system_prompt
 from tunewright.chat.model import ChatModel, Sampling

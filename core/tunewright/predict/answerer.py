@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunewright.adapters.store import load_adapter
-from tunewright.base.concurrency import map_bounded
 from tunewright.base.episodes import Example, Message
 from tunewright.base.errors import InputError, TunewrightError, Ungraded
+from tunewright.base.process import map_bounded
 from tunewright.chat.chat import with_system_prompt
 from tunewright.chat.constraints import Choices, Constraint
 from tunewright.chat.model import ChatRequest, Sampling

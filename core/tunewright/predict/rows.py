@@ -10,7 +10,7 @@ from typing import Any
 from tunewright.base.episodes import Example
 from tunewright.base.errors import InputError
 from tunewright.base.journal import make_room
-from tunewright.base.progress import progress_bar
+from tunewright.base.terminal import progress_bar
 from tunewright.base.text import as_text, short_hash
 from tunewright.data.reader import Problem, scan_rows
 from tunewright.data.rows import BadRow, Fields, ReadOptions, Unreadable

@@ -14,8 +14,8 @@ from tunewright.base.episodes import Episode, Example
 from tunewright.base.errors import InputError
 from tunewright.base.files import locked
 from tunewright.base.journal import Journal
-from tunewright.base.progress import progress_bar
 from tunewright.base.seeds import derive_seed, seeded_sample
+from tunewright.base.terminal import progress_bar
 from tunewright.host.context import Context
 from tunewright.host.interface import apply_interface, obeyed, settled
 from tunewright.host.job import Job

@@ -19,9 +19,9 @@ from tunewright.adapters.store import load_adapter
 from tunewright.base.errors import DiskFull, InputError, is_disk_full, suggest
 from tunewright.base.files import atomic_folder, locked
 from tunewright.base.options import parse_options
-from tunewright.base.progress import duration
+from tunewright.base.process import sigterm_as_ctrl_c, uninterrupted
 from tunewright.base.settings import Settings
-from tunewright.base.signals import sigterm_as_ctrl_c, uninterrupted
+from tunewright.base.terminal import duration
 from tunewright.compute.world import World
 from tunewright.host.context import Context
 from tunewright.host.job import Job, earlier_task_options

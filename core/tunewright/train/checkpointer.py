@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tunewright.base.errors import InputError
-from tunewright.base.signals import uninterrupted
+from tunewright.base.process import uninterrupted
 from tunewright.compute.policy import State
 from tunewright.train.checkpoints import Checkpoint
 from tunewright.train.training import Training

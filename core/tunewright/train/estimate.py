@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from tunewright.adapters.models import find_model
-from tunewright.base.progress import duration
+from tunewright.base.terminal import duration
 from tunewright.compute.policy import MOST_LOGITS
 from tunewright.train.encoding import tokenised
 from tunewright.train.training import Training

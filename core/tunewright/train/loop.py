@@ -8,8 +8,8 @@ from typing import Any
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.store import load_adapter
 from tunewright.base.errors import RunError, TunewrightError
-from tunewright.base.progress import progress_bar
-from tunewright.base.signals import uninterrupted
+from tunewright.base.process import uninterrupted
+from tunewright.base.terminal import progress_bar
 from tunewright.chat.local import LocalModel
 from tunewright.compute.policy import Metrics, State
 from tunewright.train.checkpointer import Checkpointer

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Generic, Protocol, cast, runtime_checkable
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.models import find_model
 from tunewright.adapters.store import load_adapter, save_adapter
-from tunewright.base.collector import collector_paused
 from tunewright.base.episodes import Demonstration, Example, Split
 from tunewright.base.errors import InputError
+from tunewright.base.process import collector_paused
 from tunewright.base.seeds import seeded_sample
 from tunewright.chat.constraints import Choices, ConstraintSetting
 from tunewright.chat.local import LocalModel

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Container
 
 from tunewright import Context, Options, Score
-from tunewright.base.text import fold_answer, fold_items, fold_label
-from tunewright.base.words import split_words
+from tunewright.base.text import fold_answer, fold_items, fold_label, split_words
 from tunewright.play.json_values import read_json, unfenced
 from tunewright_plugins.rewards.replies import ComparingReward
 

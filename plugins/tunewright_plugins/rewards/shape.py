@@ -7,8 +7,7 @@ from typing import Literal, Self
 from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from tunewright import Context, Episode, InputError, Options, Reward, Score, per_episode
-from tunewright.base.text import fold_answer
-from tunewright.base.words import count_words
+from tunewright.base.text import count_words, fold_answer
 from tunewright.data.text import read_text
 from tunewright.play.json_values import read_json
 from tunewright_plugins.rewards.replies import expected, said

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tunewright import derive_seed
-from tunewright.base.concurrency import map_bounded
+from tunewright.base.process import map_bounded
 from tunewright.chat.model import ChatRequest, Sampling
 from tunewright.chat.quotes import for_messages
 from tunewright_publish.serve.body import ChatBody

@@ -9,8 +9,7 @@ from typing import Any
 from tunewright.base.final_answer import final_answer, is_formula, marked_answer
 from tunewright.base.numbers import DecimalMark, find_decimal_mark, read_number
 from tunewright.base.seeds import seeded_sample
-from tunewright.base.text import fold_items, fold_text
-from tunewright.base.words import count_words
+from tunewright.base.text import count_words, fold_items, fold_text
 
 SEPARATOR = re.compile("[,;|、，]")
 LONGEST_LABEL = 6  # words

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tunewright import TRAINABLE, Choices, Context, InputError, JsonSchema, Regex, Row, Settings, load_adapter
-from tunewright.base.concurrency import map_bounded
+from tunewright.base.process import map_bounded
 from tunewright.chat.constraints import read_constraint
 from tunewright.chat.model import ChatRequest, Sampling
 from tunewright.chat.rows import turn_rows

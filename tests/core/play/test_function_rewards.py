@@ -10,7 +10,7 @@ import time
 import pytest
 
 from tunewright import Context, Episode, Example, InputError, Settings, per_episode, train_adapter
-from tunewright.base.signals import handling, sigterm_as_ctrl_c
+from tunewright.base.process import handling, sigterm_as_ctrl_c
 from tunewright.play.rewards import RewardMix
 
 ASKED = [{"role": "user", "content": "2 + 2?"}]
