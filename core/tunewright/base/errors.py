@@ -5,7 +5,8 @@ import errno
 import importlib.util
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # safetensors and tokenizers pass on only the system's words, and NumPy has its own.
@@ -49,6 +50,17 @@ def is_disk_full(error: BaseException | None) -> bool:
             return True
         error = error.__cause__
     return False
+
+
+def check_format(stored: Mapping[str, Any], newest: int, where: object) -> int:
+    """Return the format version of stored values, or refuse one that a later Tunewright wrote."""
+    found = stored.get("format_version", 1)
+    if found not in range(1, newest + 1):
+        raise InputError(
+            f"{where} has the format {found!r}, and this Tunewright reads formats up to {newest}. "
+            "Upgrade Tunewright."
+        )
+    return int(found)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
