@@ -6,16 +6,14 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
-from tunewright.base.errors import InputError
-from tunewright.chat.constraints import Choices, Constraint, Regex
+from tunewright.chat.constraints import Choices, Constraint
+from tunewright.chat.grammar import compile_matcher, matcher_vocabulary
 from tunewright.chat.template import PROBE, Template
 from tunewright.compute.masks import Mask, mask_of
 
 # Feeding forced tokens as a prompt starts a new request, which pays only for several of them.
 FEWEST_FED = 3
 COMPILED_KEPT = 64
-# Models that are free to write any amount of white space can do so for ever.
-JSON_DEFAULTS: Any = {"whitespace_pattern": r"[ ]?|\n[ \t]{0,16}", "json_allow_general_unicode_escapes": True}
 
 
 class ReplyGuide(ABC):
@@ -129,25 +127,8 @@ class Guides:
                 ]:
                     at = at.children.setdefault(token, Branch())
             return root
-        from llguidance import LLMatcher
-
-        if isinstance(constraint, Regex):
-            grammar = LLMatcher.grammar_from_regex(constraint.pattern)
-        else:
-            grammar = LLMatcher.grammar_from_json_schema(dict(constraint.schema), defaults=JSON_DEFAULTS)
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
-        if matcher.is_error():
-            cause = " ".join(matcher.get_error().split())[:300]
-            raise InputError(f"The constraint cannot be used ({cause}). Simplify it, or drop it.")
-        return matcher
+        return compile_matcher(constraint, self._vocabulary)
 
     @cached_property
     def _vocabulary(self) -> Any:
-        from llguidance.hf import from_tokenizer
-
-        try:
-            return from_tokenizer(self.template.tokenizer, eos_token=self.template.end_of_turn)
-        except ValueError as error:
-            raise InputError(
-                f"This tokenizer takes no constraint ({error}). Add --constraint none."
-            ) from error
+        return matcher_vocabulary(self.template)
