@@ -14,35 +14,48 @@ from tunewright.train.grpo import GrpoStage
 from tunewright.train.options import DpoOptions, GrpoOptions, SftOptions
 from tunewright.train.sft import SftStage
 
-COMMANDS = {
-    "run": "Run a recipe: train, evaluate and report.",
-    "train": "Train one adapter with SFT, GRPO, DPO or a plugin's method.",
-    "eval": "Compare adapters with their base model and with rivals.",
-    "generate": "Try one prompt on the base model and adapters, side by side.",
-    "predict": "Answer every row of a file with an adapter.",
-    "calibrate": "Find the confidence above which an adapter can be relied on.",
-    "runs": "List runs, their conclusions and how they differ.",
-    "learning-curve": "See whether more rows would help.",
-    "init": "Write a recipe that fits a data file and this hardware.",
-    "data check": "Look for faults in a data file.",
-    "data convert": "Print a data file as chat JSONL.",
-    "data generate": "Write a generated task's rows.",
-    "data label": "Have a judge label raw rows.",
-    "play": "Play a task yourself, in the terminal.",
-    "rollout": "Write a model's episodes to JSONL.",
-    "rank": "Score trajectories or episodes with a judge.",
-    "optimize-prompt": "Search for a better system prompt, without training.",
-    "plugins": "List what is installed, or show one plugin's options.",
-    "doctor": "Check the hardware, backends and extras, or try a model.",
-    "new-plugin": "Create a plugin package.",
+COMMANDS = {  # by module
+    "runs": {
+        "run": "Run a recipe: train, evaluate and report.",
+        "train": "Train one adapter with SFT, GRPO, DPO or a plugin's method.",
+        "init": "Write a recipe that fits a data file and this hardware.",
+        "optimize-prompt": "Search for a better system prompt, without training.",
+        "runs": "List runs, their conclusions and how they differ.",
+    },
+    "eval": {
+        "eval": "Compare adapters with their base model and with rivals.",
+        "learning-curve": "See whether more rows would help.",
+    },
+    "predict": {
+        "generate": "Try one prompt on the base model and adapters, side by side.",
+        "predict": "Answer every row of a file with an adapter.",
+        "calibrate": "Find the confidence above which an adapter can be relied on.",
+    },
+    "data": {
+        "data check": "Look for faults in a data file.",
+        "data convert": "Print a data file as chat JSONL.",
+        "data generate": "Write a generated task's rows.",
+        "data label": "Have a judge label raw rows.",
+    },
+    "episodes": {
+        "play": "Play a task yourself, in the terminal.",
+        "rollout": "Write a model's episodes to JSONL.",
+        "rank": "Score trajectories or episodes with a judge.",
+    },
+    "plugins": {
+        "plugins": "List what is installed, or show one plugin's options.",
+        "new-plugin": "Create a plugin package.",
+        "doctor": "Check the hardware, backends and extras, or try a model.",
+    },
 }
 
 
 @hookimpl
 def register_commands() -> list[Plugin]:
     return [
-        Plugin(name, f"tunewright.cli.{name.replace(' ', '_').replace('-', '_')}:command", summary=summary)
-        for name, summary in COMMANDS.items()
+        Plugin(name, f"tunewright.cli.{module}:{name.split()[-1].replace('-', '_')}_command", summary=summary)
+        for module, commands in COMMANDS.items()
+        for name, summary in commands.items()
     ]
 
 

@@ -1,15 +1,25 @@
+"""The commands that measure adapters: `eval` and `learning-curve`."""
+
 from pathlib import Path
 from typing import Any
 
 import click
 
 from tunewright.base.terminal import print_json
-from tunewright.cli.flags import json_flag, resume_flag, settings_flags
+from tunewright.cli.flags import (
+    HELD_OUT_SPLITS,
+    json_flag,
+    resume_flag,
+    run_folder_flag,
+    sampling_flags,
+    settings_flags,
+)
 from tunewright.cli.launch import processes_flag
-from tunewright.cli.tables import print_evaluation
+from tunewright.cli.tables import print_evaluation, print_line, print_table
 from tunewright.evaluate.conclusion import check_requirement
+from tunewright.evaluate.learning_curve import curve_sentence, curve_table
 from tunewright.host.registry import Registry
-from tunewright.operations.runs import evaluate_models
+from tunewright.operations.runs import evaluate_models, learning_curve
 
 
 @click.command()
@@ -24,18 +34,9 @@ from tunewright.operations.runs import evaluate_models
 @click.option(
     "--candidate", "candidates", multiple=True, metavar="NAME=MODEL", help="A full model to compare."
 )
-@click.option(
-    "--split", type=click.Choice(["validation", "test"]), help="The split to evaluate on. Default test."
-)
+@click.option("--split", type=HELD_OUT_SPLITS, help="The split to evaluate on. Default test.")
 @click.option("--limit", type=int, help="Evaluate on a seeded sample of this many examples.")
-@click.option("--samples", type=int, help="Episodes for each example. Default 1.")
-@click.option(
-    "--temperature", type=float, help="The sampling temperature. Default 0, or 1 with several samples."
-)
-@click.option(
-    "--top-p", type=float, help="Sample from the likeliest tokens up to this total probability. Default 1."
-)
-@click.option("--max-tokens", type=int, help="The longest reply, in tokens. By default the task decides.")
+@sampling_flags
 @click.option(
     "--rival",
     "rivals",
@@ -69,7 +70,7 @@ from tunewright.operations.runs import evaluate_models
 @processes_flag
 @json_flag
 @click.pass_obj
-def command(
+def eval_command(
     registry: Registry,
     /,
     as_json: bool,
@@ -88,3 +89,28 @@ def command(
         print_evaluation(result, values["out"])
     if require:
         check_requirement(result, require, 0.02 if margin is None else margin, against)
+
+
+@click.command()
+@settings_flags
+@run_folder_flag
+@click.option(
+    "--points",
+    type=click.IntRange(2),
+    default=4,
+    help="How many sizes to train on, each twice the last. Default 4.",
+)
+@click.option("--limit", type=int, help="The largest size. By default all training rows.")
+@click.option("--split", type=HELD_OUT_SPLITS, default="test", help="The split to score on. Default test.")
+@resume_flag
+@json_flag
+@click.pass_obj
+def learning_curve_command(registry: Registry, /, as_json: bool, **values: Any) -> None:
+    """See whether more rows would help: train the adapter and tfidf on growing samples of the rows."""
+    curve = learning_curve(registry=registry, **values)
+    if as_json:
+        print_json(curve)
+        return
+    print_table(curve_table(curve), ())
+    print_line(f"Report: {values['out'] / 'learning-curve.html'}")
+    print_line(curve_sentence(curve), "bold")

@@ -1,6 +1,7 @@
 """Flags that several commands share. Each gives the keyword that `Settings` has for it."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -10,6 +11,9 @@ from tunewright.data.text import read_text
 from tunewright.host.registry import Registry
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+SPLITS = click.Choice(["train", "validation", "test"])
+HELD_OUT_SPLITS = click.Choice(["validation", "test"])
 
 
 def combine(*flags: Callable[[F], F]) -> Callable[[F], F]:
@@ -23,6 +27,8 @@ def combine(*flags: Callable[[F], F]) -> Callable[[F], F]:
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 """A click decorator that adds `--json`, passed to the command as `as_json`."""
+
+run_folder_flag = click.option("--out", type=Path, required=True, metavar="DIR", help="The run folder.")
 
 resume_flag = click.option("--resume", is_flag=True, help="Continue the interrupted run in the --out folder.")
 
@@ -104,12 +110,14 @@ reward_flag = click.option(
     help="Grade with this reward in place of the task's own: a name or FILE.py:FUNCTION.",
 )
 
+task_flag = click.option(
+    "--task",
+    metavar="NAME",
+    help="The task, as `tunewright plugins` lists it, or FILE.py:CLASS. With --data alone it is dataset.",
+)
+
 settings_flags = combine(
-    click.option(
-        "--task",
-        metavar="NAME",
-        help="The task, as `tunewright plugins` lists it, or FILE.py:CLASS. With --data alone it is dataset.",
-    ),
+    task_flag,
     click.option(
         "--data",
         metavar="FILE",
@@ -134,4 +142,28 @@ file_flags = combine(
     system_prompt_flag,
     skip_bad_rows_flag,
     options_flag,
+)
+
+sampling_flags = combine(
+    click.option("--samples", type=int, help="Episodes for each example. Default 1."),
+    click.option(
+        "--temperature", type=float, help="The sampling temperature. Default 0, or 1 with several samples."
+    ),
+    click.option(
+        "--top-p",
+        type=float,
+        help="Sample from the likeliest tokens up to this total probability. Default 1.",
+    ),
+    click.option("--max-tokens", type=int, help="The longest reply, in tokens. By default the task decides."),
+)
+
+judged_file_flags = combine(
+    click.option(
+        "--out", type=Path, required=True, metavar="FILE", help="The JSONL file to write or finish."
+    ),
+    click.option("--max-ungraded", type=float, help="Fail above this share of failed rows. Default 0.1."),
+    click.option("--backend", metavar="NAME", help="The backend that a local judge runs on."),
+    click.option("--skip-bad-rows", is_flag=True, help="Count bad rows and go on without them."),
+    options_flag,
+    json_flag,
 )

@@ -1,14 +1,79 @@
+"""The commands that put an adapter to work: `generate`, `predict` and `calibrate`."""
+
 import logging
+import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
-from tunewright.cli.flags import constraint_flag, model_flags, options_flag, system_prompt_flag
+from tunewright.base.errors import RunError
+from tunewright.base.terminal import print_json
+from tunewright.cli.flags import (
+    constraint_flag,
+    json_flag,
+    judge_flags,
+    model_flags,
+    options_flag,
+    reward_flag,
+    skip_bad_rows_flag,
+    system_prompt_flag,
+    thinking_flag,
+)
+from tunewright.cli.tables import print_line, print_table
+from tunewright.evaluate.changes import message_text
+from tunewright.evaluate.coverage import calibration_sentence, coverage_table
+from tunewright.evaluate.display import Table
+from tunewright.host.calibration import Calibration
 from tunewright.host.registry import Registry
+from tunewright.operations.calibrate import calibrate_adapter
+from tunewright.operations.generate import generate_replies
 from tunewright.operations.predict import predict_file
 
 log = logging.getLogger(__name__)
+
+
+@click.command()
+@click.argument("prompt", required=False)
+@click.option(
+    "--adapter",
+    "adapters",
+    multiple=True,
+    metavar="[NAME=]ADAPTER",
+    help="An adapter to try: a folder or a Hub id.",
+)
+@click.option(
+    "--task",
+    metavar="NAME",
+    help="The task that poses the prompt. By default the one that the last adapter learned.",
+)
+@click.option(
+    "--raw", is_flag=True, help="Send PROMPT as it is, without the task's wording or system prompt."
+)
+@model_flags
+@system_prompt_flag
+@constraint_flag
+@thinking_flag
+@click.option("--max-tokens", type=int, help="The longest reply, in tokens.")
+@click.option("--temperature", type=float, help="The sampling temperature. Default 0.")
+@click.option("--seed", type=int, help="The seed for picking the test example and for sampling.")
+@options_flag
+@json_flag
+@click.pass_obj
+def generate_command(registry: Registry, /, prompt: str | None, as_json: bool, **values: Any) -> None:
+    """Show how the base model and each adapter answer PROMPT (- reads stdin), or else a test example."""
+    result = generate_replies(sys.stdin.read() if prompt == "-" else prompt, registry=registry, **values)
+    if as_json:
+        print_json(result)
+        return
+    for message in result["messages"]:
+        print_line(f"{message['role']}:", "bold")
+        print_line(f"{message_text(message)}\n")
+    replies = result["replies"]
+    texts = [message_text(reply["message"]) + " [cut off]" * reply["truncated"] for reply in replies]
+    print_table(Table([reply["name"] for reply in replies], [texts]), range(len(replies)))
+    if result["target"] is not None:
+        print_line(f"Expected: {result['target']}")
 
 
 @click.command()
@@ -26,9 +91,40 @@ log = logging.getLogger(__name__)
 @constraint_flag
 @options_flag
 @click.pass_obj
-def command(registry: Registry, /, adapter: str, file: str, **values: Any) -> None:
+def predict_command(registry: Registry, /, adapter: str, file: str, **values: Any) -> None:
     """Answer every row of FILE (- reads stdin) with ADAPTER. With --out, run it again to resume."""
     summary = predict_file(adapter, file, registry=registry, **values)
     accepted = "" if summary["accepted"] is None else f", of which {summary['accepted']:,} are accepted"
     where = f" Written to {summary['out']}" if summary["out"] else ""
     log.info(f"Answered {summary['rows'] - summary['errors']:,} rows{accepted}.{where}")
+
+
+@click.command()
+@click.argument("adapter")
+@click.option(
+    "--max-error", type=float, help="The most that may be wrong among the accepted answers. Default 0.05."
+)
+@click.option(
+    "--data", metavar="FILE", help="Labelled rows that are like the real ones. By default the test rows."
+)
+@click.option("--out-of-scope", metavar="FILE", help="Inputs that no answer fits. Accepting one is an error.")
+@click.option("--max-tokens", type=int, help="The longest reply, in tokens. Default 512.")
+@model_flags
+@reward_flag
+@judge_flags
+@skip_bad_rows_flag
+@options_flag
+@json_flag
+@click.pass_obj
+def calibrate_command(registry: Registry, /, adapter: str, as_json: bool, **values: Any) -> None:
+    """Find the confidence above which ADAPTER's answers stay within an error bound, and store it."""
+    result = calibrate_adapter(adapter, registry=registry, **values)
+    if as_json:
+        print_json(result)
+    elif "curve" in result:
+        print_table(coverage_table(result["curve"], result["threshold"]), ())
+    if result["threshold"] is None:
+        raise RunError(result["problem"])
+    if not as_json:
+        print_line(f"Report: {result['report']}")
+        print_line(calibration_sentence(Calibration.model_validate(result)), "bold green")

@@ -1,34 +1,197 @@
+"""The commands that make and list runs: `run`, `train`, `init`, `optimize-prompt` and `runs`."""
+
+import shlex
 from pathlib import Path
 from typing import Any
 
 import click
 
+from tunewright.base.files import check_new, write_atomic
+from tunewright.base.options import parse_assignments
+from tunewright.base.settings import Settings
 from tunewright.base.terminal import print_json
 from tunewright.base.text import as_text
-from tunewright.cli.flags import json_flag
-from tunewright.cli.tables import print_line, print_table
+from tunewright.cli.flags import (
+    file_flags,
+    json_flag,
+    model_flags,
+    resume_flag,
+    run_folder_flag,
+    settings_flags,
+    skip_bad_rows_flag,
+)
+from tunewright.cli.launch import processes_flag
+from tunewright.cli.tables import print_line, print_run, print_table
 from tunewright.evaluate.display import NONE, Table, number
+from tunewright.host.registry import Registry
+from tunewright.operations.inspection.draft import draft_recipe
 from tunewright.operations.run_list import list_runs
+from tunewright.operations.runs import optimize_prompt, run_recipe, train_adapter
+from tunewright.prompts.stage import HISTORY_FILE, PROMPT_FILE
 
 LONGEST_VALUE = 40
 
 
 @click.command()
+@click.argument("recipe")
+@click.option("--out", type=Path, metavar="DIR", help="The run folder. By default a new one under runs/.")
+@click.option(
+    "--set",
+    "overrides",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Override a setting (KEY), a stage's option (STAGE.KEY) or another option (options.KEY).",
+)
+@click.option("--skip", multiple=True, metavar="STAGE", help="Leave a stage out.")
+@model_flags
+@skip_bad_rows_flag
+@resume_flag
+@processes_flag
+@json_flag
+@click.pass_obj
+def run_command(
+    registry: Registry,
+    recipe: str,
+    out: Path | None,
+    overrides: tuple[str, ...],
+    skip: tuple[str, ...],
+    model: str | None,
+    backend: str | None,
+    skip_bad_rows: bool | None,
+    resume: bool,
+    as_json: bool,
+) -> None:
+    """Run RECIPE: a TOML file, a built-in name such as quickstart, or a run folder."""
+    changes = parse_assignments(overrides) | ({"skip_bad_rows": "true"} if skip_bad_rows else {})
+    if model:
+        changes["model"] = Settings().locate(model)  # a flag's path starts here, not in the recipe's folder
+    if backend:
+        changes["backend"] = backend
+    result = run_recipe(recipe, out, overrides=changes, skip=skip, resume=resume, registry=registry)
+    print_run(result, as_json)
+
+
+@click.command()
+@settings_flags
+@click.option(
+    "--method", metavar="NAME", help="The training method: sft (the default), grpo, dpo or one from a plugin."
+)
+@run_folder_flag
+@click.option(
+    "--from", "start", metavar="ADAPTER", help="Start from this adapter, with its model, task and data."
+)
+@click.option("--steps", type=int, help="The number of training steps, in place of --epochs.")
+@click.option(
+    "--epochs",
+    type=float,
+    help="The number of passes over the examples. By default SFT fits it to the data, and other "
+    "methods make one.",
+)
+@click.option("--limit", type=int, help="Train on a seeded sample of this many rows.")
+@click.option(
+    "--batch-size", type=int, help="The number of examples in a step. Default 8, or 16 for a long SFT run."
+)
+@click.option("--group-size", type=int, help="GRPO: times that each example is played. Default 8.")
+@click.option("--lr", type=float, help="The peak learning rate.")
+@click.option("--rank", type=int, help="The LoRA rank. Default 16, or 32 for a long SFT run.")
+@click.option("--max-tokens", type=int, help="GRPO: the longest reply. SFT and DPO: the longest row.")
+@click.option("--temperature", type=float, help="GRPO: the sampling temperature. Default 1.")
+@click.option(
+    "--checkpoint-every",
+    type=int,
+    metavar="STEPS",
+    help="Save a checkpoint at this interval. By default one is saved every two minutes.",
+)
+@click.option(
+    "--validate-every",
+    type=int,
+    metavar="STEPS",
+    help="Validate at this interval, and keep the best checkpoint.",
+)
+@click.option(
+    "--tracker",
+    "trackers",
+    multiple=True,
+    metavar="NAME",
+    help="Also log the metrics to this tracker: trackio, wandb or tensorboard.",
+)
+@resume_flag
+@processes_flag
+@json_flag
+@click.pass_obj
+def train_command(registry: Registry, /, as_json: bool, **values: Any) -> None:
+    """Train one LoRA adapter. A part of --data is held out, and `eval --adapter DIR` uses it."""
+    print_run(train_adapter(registry=registry, **values), as_json)
+
+
+@click.command()
+@click.argument("source", metavar="FILE")
+@click.option(
+    "--out",
+    type=Path,
+    default="recipe.toml",
+    show_default=True,
+    help="The file to write, or - to print the recipe.",
+)
+@model_flags
+@file_flags
+@click.pass_obj
+def init_command(registry: Registry, /, out: Path, **values: Any) -> None:
+    """Write a commented recipe that fits FILE and this machine."""
+    check_new(out)
+    text = draft_recipe(folder=out.parent, registry=registry, **values)
+    if str(out) == "-":
+        click.echo(text, nl=False)
+        return
+    write_atomic(out, text)
+    print_line(f"Wrote {out}. Look it over, then: tunewright run {shlex.quote(str(out))}")
+
+
+@click.command()
+@settings_flags
+@click.option(
+    "--out",
+    type=Path,
+    required=True,
+    metavar="DIR",
+    help="The folder for the prompt, its history and the report.",
+)
+@click.option("--budget", type=int, help="The most episodes that the search may play. Default 600.")
+@click.option("--rounds", type=int, help="The most rewrites to ask for. Default 20.")
+@click.option("--validation-limit", type=int, help="Examples that prompts are compared on. Default 50.")
+@click.option("--batch-size", type=int, help="Training examples that each rewrite is made from. Default 8.")
+@click.option("--limit", type=int, help="Test the winner on a seeded sample of this many examples.")
+@click.option("--temperature", type=float, help="The temperature at which the model replies. Default 0.")
+@click.option("--max-tokens", type=int, help="The longest reply of the model.")
+@resume_flag
+@json_flag
+@click.pass_obj
+def optimize_prompt_command(registry: Registry, /, as_json: bool, **values: Any) -> None:
+    """Have --judge rewrite the system prompt, and test the best rewrite on held-out examples."""
+    result = optimize_prompt(registry=registry, **values)
+    if not as_json:
+        found = result.record["stages"][0]["system_prompt"]
+        print_line(f"Prompt: {result.folder / PROMPT_FILE}" if found else "No rewrite beat the original.")
+        print_line(f"History: {result.folder / HISTORY_FILE}")
+    print_run(result, as_json)
+
+
+@click.command()
 @click.argument("folder", default="runs")
 @json_flag
-def command(folder: str, as_json: bool) -> None:
+def runs_command(folder: str, as_json: bool) -> None:
     """List the runs in FOLDER (default runs), with their state, data, conclusion and differing settings."""
     runs = list_runs(folder)
     if as_json:
         print_json(runs)
     elif runs:
         header = ["Run", "Stages", "Data", "Conclusion", "Differs in", "State"]
-        print_table(Table(header, list(map(_row, runs))), range(len(header)))
+        print_table(Table(header, list(map(_run_row, runs))), range(len(header)))
     else:
         print_line(f"{folder} holds no run.")
 
 
-def _row(run: dict[str, Any]) -> list[str]:
+def _run_row(run: dict[str, Any]) -> list[str]:
     data = "\n".join(Path(file).name for file in run["data"]) or run["task"] or NONE
     found, said = run["conclusion"], NONE
     if found and found["rival"]:
