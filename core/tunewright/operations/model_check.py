@@ -22,9 +22,9 @@ from tunewright.host.context import Context, default_backend
 from tunewright.host.registry import Registry
 from tunewright.operations.doctor import error_cause
 from tunewright.operations.keywords import open_context
-from tunewright.train.end_token import end_token_problem
 from tunewright.train.estimate import training_memory
 from tunewright.train.sft import CrossEntropy
+from tunewright.train.trials import end_token_problem
 
 TALK = [
     {"role": "system", "content": "Answer in a few words."},

@@ -20,10 +20,10 @@ from tunewright.train.defaults import fitting_rate
 from tunewright.train.exploration import check_choices, eased, with_options
 from tunewright.train.method import Batch, Method
 from tunewright.train.options import GrpoOptions
-from tunewright.train.reward_trial import try_rewards
 from tunewright.train.rollouts import Rollouts, is_tied, sampled_tokens, turns_by_state
 from tunewright.train.stage import Gathered, TrainStage
 from tunewright.train.training import Training
+from tunewright.train.trials import try_rewards
 
 log = logging.getLogger(__name__)
 

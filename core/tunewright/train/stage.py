@@ -20,11 +20,11 @@ from tunewright.host.interface import apply_interface, settled
 from tunewright.host.job import Job
 from tunewright.run.run import Run, StageResult
 from tunewright.train.encoding import Draft, Encoder, weighted_rows
-from tunewright.train.end_token import end_token_problem
 from tunewright.train.estimate import report_memory, tokens_that_fit
 from tunewright.train.loop import train
 from tunewright.train.method import Method, OptionsT
 from tunewright.train.training import Training
+from tunewright.train.trials import end_token_problem
 from tunewright.train.validation import best_step
 
 log = logging.getLogger(__name__)
