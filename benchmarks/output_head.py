@@ -13,7 +13,7 @@ from tunewright import Context, Row, Settings
 from tunewright.adapters.adapter import new_adapter
 from tunewright.compute.policy import State
 from tunewright.testing import make_tiny_model
-from tunewright.train.sft import CrossEntropy
+from tunewright.train.losses import CrossEntropy
 
 VOCABULARY, ROWS, TARGETS_IN_A_ROW = 151_936, 16, 128
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tunewright.testing.backends import example_groups, gradient
-from tunewright.train.sft import CrossEntropy
+from tunewright.train.losses import CrossEntropy
 from tunewright_backends.torch.hardware import pick_dtype
 
 

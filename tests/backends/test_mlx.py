@@ -19,8 +19,7 @@ from tunewright.testing.backends import (
     gradient,
     random_adapter,
 )
-from tunewright.train.grpo import PolicyGradient
-from tunewright.train.sft import CrossEntropy
+from tunewright.train.losses import CrossEntropy, PolicyGradient
 
 mlx_lm = pytest.importorskip("mlx_lm")
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tunewright.testing.backends import assert_close, example_groups, gradient
-from tunewright.train.grpo import PolicyGradient
+from tunewright.train.losses import PolicyGradient
 
 
 @pytest.mark.parametrize(("backend", "module"), [("torch", "torch.plain"), ("mlx", "mlx.scoring")])

@@ -14,7 +14,7 @@ import torch
 from tunewright import TRAINABLE, Context, InputError, Row, Settings
 from tunewright.adapters.adapter import new_adapter
 from tunewright.compute.policy import Request, State
-from tunewright.train.grpo import PolicyGradient
+from tunewright.train.losses import PolicyGradient
 from tunewright_backends.torch.fast.cache import PrefixCache
 from tunewright_backends.torch.fast.decoder import Decoder
 from tunewright_backends.torch.fast.engine import NO_SLOTS

@@ -11,7 +11,7 @@ from tunewright.base.errors import OutOfMemory
 from tunewright.compute.policy import State
 from tunewright.testing import BACKEND_CHECKS
 from tunewright.testing.backends import assert_close, example_groups, gradient, random_adapter
-from tunewright.train.sft import CrossEntropy
+from tunewright.train.losses import CrossEntropy
 from tunewright_backends.torch import policy as torch_policy
 from tunewright_backends.torch.hardware import pick_device, pick_dtype
 

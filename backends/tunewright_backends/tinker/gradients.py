@@ -15,8 +15,7 @@ import torch
 from tunewright import Group, Row
 from tunewright.base.arrays import Floats
 from tunewright.compute.policy import Loss, Metrics
-from tunewright.train.grpo import PolicyGradient
-from tunewright.train.sft import CrossEntropy
+from tunewright.train.losses import CrossEntropy, PolicyGradient
 from tunewright_backends.torch.policy import TorchOps
 
 

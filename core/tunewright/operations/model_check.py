@@ -23,7 +23,7 @@ from tunewright.host.registry import Registry
 from tunewright.operations.doctor import error_cause
 from tunewright.operations.keywords import open_context
 from tunewright.train.estimate import training_memory
-from tunewright.train.sft import CrossEntropy
+from tunewright.train.losses import CrossEntropy
 from tunewright.train.trials import end_token_problem
 
 TALK = [

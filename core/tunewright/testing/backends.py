@@ -17,10 +17,8 @@ from tunewright.base.arrays import Floats
 from tunewright.base.errors import InputError
 from tunewright.compute.policy import TRAINABLE, Adam, Event, Group, Loss, Policy, Request, Row, State
 from tunewright.host.backend import Backend
-from tunewright.train.dpo import PreferenceLoss
-from tunewright.train.grpo import PolicyGradient
+from tunewright.train.losses import CrossEntropy, PolicyGradient, PreferenceLoss
 from tunewright.train.microbatch import accumulate
-from tunewright.train.sft import CrossEntropy
 
 TOLERANCE = 1e-3
 VOCABULARY = 200  # any model has these token ids

@@ -1,39 +1,18 @@
 """DPO: make each chosen reply likelier than the rejected one, relative to the starting adapter."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from tunewright.base.episodes import Demonstration, Example
 from tunewright.base.text import fold_value
-from tunewright.compute.policy import Array, ArrayOps, Group, Row
+from tunewright.compute.policy import Row
 from tunewright.host.job import Job
 from tunewright.train.encoding import Draft
+from tunewright.train.losses import PreferenceLoss
 from tunewright.train.method import Batch, Method
 from tunewright.train.options import DpoOptions
 from tunewright.train.stage import TrainStage
-
-
-@dataclass(frozen=True)
-class PreferenceLoss:
-    """DPO's sigmoid loss. A group is one pair: chosen rows have the advantage 1, and rejected rows -1."""
-
-    beta: float = 0.1
-    temperature: float = 1.0
-    splits_groups: bool = False
-
-    def __call__(self, ops: ArrayOps, group: Group, logprobs: Sequence[Array]) -> dict[str, Array]:
-        """Return the loss and the metrics of one pair."""
-        margin: Array = 0.0
-        for row, new in zip(group, logprobs, strict=True):
-            assert row.reference_logprobs is not None
-            margin = margin + self.beta * row.advantage * (new - ops.asarray(row.reference_logprobs)).sum()
-        weight = group[0].weight
-        return {
-            "loss": -weight * ops.log_sigmoid(margin),
-            "margin": weight * margin,
-            "preferred": weight * (margin > 0),
-        }
 
 
 class Dpo(Method[DpoOptions]):

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from statistics import fmean, stdev
 
@@ -12,12 +12,13 @@ from tunewright.base.episodes import Episode, Example, Split
 from tunewright.base.errors import InputError
 from tunewright.chat.local import LocalModel
 from tunewright.chat.rows import turn_rows
-from tunewright.compute.policy import TRAINABLE, Array, ArrayOps, Group, Metrics
+from tunewright.compute.policy import TRAINABLE, Group, Metrics
 from tunewright.host.interface import obeyed
 from tunewright.host.prompts import check_prompt_lengths
 from tunewright.run.run import Run
 from tunewright.train.defaults import fitting_rate
 from tunewright.train.exploration import check_choices, eased, with_options
+from tunewright.train.losses import PolicyGradient
 from tunewright.train.method import Batch, Method
 from tunewright.train.options import GrpoOptions
 from tunewright.train.rollouts import Rollouts, is_tied, sampled_tokens, turns_by_state
@@ -119,31 +120,6 @@ def advantages(rewards: Sequence[float], scale: bool = True, temperature: float 
         return [weight / mean - 1 for weight in weights]
     mean, spread = fmean(rewards), stdev(rewards) + 1e-4 if scale else 1.0
     return [(reward - mean) / spread for reward in rewards]
-
-
-@dataclass(frozen=True)
-class PolicyGradient:
-    """GRPO's clipped objective, with an optional KL penalty against each row's reference."""
-
-    temperature: float = 1.0
-    epsilon: float = 0.2
-    beta: float = 0.0
-    splits_groups: bool = True
-
-    def __call__(self, ops: ArrayOps, group: Group, logprobs: Sequence[Array]) -> dict[str, Array]:
-        """Return the loss of one group, and its KL term if `beta` is not zero."""
-        loss: Array = 0.0
-        kl: Array = 0.0
-        for row, new in zip(group, logprobs, strict=True):
-            # Before the first update the old policy is this one, so it needs no pass of its own.
-            old = ops.stop_gradient(new) if row.old_logprobs is None else ops.asarray(row.old_logprobs)
-            ratio = ops.exp(new - old)
-            clipped = ops.clip(ratio, 1 - self.epsilon, 1 + self.epsilon)
-            loss = loss - row.weight * ops.minimum(ratio * row.advantage, clipped * row.advantage).sum()
-            if row.reference_logprobs is not None:
-                gap = ops.asarray(row.reference_logprobs) - new
-                kl = kl + row.weight * (ops.exp(gap) - gap - 1).sum()
-        return {"loss": loss + self.beta * kl, "kl": kl} if self.beta else {"loss": loss}
 
 
 class GrpoStage(TrainStage[GrpoOptions]):

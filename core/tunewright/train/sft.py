@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,13 @@ from tunewright.base.episodes import Example, Split
 from tunewright.base.seeds import seeded_sample
 from tunewright.chat.constraints import Constraint
 from tunewright.chat.guides import Guides
-from tunewright.compute.policy import Array, ArrayOps, Group, Row
+from tunewright.compute.policy import Row
 from tunewright.host.job import Job
 from tunewright.run.episodes import EPISODES, best_episodes, episodes_file
 from tunewright.run.run import Run
 from tunewright.train.defaults import fitting_options, fitting_rate
 from tunewright.train.encoding import Draft, Encoder, weighted_rows
+from tunewright.train.losses import CrossEntropy
 from tunewright.train.method import Batch, Method
 from tunewright.train.options import SftOptions
 from tunewright.train.stage import Gathered, TrainStage
@@ -23,18 +24,6 @@ from tunewright.train.trouble import new_divergence
 
 log = logging.getLogger(__name__)
 TARGETS_CHECKED = 200
-
-
-@dataclass(frozen=True)
-class CrossEntropy:
-    """The negative log-likelihood of the rows' targets."""
-
-    temperature: float = 1.0
-    splits_groups: bool = True
-
-    def __call__(self, ops: ArrayOps, group: Group, logprobs: Sequence[Array]) -> dict[str, Array]:
-        """Return the weighted sum of the negative log-probabilities."""
-        return {"loss": sum(-row.weight * new.sum() for row, new in zip(group, logprobs, strict=True))}
 
 
 class Sft(Method[SftOptions]):

@@ -15,7 +15,7 @@ from tunewright.chat.model import ChatRequest, Sampling
 from tunewright.chat.rows import turn_rows
 from tunewright.compute.masks import mask_of
 from tunewright.compute.policy import State
-from tunewright.train.sft import CrossEntropy
+from tunewright.train.losses import CrossEntropy
 
 LABELS = ["card", "card_lost", "cash", "top up", "top down", "é"]
 SCHEMA = {

@@ -25,7 +25,8 @@ from tunewright.base.episodes import Turn
 from tunewright.compute.masks import mask_of
 from tunewright.compute.policy import Adam, State
 from tunewright.train.exploration import eased, with_options
-from tunewright.train.grpo import PolicyGradient, weighted_groups
+from tunewright.train.grpo import weighted_groups
+from tunewright.train.losses import PolicyGradient
 from tunewright.train.microbatch import micro_batches
 from tunewright.train.options import GrpoOptions
 

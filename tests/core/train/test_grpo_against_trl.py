@@ -9,7 +9,8 @@ from tunewright import Context, Episode, Example, Score, Settings, load_adapter
 from tunewright.base.episodes import Turn
 from tunewright.chat.template import load_template
 from tunewright.compute.policy import State
-from tunewright.train.grpo import PolicyGradient, weighted_groups
+from tunewright.train.grpo import weighted_groups
+from tunewright.train.losses import PolicyGradient
 from tunewright.train.microbatch import accumulate
 from tunewright.train.options import GrpoOptions
 

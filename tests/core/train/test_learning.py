@@ -21,7 +21,7 @@ from tunewright.adapters.adapter import new_adapter
 from tunewright.compute.policy import Adam, Request, State
 from tunewright.testing import EchoTask
 from tunewright.train import grpo
-from tunewright.train.sft import CrossEntropy
+from tunewright.train.losses import CrossEntropy
 
 
 def metrics(folder):
