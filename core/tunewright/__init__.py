@@ -33,11 +33,10 @@ from tunewright.judging.grader import Grader
 from tunewright.judging.judge import Judge, JudgeOptions, JudgeUnavailable, Reply
 from tunewright.judging.rubric import load_rubric
 from tunewright.operations.calibrate import calibrate_adapter
+from tunewright.operations.data_files import check_data, convert_data
+from tunewright.operations.draft import draft_recipe
 from tunewright.operations.episodes import rank_file, roll_out
 from tunewright.operations.generate import generate_replies
-from tunewright.operations.inspection.check import check_data
-from tunewright.operations.inspection.convert import convert_data
-from tunewright.operations.inspection.draft import draft_recipe
 from tunewright.operations.label import label_file
 from tunewright.operations.predict import Predictor, load, predict_file
 from tunewright.operations.run_list import list_runs

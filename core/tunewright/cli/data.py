@@ -20,8 +20,7 @@ from tunewright.cli.tables import print_line
 from tunewright.data.examples import describe_reading
 from tunewright.host.job import Job
 from tunewright.host.registry import Registry
-from tunewright.operations.inspection.check import check_data
-from tunewright.operations.inspection.convert import convert_data
+from tunewright.operations.data_files import check_data, convert_data
 from tunewright.operations.keywords import open_context
 from tunewright.operations.label import label_file
 from tunewright.play.task import Task

@@ -24,7 +24,7 @@ from tunewright.cli.launch import processes_flag
 from tunewright.cli.tables import print_line, print_run, print_table
 from tunewright.evaluate.display import NONE, Table, number
 from tunewright.host.registry import Registry
-from tunewright.operations.inspection.draft import draft_recipe
+from tunewright.operations.draft import draft_recipe
 from tunewright.operations.run_list import list_runs
 from tunewright.operations.runs import optimize_prompt, run_recipe, train_adapter
 from tunewright.prompts.stage import HISTORY_FILE, PROMPT_FILE

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 from tunewright.base.errors import InputError
 from tunewright.data.columns import TARGETS
-from tunewright.data.csv_rows import csv_rows
 from tunewright.data.json_rows import json_rows
 from tunewright.data.rows import (
     DETECT,
@@ -25,8 +24,8 @@ from tunewright.data.rows import (
     fold_name,
     too_large,
 )
-from tunewright.data.sheet_rows import sheet_rows
 from tunewright.data.sources import open_source, split_names
+from tunewright.data.tables import csv_rows, sheet_rows
 from tunewright.data.text import STDIN, decode, line_pieces, open_bytes, whole_lines
 
 log = logging.getLogger(__name__)

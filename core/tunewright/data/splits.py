@@ -9,9 +9,9 @@ from tunewright.base.episodes import Example, Split
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import derive_seed
 from tunewright.base.settings import Settings
+from tunewright.data.examples import Survey
 from tunewright.data.growth import Shares, Sides, earlier_sides, with_new_rows
 from tunewright.data.reader import own_splits
-from tunewright.data.survey import Survey
 
 log = logging.getLogger(__name__)
 

@@ -1,11 +1,29 @@
-"""What CSV files and spreadsheets share: finding the header, and making a row of each line below it."""
+"""CSV files and spreadsheets: finding the header, and making a row of each line below it."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+import csv
+import io
+import re
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
 
+from python_calamine import CalamineError, CalamineSheet, SheetTypeEnum, SheetVisibleEnum, load_workbook
+
+from tunewright.base.errors import InputError, suggest
 from tunewright.data.columns import FAMILIAR
-from tunewright.data.rows import BadRow, Rows, TableRow, Unreadable, fold_name
+from tunewright.data.rows import (
+    MAX_ROW_CHARACTERS,
+    BadRow,
+    Rows,
+    TableRow,
+    Unreadable,
+    check_characters,
+    fold_name,
+    too_large,
+)
 
 SAMPLE_ROWS = 200
 TITLE_ROWS = 20  # how far down the header may be
@@ -94,3 +112,118 @@ def _names(cells: list[str]) -> list[str]:
     while names and not names[-1]:
         names.pop()
     return names
+
+
+def csv_rows(lines: Iterator[str], suffix: str, note: Callable[[str], None]) -> Rows:
+    """The header settles the separator. Sniffers go by the cells, and take the `|` of `a|b` for one."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    sample = list(islice(lines, 5 * SAMPLE_ROWS))
+    separators = "\t,;|" if suffix in (".tsv", ".tab") else ",;\t|"
+    if sample and (declared := re.fullmatch(r'"?sep=(.)"?[,; ]*\n', sample[0], re.IGNORECASE)):
+        separators, sample[0] = declared[1], "\n"
+    headers = {s: find_header(islice(_records(sample, s, lambda _: None), SAMPLE_ROWS)) for s in separators}
+    separator = max(headers, key=headers.__getitem__)
+    return table_rows(_records(chain(sample, lines), separator, note), headers[separator], note)
+
+
+def _records(lines: Iterable[str], separator: str, note: Callable[[str], None]) -> Iterator[Cells]:
+    """Each record with its first line. A stray quote costs that line and no other."""
+    source = iter(lines)
+    taken: list[str] = []
+    returned: deque[str] = deque()
+    reader = partial(csv.reader, delimiter=separator, skipinitialspace=True, strict=True)
+    spaces_after_quote = re.compile(rf'" +(?={re.escape(separator)}|\n?\Z)')
+
+    def feed() -> Iterator[str]:
+        while line := returned.popleft() if returned else next(source, ""):
+            taken.append(line)
+            yield line
+
+    number, records = 1, reader(feed())
+    while True:
+        try:
+            if (cells := next(records, None)) is None:
+                return
+        except csv.Error:
+            records = reader(feed())
+            try:
+                cells = next(reader([spaces_after_quote.sub('"', "".join(taken))]))
+            except csv.Error:
+                cells = None
+        if cells and taken[1:] and _each_is_a_row(taken, separator, len(cells)):
+            span = f"lines {number} to {number + len(taken) - 1} look like rows but lie between two quotes"
+            note(f"{span}. They are read as {'rows, quotes and all' if separator == chr(9) else 'one row'}.")
+            cells = None if separator == "\t" else cells
+        if cells is None:
+            returned.extendleft(reversed(taken[1:]))
+            del taken[1:]
+        yield number, _cleaned(cells, "".join(taken), separator)
+        number += len(taken)
+        taken.clear()
+
+
+def _each_is_a_row(lines: list[str], separator: str, width: int) -> bool:
+    """Prose has a space after its commas, and indented code has nothing before its tabs."""
+    rows = [line.rstrip("\n").split(separator) for line in lines]
+    return width > 1 and all(len(row) == width and row[0] and row[-1][:1].strip() for row in rows)
+
+
+def _cleaned(cells: list[str] | None, text: str, separator: str) -> list[str] | BadRow:
+    if len(text) > MAX_ROW_CHARACTERS:
+        return too_large()
+    if cells is None and separator != "\t":
+        remedy = 'Put the whole cell in quotes, and write each quote inside it twice ("").'
+        return BadRow(None, "a quote is not closed, or text follows the closing one", remedy)
+    try:
+        check_characters(text)
+    except BadRow as error:
+        return error
+    # Many programs write TSV with no quoting at all. Indentation can matter in a cell of several lines.
+    cells = text.rstrip("\n").split("\t") if cells is None else cells
+    return [cell if "\n" in cell else cell.strip() for cell in cells]
+
+
+def sheet_rows(content: bytes, path: Path, asked: str | None, note: Callable[[str], None]) -> Rows:
+    """The rows of the sheet that is asked for, or of the only one that looks like a table of examples."""
+    try:
+        book = load_workbook(io.BytesIO(content))
+        sheets = {
+            about.name: book.get_sheet_by_name(about.name)
+            for about in book.sheets_metadata
+            if about.typ == SheetTypeEnum.WorkSheet
+            and (
+                fold_name(about.name) == fold_name(asked)
+                if asked
+                else about.visible == SheetVisibleEnum.Visible
+            )
+        }
+    except CalamineError as error:
+        raise InputError(
+            f"{path} is a zip or Office file, but no readable workbook ({error}). "
+            "Save the sheet as CSV, or unpack the archive."
+        ) from error
+    if asked and not sheets:
+        raise InputError(f"{path} has no sheet '{asked}'. {suggest(asked, book.sheet_names)}")
+    headers = {name: find_header(islice(_cells(s), SAMPLE_ROWS)) for name, s in sheets.items() if s.height}
+    likeness = {name: (header.several_columns, header.familiar) for name, header in headers.items()}
+    best = [name for name in headers if likeness[name] == max(likeness.values())]
+    if len(best) > 1:
+        flags = " or ".join(f"-o sheet={name!r}" for name in best)
+        raise InputError(f"{path} has {len(best)} sheets that could hold the rows. Name one, with {flags}.")
+    for name in best:
+        if len(headers) > 1:
+            note(f"of the sheets {', '.join(headers)}, only '{name}' is read. -o sheet=NAME picks another.")
+        yield from table_rows(_cells(sheets[name]), headers[name], note)
+
+
+def _cells(sheet: CalamineSheet) -> Iterator[Cells]:
+    for line, row in enumerate(sheet.iter_rows(), 1):
+        yield line, [_text(cell) for cell in row]
+
+
+def _text(cell: object) -> str:
+    """A cell as a CSV export has it. A workbook keeps every number as a float, and shows 15 digits."""
+    if isinstance(cell, float | bool):
+        return str(cell).upper() if isinstance(cell, bool) else f"{cell:.15g}"
+    text = str(cell).replace("\r\n", "\n")
+    return text if "\n" in text else text.strip()

@@ -9,10 +9,9 @@ from typing import Any
 from tunewright.base.episodes import Example
 from tunewright.base.errors import InputError, TunewrightError
 from tunewright.data.columns import METADATA
+from tunewright.data.detection import NO_TARGET, find_layout
 from tunewright.data.examples import describe_reading
-from tunewright.data.layouts import NO_TARGET, find_layout
-from tunewright.data.records import Layout
-from tunewright.data.roles import UNUSED, column_of, with_roles
+from tunewright.data.layout import UNUSED, Layout, column_of, with_roles
 from tunewright.data.rows import BadRow, fold_name
 from tunewright.evaluate.lesson import quietly
 from tunewright.predict.answerer import Answerer

@@ -11,10 +11,10 @@ from typing import Any
 from tunewright import Example, InputError, Message, Settings, Split
 from tunewright.base.text import fold_text
 from tunewright.chat.chat import with_system_prompt
+from tunewright.data.detection import find_layout
 from tunewright.data.examples import ExampleFile, LeftOut
-from tunewright.data.layouts import find_layout
+from tunewright.data.layout import Layout, ParsedRow
 from tunewright.data.reader import sound_rows
-from tunewright.data.records import Layout, Record
 from tunewright.data.rows import BadRow, ReadOptions
 from tunewright.data.splits import split_sources
 from tunewright_tasks.dataset import answers
@@ -34,7 +34,7 @@ class Files:
         self._layouts: dict[str, Layout] = {}  # by the name that the ids of a file's examples start with
         self._marked_bad: dict[str, dict[str, Example]] = {}  # by source and id
         self._usual: dict[str, str] = {}  # the label that each target met so far stands for
-        self._records: dict[int, tuple[object, Record]] = {}  # by the identity of rows that are held anyway
+        self._parsed: dict[int, tuple[object, ParsedRow]] = {}  # by the identity of rows that are held anyway
         self._keeping = False
 
     def open(self, source: str) -> ExampleFile:
@@ -88,13 +88,13 @@ class Files:
         own = bad.get(split, []) if split in held_out else []
         return own + [e for e in bad.get("train", ()) if sides.get(e.prompt_key(), "train") == split]
 
-    def record(self, example: Example) -> Record:
-        if kept := self._records.get(id(example.row)):
+    def parse(self, example: Example) -> ParsedRow:
+        if kept := self._parsed.get(id(example.row)):
             return kept[1]
-        return self._layouts[example.id.rpartition(":")[0]].record(example.row)
+        return self._layouts[example.id.rpartition(":")[0]].parse(example.row)
 
-    def prompt(self, record: Record) -> list[Message]:
-        return with_system_prompt(record.prompt, self.options.system_prompt if record.prompt else None)
+    def prompt(self, parsed: ParsedRow) -> list[Message]:
+        return with_system_prompt(parsed.prompt, self.options.system_prompt if parsed.prompt else None)
 
     def _find_layout(self, source: str) -> Layout:
         options = self.options
@@ -122,9 +122,9 @@ class Files:
         column = None if layout.markup or layout.reply_path else layout.target
 
         def target(row: dict[str, Any], _: int) -> Any:
-            plain = row.get(column) if column else None  # several times quicker than a record
+            plain = row.get(column) if column else None  # several times quicker than a parsed
             if not (isinstance(plain, str) and plain[:1].isalnum() and plain not in ("NULL", "NaN")):
-                return layout.record(row).target
+                return layout.parse(row).target
             return plain
 
         targets = sound_rows(source, target, self._reading)
@@ -143,23 +143,23 @@ class Files:
     def _example(
         self, source: str, name: str, layout: Layout, row: dict[str, Any], number: int
     ) -> Example | LeftOut:
-        record, least = layout.record(row), self.options.min_score
-        if layout.score and record.score is None:
+        parsed, least = layout.parse(row), self.options.min_score
+        if layout.score and parsed.score is None:
             return LeftOut("they have no score. `tunewright rank` gives them one.")
-        target = record.target
+        target = parsed.target
         if self.labels and isinstance(target, str):
             target = self._usual.get(target) or self._label(target)
-        messages = [_without_weight(message) for message in self.prompt(record)]
+        messages = [_without_weight(message) for message in self.prompt(parsed)]
         slices = {column: _slice(row, column) for column in self.options.slices}
-        example = Example(f"{name}:{number}", messages, target, row, slices, record.cluster, record.tools)
+        example = Example(f"{name}:{number}", messages, target, row, slices, parsed.cluster, parsed.tools)
         if self._keeping:
-            self._records[id(row)] = row, record
-        if record.score is None:
+            self._parsed[id(row)] = row, parsed
+        if parsed.score is None:
             return example
-        if record.score >= least:
+        if parsed.score >= least:
             return example
         self._marked_bad[source][example.id] = example
-        if layout.score in ("label", "kto_tag") and record.score in (-1, 0):
+        if layout.score in ("label", "kto_tag") and parsed.score in (-1, 0):
             return LeftOut(f"their {layout.score} is false. Only a method such as KTO learns from them.")
         return LeftOut(f"their {layout.score} is below {least:g}, which -o min_score sets.")
 
@@ -174,7 +174,7 @@ class Files:
         given = "min_score" in self.options.model_fields_set
         if given or not (layout.score and self.options.strict) or layout.format == "episodes":
             return
-        found = sound_rows(source, lambda row, _: layout.record(row).score, self._reading)
+        found = sound_rows(source, lambda row, _: layout.parse(row).score, self._reading)
         scores = {score for score in found if score is not None} - {-1}  # -1 is a thumb down
         low, high = min(scores, default=0), max(scores, default=0)
         if low >= 0 and high <= 1:
@@ -186,16 +186,16 @@ class Files:
         )
 
     def _turns(self, example: Example) -> list[Message]:
-        record = self.record(example)
-        if record.text is not None:
-            return [{"role": "text", "content": record.text}]
-        tools = [{"role": "tools", "content": json.dumps(record.tools, ensure_ascii=False)}] * bool(
-            record.tools
+        parsed = self.parse(example)
+        if parsed.text is not None:
+            return [{"role": "text", "content": parsed.text}]
+        tools = [{"role": "tools", "content": json.dumps(parsed.tools, ensure_ascii=False)}] * bool(
+            parsed.tools
         )
         reply = [
-            m | {"content": example.target} if m["content"] == record.target else m for m in record.reply
+            m | {"content": example.target} if m["content"] == parsed.target else m for m in parsed.reply
         ]
-        return [*tools, *self.prompt(record), *reply, *(m | {"role": "rejected"} for m in record.rejected)]
+        return [*tools, *self.prompt(parsed), *reply, *(m | {"role": "rejected"} for m in parsed.rejected)]
 
 
 def _whole(target: Any) -> Any:

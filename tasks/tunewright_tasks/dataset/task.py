@@ -31,13 +31,13 @@ from tunewright.chat.constraints import Constraint
 from tunewright.chat.local import LocalModel
 from tunewright.chat.quotes import quoted_text
 from tunewright.data.examples import ExampleFile, LeftOut
-from tunewright.data.records import Layout
+from tunewright.data.layout import Layout
 from tunewright.data.splits import split_sources
 from tunewright.play.json_values import json_fields
 from tunewright.play.rewards import TargetReward
 from tunewright.train.likelihood import mean_logprob
 from tunewright_tasks.dataset import answers, shapes
-from tunewright_tasks.dataset.checks import grading_warnings
+from tunewright_tasks.dataset.answers import grading_warnings
 from tunewright_tasks.dataset.files import Files
 from tunewright_tasks.dataset.labels import Labels
 from tunewright_tasks.dataset.options import DatasetOptions
@@ -96,7 +96,7 @@ class Dataset(Task):
     def max_tokens(self) -> int:  # type: ignore[override]
         if self.options.reasoning:
             sample = seeded_sample(next(iter(self._splits.values())), answers.ROWS_THAT_SHOW_THE_KIND, 0)
-            replies = (self._files.record(example).reply[0]["content"] for example in sample)
+            replies = (self._files.parse(example).reply[0]["content"] for example in sample)
             return max(ROOM_TO_REASON, min(max(map(len, replies)), LONGEST_REASONING))
         limit = answers.reply_limit(self._targets)
         return (
@@ -139,21 +139,21 @@ class Dataset(Task):
         return {"unordered": self._unordered, "literal": self.labels.literal} if name == "exact" else {}
 
     def demonstration(self, example: Example) -> Demonstration | None:
-        record = self._files.record(example)
-        if record.text is not None:
-            return Demonstration(text=record.text)
-        if not record.reply:
+        parsed = self._files.parse(example)
+        if parsed.text is not None:
+            return Demonstration(text=parsed.text)
+        if not parsed.reply:
             return None
-        first, *rest = record.reply
-        if first["content"] == record.target:
+        first, *rest = parsed.reply
+        if first["content"] == parsed.target:
             first = first | {"content": example.target}  # a label, in its usual spelling
-        return Demonstration([*self._files.prompt(record), first, *rest], record.tools)
+        return Demonstration([*self._files.prompt(parsed), first, *rest], parsed.tools)
 
     def preference(self, example: Example) -> Preference | None:
-        record = self._files.record(example)
-        if not record.rejected:
+        parsed = self._files.parse(example)
+        if not parsed.rejected:
             return None
-        return Preference(self._files.prompt(record), record.reply, record.rejected, record.tools)
+        return Preference(self._files.prompt(parsed), parsed.reply, parsed.rejected, parsed.tools)
 
     def counterexamples(self, split: Split) -> Sequence[Example]:
         return self._files.counterexamples(split, self._splits, self.settings)

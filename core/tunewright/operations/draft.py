@@ -11,8 +11,7 @@ from tunewright.data.examples import ExampleFile
 from tunewright.data.splits import TEST_SHARE, VALIDATION_SHARE
 from tunewright.host.job import Job
 from tunewright.host.registry import Registry
-from tunewright.operations.inspection.check import Findings, examine
-from tunewright.operations.inspection.opening import opened
+from tunewright.operations.data_files import Findings, examine, opened
 
 MOST_CPU_ROWS = 5000
 MOST_TEST_ROWS = 500

@@ -1,4 +1,4 @@
-"""A row of any format as a Record: a prompt, and what should follow it."""
+"""A file's layout: which column holds what, and so what each row asks and answers."""
 
 import json
 import re
@@ -8,12 +8,12 @@ from functools import lru_cache
 from typing import Any
 
 from tunewright.base.episodes import Message
-from tunewright.data import columns, providers, written_calls
+from tunewright.data import columns
 from tunewright.data.cells import Row, cell, cell_text, is_blank, nested
 from tunewright.data.choices import Choices
-from tunewright.data.messages import Notes, is_message, read_messages, read_tools
+from tunewright.data.markup import MARKUPS, Markup, calls_in, is_tagged, untagged, with_schema, without_end
+from tunewright.data.messages import Notes, is_message, plain_text, read_messages, read_tools
 from tunewright.data.rows import BadRow, Fields, TableRow, fold_name
-from tunewright.data.templated import MARKUPS, Markup, without_end
 from tunewright.data.trajectories import read_trajectory
 
 # More than a small model can read. A tokenizer takes some 250 bytes of memory for each character.
@@ -28,10 +28,16 @@ MARKS = {
     **dict.fromkeys(("true", "yes", "good", "desirable", "up", "thumbs_up", "like", "positive"), 1.0),
     **dict.fromkeys(("false", "no", "bad", "undesirable", "down", "thumbs_down", "dislike", "negative"), 0.0),
 }
+UNUSED = "unused"
+TRAJECTORY = {
+    **dict.fromkeys(("metadata", "metadatajson", "metadata_json"), "input (its task)"),
+    **dict.fromkeys(("steps", "stepsjson", "steps_json"), "target (the last step)"),
+    **dict.fromkeys(("scenarioid", "scenario_id"), "keeps rows in one split"),
+}
 
 
 @dataclass(frozen=True)
-class Record:
+class ParsedRow:
     """What one row says, whatever its format: a prompt and what should follow it, or plain text."""
 
     prompt: Sequence[Message] = ()
@@ -67,33 +73,33 @@ class Layout:
     strict: bool = True  # whether a cell such as #N/A makes a bad row
     roles: Mapping[str, str] = field(default_factory=dict, compare=False)  # of every column, in words
 
-    def record(self, row: Row) -> Record:
+    def parse(self, row: Row) -> ParsedRow:
         """Read one row of the file. Raises BadRow."""
         extras = _present(self.extras, tuple(row))
         for name in extras:
             if name in columns.MEDIA and row.get(name):
                 raise BadRow(name, "the row holds media", "Only text can be trained on: drop such rows.")
         if self.format == "text":
-            record = self._text(row)
+            parsed = self._text(row)
         elif self.format == "trajectory":
-            record = _trajectory(row, self.notes)
+            parsed = _trajectory(row, self.notes)
         else:
-            record = self._pair(row) if self.rejected else self._talk(row)
-            record = self._with_context(record, row, extras) if extras else record
-        if self.strict and (size := _size(record)) > MAX_EXAMPLE_CHARACTERS:
+            parsed = self._pair(row) if self.rejected else self._talk(row)
+            parsed = self._with_context(parsed, row, extras) if extras else parsed
+        if self.strict and (size := _size(parsed)) > MAX_EXAMPLE_CHARACTERS:
             problem = f"its text has {size:,} characters, and the limit is {MAX_EXAMPLE_CHARACTERS:,}"
             raise BadRow(None, problem, "Split it into rows that fit a model's context.")
-        return replace(record, score=_score(row, self.score)) if self.score else record
+        return replace(parsed, score=_score(row, self.score)) if self.score else parsed
 
-    def question(self, row: Row) -> Record:
+    def question(self, row: Row) -> ParsedRow:
         """What a row asks, without any answer that it holds. Raises BadRow."""
-        record = replace(self, target=None, rejected=None, score=None, answered=False).record(row)
-        asked = list(record.prompt)
+        parsed = replace(self, target=None, rejected=None, score=None, answered=False).parse(row)
+        asked = list(parsed.prompt)
         while asked and asked[-1]["role"] == "assistant":
             asked.pop()
         if all(message["role"] != "user" for message in asked):
             raise BadRow(self.conversation, "there is no user message to answer", "Add one.")
-        return replace(record, prompt=[{k: v for k, v in m.items() if k != "weight"} for m in asked])
+        return replace(parsed, prompt=[{k: v for k, v in m.items() if k != "weight"} for m in asked])
 
     def to_json(self) -> dict[str, Any]:
         """The part of the layout that makes the prompt, as an adapter stores it."""
@@ -119,7 +125,7 @@ class Layout:
         }
         return cls(**(dict(stored) | rebuilt))
 
-    def _text(self, row: Row) -> Record:
+    def _text(self, row: Row) -> ParsedRow:
         if self.conversation:
             first, *more = read_messages(row.get(self.conversation), self.conversation, self.notes)
             if more:
@@ -127,12 +133,12 @@ class Layout:
             text = first["content"]
         else:
             text = cell_text(self._filled(row, self.inputs[0]))
-        return Record(target=text, text=text)
+        return ParsedRow(target=text, text=text)
 
-    def _talk(self, row: Row) -> Record:
+    def _talk(self, row: Row) -> ParsedRow:
         messages = self._prompt(row)
         if self.target is None and not self.answered:
-            return Record(messages)
+            return ParsedRow(messages)
         if self.target is None:
             return self._reasoned(_divided(messages, self.conversation), row)
         reply = self._reply(row, self.target)
@@ -142,17 +148,17 @@ class Layout:
             messages = [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]
         return self._reasoned(_divided([*messages, *reply], self.target), row)
 
-    def _reasoned(self, record: Record, row: Row) -> Record:
+    def _reasoned(self, parsed: ParsedRow, row: Row) -> ParsedRow:
         """The reasoning goes into the reply's text, as most chat templates show no `reasoning_content`."""
         if self.reasoning is None:
-            return record
+            return parsed
         thought = cell_text(self._filled(row, self.reasoning)).strip()
         thought = thought.removeprefix("<think>").removesuffix("</think>").strip()
-        first, *rest = record.reply
+        first, *rest = parsed.reply
         content = f"<think>\n{thought}\n</think>\n\n{first['content'] or ''}"
-        return replace(record, reply=[first | {"content": content}, *rest])
+        return replace(parsed, reply=[first | {"content": content}, *rest])
 
-    def _pair(self, row: Row) -> Record:
+    def _pair(self, row: Row) -> ParsedRow:
         assert self.rejected is not None
         rejected = self._reply(row, self.rejected)
         if self.target:
@@ -171,7 +177,7 @@ class Layout:
             prompt = prompt[: -len(chosen)] if prompt[-len(chosen) :] == chosen else prompt
         if not prompt or chosen[0]["role"] != "assistant" or rejected[0]["role"] != "assistant":
             raise BadRow(better, "the pair is not two replies to one prompt", "Add a `prompt` column.")
-        return Record(prompt, chosen, _target(chosen[0]), rejected=rejected)
+        return ParsedRow(prompt, chosen, _target(chosen[0]), rejected=rejected)
 
     def _prompt(self, row: Row) -> list[Message]:
         if self.conversation:
@@ -194,16 +200,16 @@ class Layout:
         return [*self._history(row), {"role": "user", "content": text}]
 
     def _untagged(self, messages: list[Message], row: Row) -> list[Message]:
-        if not (self.strict and any(map(written_calls.is_tagged, messages))):
+        if not (self.strict and any(map(is_tagged, messages))):
             return messages
         has_tools = "tools" in self.extras and bool(nested(row.get("tools"), "tools"))
-        plain = [each for message in messages for each in written_calls.untagged(message, has_tools)]
+        plain = [each for message in messages for each in untagged(message, has_tools)]
         return read_messages(plain, self.conversation or "", self.notes)
 
     def _reply(self, row: Row, name: str) -> list[Message]:
         name = f"{name}.{self.reply_path}" if self.reply_path else name
         value = self._filled(row, name)
-        if self.calls and (calls := written_calls.calls_in(value)):
+        if self.calls and (calls := calls_in(value)):
             return read_messages({"role": "assistant", "tool_calls": calls}, name, self.notes)
         if messages := self._messages_in(value, name):
             return messages
@@ -245,24 +251,22 @@ class Layout:
             ]
         return read_messages(history, "history", self.notes)
 
-    def _with_context(self, record: Record, row: Row, extras: Sequence[str]) -> Record:
+    def _with_context(self, parsed: ParsedRow, row: Row, extras: Sequence[str]) -> ParsedRow:
         for name in extras:
             if is_blank(value := cell(row, name)):
                 continue
             if name == self.system or name.endswith(columns.SYSTEM):
-                opening = {"role": "system", "content": cell_text(providers.plain_text(value))}
+                opening = {"role": "system", "content": cell_text(plain_text(value))}
                 if self.markup and self.markup.opens(value):
                     opening |= next(iter(self.markup.turns(value)), {})
-                if record.prompt[0]["role"] != "system":
-                    record = replace(record, prompt=[opening, *record.prompt])
-                elif record.prompt[0] != opening:
+                if parsed.prompt[0]["role"] != "system":
+                    parsed = replace(parsed, prompt=[opening, *parsed.prompt])
+                elif parsed.prompt[0] != opening:
                     raise BadRow(name, "the messages hold another system prompt", "Keep one of the two.")
             elif name.endswith(columns.TOOLS):
                 tools = read_tools(value, name)
-                record = replace(
-                    record, tools=list(map(written_calls.with_schema, tools)) if self.calls else tools
-                )
-        return record
+                parsed = replace(parsed, tools=list(map(with_schema, tools)) if self.calls else tools)
+        return parsed
 
     def _filled(self, row: Row, name: str) -> Any:
         value = _required(row, name)
@@ -294,7 +298,7 @@ def _required(row: Row, name: str) -> Any:
     return value
 
 
-def _divided(messages: list[Message], field: str | None) -> Record:
+def _divided(messages: list[Message], field: str | None) -> ParsedRow:
     """The prompt is all that precedes the last reply that is trained on."""
     trained = [i for i, m in enumerate(messages) if m["role"] == "assistant" and m.get("weight", 1)]
     if not trained:
@@ -302,7 +306,7 @@ def _divided(messages: list[Message], field: str | None) -> Record:
     prompt, reply = messages[: trained[-1]], messages[trained[-1] :]
     if all(message["role"] != "user" for message in prompt):
         raise BadRow(field, "no user message comes before the reply", "Add one, or remove the row.")
-    return Record(prompt, reply, _target(reply[0]))
+    return ParsedRow(prompt, reply, _target(reply[0]))
 
 
 def _target(reply: Message) -> Any:
@@ -312,26 +316,26 @@ def _target(reply: Message) -> Any:
     return [{"name": call["name"], "arguments": json.loads(call["arguments"])} for call in functions]
 
 
-def _size(record: Record) -> int:
-    size = len(record.text or "") + (len(str(record.tools)) if record.tools else 0)
-    for message in (*record.prompt, *record.reply, *record.rejected):
+def _size(parsed: ParsedRow) -> int:
+    size = len(parsed.text or "") + (len(str(parsed.tools)) if parsed.tools else 0)
+    for message in (*parsed.prompt, *parsed.reply, *parsed.rejected):
         size += len(message["content"] if len(message) == 2 else str(message))
     return size
 
 
-def _trajectory(row: Row, notes: Notes) -> Record:
+def _trajectory(row: Row, notes: Notes) -> ParsedRow:
     """The task and the last step's reply or, for a trajectory from `rollout`, its whole conversation."""
     trajectory = read_trajectory(row)
     cluster = None if trajectory.scenario is None else str(trajectory.scenario)
     if episode := trajectory.episode:
         layout = Layout("episodes", conversation="messages", extras=frozenset(["example.tools"]), notes=notes)
-        return replace(layout.record(episode), cluster=cluster)
+        return replace(layout.parse(episode), cluster=cluster)
     text = cell(Fields(trajectory.steps[-1]), "action.parameters.text")
     if not isinstance(text, str) or not text.strip():
         raise BadRow("steps", "the last step holds no reply", "Put it in action.parameters.text.")
     if is_blank(task := trajectory.metadata.get("task")):
         raise BadRow("metadata.task", "it is missing", "Put in it what the agent was asked.")
-    return Record(
+    return ParsedRow(
         [{"role": "user", "content": cell_text(task)}],
         [{"role": "assistant", "content": text}],
         text,
@@ -350,3 +354,76 @@ def _score(row: Row, name: str) -> float | None:
         return float(value)
     except (TypeError, ValueError, OverflowError):
         raise BadRow(name, f"{value!r} is not a number", "Write it as one, such as 0.8.") from None
+
+
+def column_of(path: str) -> str:
+    """The column in which a path such as `meta.answer` starts."""
+    return fold_name(re.split(r"[.\[]", path)[0])
+
+
+def with_roles(layout: Layout, names: Sequence[str], unwanted: Sequence[str]) -> Layout:
+    """The layout with the role of each of these columns, and notes on what the user may not expect."""
+    target = layout.target and ".".join(filter(None, [layout.target, layout.reply_path]))
+    given = [
+        *(
+            (name, {"text": "text to learn", "chat": "conversation"}.get(layout.format, "input"))
+            for name in layout.inputs
+        ),
+        *((name, "option") for name in (layout.choices.columns if layout.choices else ())),
+        (layout.conversation, "text to learn" if layout.format == "text" else "conversation"),
+        (target, "chosen reply" if layout.rejected else "tool calls to learn" if layout.calls else "target"),
+        (layout.rejected, "rejected reply"),
+        (layout.reasoning, "reasoning before the target"),
+        (layout.score, "picks the rows that are used"),
+        ("isscored" if layout.score else None, "picks the rows that are used"),
+        *(
+            (name, _extra_role(name, layout))
+            for name in sorted(layout.extras)
+            if layout.format not in ("text", "trajectory")
+        ),
+    ]
+    roles: dict[str, list[str]] = {name: [] for name in names}
+    for path, role in given:
+        if (
+            path
+            and role
+            and (name := fold_name(path) if fold_name(path) in roles else column_of(path)) in roles
+        ):
+            roles[name].append(role if name == fold_name(path) else f"{role} ({path})")
+    known = TRAJECTORY if layout.format == "trajectory" else {}
+    said = {name: ", ".join(each) or known.get(name, UNUSED) for name, each in roles.items()}
+    layout.notes.update(dict.fromkeys(_notes(layout, said, unwanted)))
+    return replace(layout, roles=said)
+
+
+def _extra_role(name: str, layout: Layout) -> str | None:
+    if name == layout.system or name.endswith(columns.SYSTEM):
+        return "system prompt"
+    return "tools" if name.endswith(columns.TOOLS) else "earlier turns" if name == "history" else None
+
+
+def _notes(layout: Layout, roles: dict[str, str], unwanted: Sequence[str]) -> list[str]:
+    expected = {
+        *columns.METADATA,
+        *columns.MEDIA,
+        *map(fold_name, unwanted),
+        *["reasoning"] * bool(layout.score),
+    }
+    unused = [name for name, role in roles.items() if role == UNUSED and name not in {*expected, "isscored"}]
+    notes = []
+    if unused and layout.format not in ("trajectory", "episodes"):
+        thought = [
+            name for name in unused if name in columns.REASONING and layout.answered and not layout.rejected
+        ]
+        hint = f" To train on the reasoning too, add -o reasoning={thought[0]}." if thought else ""
+        notes.append(f"Columns that the model does not see: {', '.join(unused[:20])}.{hint}")
+    if layout.format == "columns" and roles.get("system") == "system prompt" and layout.system != "system":
+        notes.append(
+            "The column 'system' is each row's system prompt. To leave it out, add -o unused=system; "
+            f"to show it with the input, add -o input={','.join(layout.inputs)},system."
+        )
+    if layout.markup:
+        notes.append(f"The text has a chat template already ({layout.markup.name}), and is read as turns.")
+    if layout.structured and not layout.calls:
+        notes.append(f"'{layout.target}' holds JSON values, which the model learns to write as text.")
+    return notes

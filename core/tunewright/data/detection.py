@@ -10,17 +10,15 @@ from itertools import islice
 from typing import Any
 
 from tunewright.base.errors import InputError, suggest
-from tunewright.data import columns, providers
+from tunewright.data import columns
 from tunewright.data.cells import Row, cell, is_blank, nested
 from tunewright.data.choices import Choices, fit_choices, option_columns
-from tunewright.data.messages import is_message, read_messages
+from tunewright.data.layout import MARKS, Layout, column_of, with_roles
+from tunewright.data.markup import END_ONLY, MARKUPS, calls_in, has_end
+from tunewright.data.messages import REPLY_PATHS, is_message, read_messages
 from tunewright.data.reader import sound_rows
-from tunewright.data.records import MARKS, Layout
-from tunewright.data.roles import column_of, with_roles
 from tunewright.data.rows import DETECT, BadRow, ReadOptions, fold_name
-from tunewright.data.templated import END_ONLY, MARKUPS, has_end
 from tunewright.data.trajectories import are_trajectories
-from tunewright.data.written_calls import calls_in
 
 SAMPLE_ROWS = 500
 USUAL_PAIRS = (("prompt", "completion"), ("instruction", "output"), ("instruction", "response"))
@@ -178,7 +176,7 @@ class _Sample:
             return layout
         if self.strict and not layout.markup and self.mostly(target, has_end):
             return replace(layout, markup=END_ONLY)
-        for path in (f"{body}{path}" for body in ("", "body.") for path in providers.REPLIES if self.strict):
+        for path in (f"{body}{path}" for body in ("", "body.") for path in REPLY_PATHS if self.strict):
             if (layout.conversation or self.values(f"{target}.model")) and 2 * len(
                 self.values(f"{target}.{path}")
             ) > len(self.rows):
@@ -227,7 +225,7 @@ class _Sample:
         pairs = []
         for row in self.rows:
             with suppress(BadRow):
-                pairs.append((str(row.get(name)), str(layout.record(row).target).casefold()))
+                pairs.append((str(row.get(name)), str(layout.parse(row).target).casefold()))
         return len(set(pairs)) == len(dict(pairs)) and (
             len(pairs) > len(set(pairs)) or all(len(r.split()) == 1 for _, r in pairs)
         )

@@ -1,0 +1,234 @@
+"""`data check` and `data convert`: one pass over a file, as the task that reads it sees it."""
+
+import random
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tunewright.base.episodes import Example
+from tunewright.base.errors import InputError
+from tunewright.base.settings import Settings
+from tunewright.chat.chat import with_system_prompt
+from tunewright.chat.template import Template
+from tunewright.compute.policy import Row
+from tunewright.data.detection import UnknownLayout
+from tunewright.data.examples import ExampleFile, LeftOut, Survey, describe_left_out
+from tunewright.data.reader import Problem
+from tunewright.host.context import Context
+from tunewright.host.job import Job
+from tunewright.host.registry import Registry
+from tunewright.operations.keywords import open_context
+from tunewright.train.encoding import truncate, weighted_rows
+
+FORMAT_VERSION = 1
+MOST_PROBLEMS = 1000
+MOST_TOKENIZED = 10_000
+
+
+@contextmanager
+def opened(
+    source: str | Path, values: Mapping[str, Any], registry: Registry | None
+) -> Iterator[tuple[Job, ExampleFile]]:
+    """Open a file with its task: the named one, else `dataset`, else any task that can read the rows."""
+    with open_context({**values, "data": str(source)}, str(source), registry) as context:
+        job, settings, registry = Job(context), context.settings, context.registry
+        try:
+            file = open_file(job, source)
+        except UnknownLayout:
+            # Tasks with libraries of their own take seconds to import, and are used only when named.
+            light = [e.plugin.name for e in registry.entries if e.kind == "task" and not e.plugin.requires]
+            names = [] if settings.task else light
+            task = next((name for name in names if _reads(name, settings, registry)), None)
+            if task is None:
+                raise
+        else:
+            yield job, file
+            return
+    with opened(source, {**values, "task": task}, registry) as found:
+        yield found
+
+
+def open_file(job: Job, source: str | Path) -> ExampleFile:
+    if not hasattr(job.task, "open_file"):
+        raise InputError(f"The task '{job.name}' reads no data files. Leave --task out.")
+    file: ExampleFile = job.task.open_file(str(source))
+    return file
+
+
+def _reads(task: str, settings: Settings, registry: Registry) -> bool:
+    with suppress(InputError), Context(settings.model_copy(update={"task": task}), registry) as context:
+        file = open_file(Job(context), str(settings.data))
+        return not all(isinstance(row, Problem) for row in islice(file.scan(), 20))
+    return False
+
+
+@dataclass
+class Findings:
+    rows: int = 0
+    bad_rows: int = 0
+    problems: list[Problem] = field(default_factory=list)
+    survey: Survey = field(default_factory=Survey)
+    labels: Counter[str] = field(default_factory=Counter)
+    left_out: Counter[str] = field(default_factory=Counter)
+    notes: list[str] = field(default_factory=list)
+    sample: list[Example] = field(default_factory=list)
+    first: Example | None = None
+
+
+def examine(file: ExampleFile, sample_size: int = 0) -> Findings:
+    found, draw = Findings(), random.Random(0)
+    for parsed in file.scan(found.notes.append):
+        found.rows += 1
+        if isinstance(parsed, Problem):
+            found.bad_rows += 1
+            if found.bad_rows <= MOST_PROBLEMS:
+                found.problems.append(parsed)
+        elif isinstance(parsed, LeftOut):
+            found.left_out[parsed.reason] += 1
+        else:
+            found.survey.add(parsed)
+            found.first = found.first or parsed
+            if (label := file.label(parsed)) is not None:
+                found.labels[label] += 1
+            if len(found.sample) < sample_size:
+                found.sample.append(parsed)
+            elif sample_size and (slot := draw.randrange(len(found.survey))) < sample_size:
+                found.sample[slot] = parsed
+    found.notes += [*file.notes, *describe_left_out(found.left_out), *found.survey.warnings(found.labels)]
+    return found
+
+
+def check_data(
+    source: str | Path,
+    *,
+    against: str | Path | None = None,
+    max_tokens: int | None = None,
+    registry: Registry | None = None,
+    **values: Any,
+) -> dict[str, Any]:
+    """Look for faults in a data file, and return the findings that `data check --json` prints.
+
+    Keywords are the fields of `Settings`. With `model`, token lengths are reported too.
+    """
+    with opened(source, values, registry) as (job, file):
+        other = open_file(job, against) if against else None
+        found = examine(file, MOST_TOKENIZED if job.settings.model else 0)
+        report: dict[str, Any] = {
+            "format_version": FORMAT_VERSION,
+            "task": job.name,
+            "format": file.format,
+            "columns": dict(file.columns),
+            "first_row": file.turns(found.first) if found.first else [],
+            "rows": found.rows,
+            "usable": len(found.survey),
+            "bad_rows": found.bad_rows,
+            "duplicates": found.survey.duplicates(),
+            "near_duplicates": found.survey.near_duplicates(),
+            "labels": dict(found.labels.most_common()),
+            "problems": [_entry(problem) for problem in found.problems],
+            "warnings": found.notes,
+        }
+        if other:
+            report |= _overlap(file, found, other, examine(other))
+        if found.sample:
+            report["tokens"] = token_report(job, found.sample, max_tokens, found.notes)
+        return report
+
+
+def _entry(problem: Problem) -> dict[str, Any]:
+    place = {"file": str(problem.file), "row": problem.row, "line": problem.line}
+    return place | {"field": problem.error.field, "reason": str(problem.error), "message": str(problem)}
+
+
+def _overlap(file: ExampleFile, ours: Findings, other: ExampleFile, theirs: Findings) -> dict[str, Any]:
+    """Count the prompts that two files share.
+
+    They are counted in the smaller file, which is the one to evaluate on, so the order does not matter.
+    """
+    sides = [(file.source, ours.survey), (other.source, theirs.survey)]
+    (small, few), (large, many) = sorted(sides, key=lambda side: len(side[1]))
+    if leaked := int(few.shared_with(many).sum()):
+        ours.notes.append(
+            f"{leaked:,} of the {len(few):,} rows of {small} have a prompt that is also in {large}. "
+            "A model trained on one would score too well on the other."
+        )
+    if theirs.problems:
+        ours.notes.append(
+            f"Bad rows that were not compared: {theirs.bad_rows:,}. First: {theirs.problems[0]}"
+        )
+    return {"overlap": leaked, "overlap_of": len(few), "overlap_in": small}
+
+
+def token_report(
+    job: Job, examples: Sequence[Example], max_tokens: int | None, warnings: list[str]
+) -> dict[str, Any]:
+    template = job.context.template()
+    limit = min(max_tokens or template.context_length, template.context_length)
+    lengths = []
+    trained = cut = emptied = lost = 0
+    shown: Row | None = None
+    for example in examples:
+        demonstration = job.task.demonstration(example)
+        rows = weighted_rows(template, demonstration, job.settings.system_prompt) if demonstration else []
+        rows = rows or [Row(template.prompt(example.messages, example.tools)[0], ())]
+        kept = [truncate(row, limit) for row in rows]
+        before, after = (sum(len(row.targets) for row in each) for each in (rows, kept))
+        lengths.append(max(len(row.tokens) for row in rows))
+        trained, lost = trained + after, lost + before - after
+        cut += 0 < after < before
+        emptied += lengths[-1] > limit and not after
+        shown = shown or kept[-1]
+    assert shown is not None
+    if cut:
+        warnings.append(
+            f"{cut:,} of {len(examples):,} rows lose the end of their answer to {limit:,} tokens."
+        )
+    if emptied:
+        warnings.append(f"{emptied:,} of {len(examples):,} rows have no answer left within {limit:,} tokens.")
+    shortest, median, p95, longest = map(int, np.percentile(lengths, [0, 50, 95, 100], method="higher"))
+    return {
+        "model": job.context.model_name(),
+        "rows": len(examples),
+        **{"min": shortest, "median": median, "p95": p95, "max": longest},
+        **{"total": sum(lengths), "trained": trained},
+        **{"limit": limit, "rows_cut": cut, "rows_dropped": emptied, "trained_tokens_lost": lost},
+        "example": _spans(template, shown),
+    }
+
+
+def _spans(template: Template, row: Row) -> list[dict[str, Any]]:
+    targets = set(row.targets)
+    return [
+        {"text": template.decode([token for _, token in run]), "trained": trained}
+        for trained, run in groupby(enumerate(row.tokens), key=lambda entry: entry[0] in targets)
+    ]
+
+
+def convert_data(
+    source: str | Path, *, registry: Registry | None = None, **values: Any
+) -> Iterator[dict[str, Any]]:
+    """Convert a data file to rows with OpenAI-style `messages`. Keywords are the fields of `Settings`."""
+    with opened(source, values, registry) as (job, file):
+        for example in file.read(job.settings.skip_bad_rows):
+            yield _chat_row(job, example, file.format == "preference")
+
+
+def _chat_row(job: Job, example: Example, paired: bool) -> dict[str, Any]:
+    demonstration = job.task.demonstration(example)
+    if demonstration and demonstration.text is not None:
+        return {"messages": [{"role": "assistant", "content": demonstration.text}]}
+    shown = demonstration or example
+    row: dict[str, Any] = {"messages": with_system_prompt(shown.messages, job.settings.system_prompt)}
+    if shown.tools:
+        row["tools"] = list(shown.tools)
+    if paired and (pair := job.task.preference(example)):
+        # A demonstration may respell the reply, and the two would then be read back as two turns.
+        row["messages"] = with_system_prompt([*pair.prompt, *pair.chosen], job.settings.system_prompt)
+        row |= {"chosen": list(pair.chosen), "rejected": list(pair.rejected)}
+    return row
