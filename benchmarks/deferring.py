@@ -14,9 +14,9 @@ import numpy as np
 
 from benchmarks.cascade_loop import Rows, halves
 from tunewright import Context, InputError, Job, Options, Settings, load, load_adapter, paired_test
-from tunewright.evaluate import Lesson, certify
+from tunewright.evaluate import TrainingData, certify
 from tunewright.operations.keywords import inherit_settings
-from tunewright_plugins.rivals.tfidf import Tfidf
+from tunewright_plugins.rivals.classifiers import Tfidf
 
 IN_SCOPE_SHARE = 0.85
 
@@ -42,7 +42,7 @@ def tfidf_answers(run: str, rows: Rows) -> dict[str, Answers]:
         validation = []
         with suppress(InputError):  # a run on all rows has none
             validation = [(each, each.target) for each in job.examples("validation")]
-        svm = Tfidf(Options(), context).fit(Lesson(taught, validation, [label for _, label in taught]))
+        svm = Tfidf(Options(), context).fit(TrainingData(taught, validation, [label for _, label in taught]))
     scores = svm.model.decision_function(svm.features([row["text"] for row in rows]))
     right = svm.model.classes_[scores.argmax(1)] == [row["label"] for row in rows]
     second, first = np.sort(scores)[:, -2:].T

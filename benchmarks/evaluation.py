@@ -11,7 +11,7 @@ from tunewright.base.process import map_bounded
 from tunewright.chat.model import Sampling
 from tunewright.chat.template import load_template
 from tunewright.play.player import Player
-from tunewright_tasks.should_respond.reply import END
+from tunewright_tasks.should_respond.rows import END
 
 MAX_TOKENS = 24
 

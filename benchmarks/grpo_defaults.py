@@ -14,8 +14,7 @@ import click
 
 from tunewright import Score, Split, evaluate_models, train_adapter
 from tunewright.adapters.models import SMALL_MODEL
-from tunewright_tasks.instructions.sentences import ONE_SENTENCE, find_fault, words_of
-from tunewright_tasks.instructions.vocabulary import dealt
+from tunewright_tasks.instructions.checks import ONE_SENTENCE, dealt, find_fault, words_of
 
 Row = Mapping[str, str]
 PROMPTS: dict[Split, int] = {"train": 400, "validation": 100, "test": 200}

@@ -27,7 +27,7 @@ from tunewright import Example, InputError, RunError
 from tunewright.chat.model import Sampling
 from tunewright.play.player import Player
 from tunewright_tasks.should_respond import read_action
-from tunewright_tasks.should_respond.reply import END
+from tunewright_tasks.should_respond.rows import END
 
 DECISIONS = 50  # at most, after one of warm-up
 TUNEWRIGHT = [sys.executable, "-m", "tunewright"]

@@ -25,8 +25,7 @@ from tunewright.chat.model import Sampling
 from tunewright.play.player import Player
 from tunewright.testing import ScriptedModel
 from tunewright_tasks.euler.checker import Checker
-from tunewright_tasks.euler.families import FAMILIES
-from tunewright_tasks.euler.problems import behaviour, generate
+from tunewright_tasks.euler.problems import FAMILIES, behaviour, generate
 
 EXAMPLE, CASES = (3, 6), [(4001, 8002), (5002, 10004), (6003, 12006), (7004, 14008)]
 RIGHT = "def solve(n): return 2 * n\n"

@@ -11,8 +11,7 @@ import pytest
 from tests.programs import SANDBOX, need
 from tunewright import Context, Limits
 from tunewright_tasks.euler.checker import Checker
-from tunewright_tasks.euler.families import FAMILIES, Variant
-from tunewright_tasks.euler.problems import generate
+from tunewright_tasks.euler.problems import FAMILIES, Variant, generate
 
 
 def total(v, numbers):

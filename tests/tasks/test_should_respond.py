@@ -11,9 +11,8 @@ from tunewright.play.player import Player
 from tunewright.testing import ScriptedModel
 from tunewright_tasks.should_respond import build_messages, read_action
 from tunewright_tasks.should_respond.conversation import Conversation
-from tunewright_tasks.should_respond.generator import generate_rows
-from tunewright_tasks.should_respond.phrases import dealt, spare_names
-from tunewright_tasks.should_respond.reply import write_reply
+from tunewright_tasks.should_respond.generator import dealt, generate_rows, spare_names
+from tunewright_tasks.should_respond.rows import write_reply
 
 
 def job(test_data=None, **options):

@@ -5,7 +5,7 @@ from tunewright.evaluate.metrics import BUILT_IN
 from tunewright.evaluate.stage import EvalOptions, EvalStage
 from tunewright.host.hookspecs import hookimpl
 from tunewright.host.plugin import Plugin
-from tunewright.prompts.options import PromptOptions
+from tunewright.prompts.search import PromptOptions
 from tunewright.prompts.stage import PromptStage
 from tunewright.rollout.rank import RankStage, RankStageOptions
 from tunewright.rollout.stage import RolloutOptions, RolloutStage

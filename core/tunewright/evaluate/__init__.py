@@ -4,11 +4,11 @@ from tunewright.evaluate.conclusion import check_requirement, conclusion_of
 from tunewright.evaluate.coverage import CALIBRATION_ASSUMPTIONS, calibration_sentence, coverage_table
 from tunewright.evaluate.display import conclusion_sentence
 from tunewright.evaluate.metrics import Metric
-from tunewright.evaluate.rival import Lesson, Rival, TextClassifier, prompt_text
+from tunewright.evaluate.rival import Rival, TextClassifier, TrainingData, prompt_text
 from tunewright.evaluate.threshold import certify
 
 __all__ = [
-    "Lesson", "Metric", "Rival", "TextClassifier", "check_requirement", "conclusion_of",
+    "TrainingData", "Metric", "Rival", "TextClassifier", "check_requirement", "conclusion_of",
     "conclusion_sentence", "prompt_text", "CALIBRATION_ASSUMPTIONS", "calibration_sentence", "certify",
     "coverage_table",
 ]  # fmt: skip

@@ -8,7 +8,7 @@ from tunewright.adapters.adapter import Adapter
 from tunewright.base.episodes import Example, Split
 from tunewright.base.errors import InputError
 from tunewright.chat.constraints import ConstraintSetting
-from tunewright.evaluate.lesson import adapter_task_options, quietly, related_job, with_task_options
+from tunewright.evaluate.training_data import adapter_task_options, quietly, related_job, with_task_options
 from tunewright.host.interface import apply_interface, obeyed, settled
 from tunewright.host.job import Job
 from tunewright.run.run import Run

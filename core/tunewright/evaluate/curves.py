@@ -7,7 +7,7 @@ from typing import Any
 
 from tunewright.base.episodes import Episode, replies_in_brief
 from tunewright.base.journal import Journal
-from tunewright.evaluate.changes import clip
+from tunewright.evaluate.excerpts import clip
 from tunewright.evaluate.rival import prompt_text
 
 Points = list[tuple[int, float]]

@@ -15,11 +15,11 @@ from tunewright.base.journal import Journal
 from tunewright.compute.world import World
 from tunewright.evaluate import display
 from tunewright.evaluate.arms import Arm
-from tunewright.evaluate.contest import Contest
-from tunewright.evaluate.lesson import read_lesson
 from tunewright.evaluate.report import render_page
 from tunewright.evaluate.results import summarize_evaluation
+from tunewright.evaluate.runner import EvalRunner
 from tunewright.evaluate.statistics import verdict
+from tunewright.evaluate.training_data import read_training_data
 from tunewright.host.context import Context
 from tunewright.play.groups import PlayOptions
 from tunewright.run.run import Run, StageResult
@@ -86,11 +86,11 @@ class CurveStage:
     def _play_tfidf(self, run: Run, name: str, adapters: Mapping[str, Adapter]) -> dict[str, list[Episode]]:
         examples = run.job.examples(self.options.split, self.options.limit)
         journal = Journal(run.stage_folder(name) / "unfinished.jsonl")
-        contest = Contest(replace(run, world=World()), self.options, journal)
+        runner = EvalRunner(replace(run, world=World()), self.options, journal)
         rival, played = self.context.build("rival", "tfidf", {}), {}
         for stage, adapter in adapters.items():
-            if model := rival.fit(read_lesson(run.job, adapter, None, examples)[0]):
-                played[stage] = contest.play(Arm(f"tfidf {stage}", "tfidf", examples), model)
+            if model := rival.fit(read_training_data(run.job, adapter, None, examples)[0]):
+                played[stage] = runner.play(Arm(f"tfidf {stage}", "tfidf", examples), model)
         shutil.rmtree(journal.path.parent, ignore_errors=True)
         return played
 

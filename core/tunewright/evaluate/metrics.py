@@ -29,14 +29,18 @@ class LabelMetric:
     def count(self, task: Task, episode: Episode) -> Mapping[Any, float] | None:
         if (pair := task.classify(episode)) is None:
             return None
-        due, said = pair
-        return {("due", due): 1, ("said", said): 1, ("right", due): due == said}
+        expected, predicted = pair
+        return {
+            ("expected", expected): 1,
+            ("predicted", predicted): 1,
+            ("right", expected): expected == predicted,
+        }
 
     def value(self, totals: Mapping[Any, float]) -> float:
-        due = {label: count for (kind, label), count in totals.items() if kind == "due" and count}
+        expected = {label: count for (kind, label), count in totals.items() if kind == "expected" and count}
         return fmean(
-            totals["right", label] / (n if self.recall else (n + totals.get(("said", label), 0)) / 2)
-            for label, n in due.items()
+            totals["right", label] / (n if self.recall else (n + totals.get(("predicted", label), 0)) / 2)
+            for label, n in expected.items()
         )
 
 
@@ -46,9 +50,9 @@ class FieldF1:
     def count(self, task: Task, episode: Episode) -> Mapping[Any, float] | None:
         if (pair := task.fields(episode)) is None:
             return None
-        due, said = pair
-        right = sum(name in said and said[name] == value for name, value in due.items())
-        return {"right": right, "fields": len(due) + len(said)}
+        expected, predicted = pair
+        right = sum(name in predicted and predicted[name] == value for name, value in expected.items())
+        return {"right": right, "fields": len(expected) + len(predicted)}
 
     def value(self, totals: Mapping[Any, float]) -> float:
         return 2 * totals["right"] / totals["fields"] if totals["fields"] else 1.0
@@ -79,19 +83,19 @@ def added(counts: Iterable[Mapping[Any, float]]) -> Counter[Any]:
 
 def field_table(task: Task, episodes: Iterable[Episode]) -> dict[str, dict[str, float]]:
     """For each field, how often it was expected, and its precision, recall and F1."""
-    due, said, right = Counter[str](), Counter[str](), Counter[str]()
+    support, given, right = Counter[str](), Counter[str](), Counter[str]()
     for expected, predicted in filter(None, map(task.fields, episodes)):
-        due.update(expected.keys())
-        said.update(predicted.keys())
+        support.update(expected.keys())
+        given.update(predicted.keys())
         right.update(
             name for name, value in expected.items() if name in predicted and predicted[name] == value
         )
     return {
         name: {
             "n": count,
-            "precision": right[name] / said[name] if said[name] else 0.0,
+            "precision": right[name] / given[name] if given[name] else 0.0,
             "recall": right[name] / count,
-            "f1": 2 * right[name] / (count + said[name]),
+            "f1": 2 * right[name] / (count + given[name]),
         }
-        for name, count in due.most_common()
+        for name, count in support.most_common()
     }

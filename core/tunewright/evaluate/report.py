@@ -12,10 +12,9 @@ from tunewright.base.files import write_atomic
 from tunewright.base.terminal import printable
 from tunewright.base.text import as_text
 from tunewright.evaluate import chart, coverage, display
-from tunewright.evaluate.changes import clip, list_changes
 from tunewright.evaluate.conclusion import conclusion_of
 from tunewright.evaluate.curves import read_curves, read_samples
-from tunewright.evaluate.mistakes import list_mistakes
+from tunewright.evaluate.excerpts import clip, list_changes, list_mistakes
 from tunewright.evaluate.results import Played
 from tunewright.evaluate.rival import prompt_text
 from tunewright.host.calibration import Calibration
@@ -116,6 +115,14 @@ def _matrix(model: Mapping[str, Any]) -> dict[str, Any]:
     columns = list(dict.fromkeys([*counts, *sorted(label for row in counts.values() for label in row)]))
     if len(columns) <= display.MOST_LABELS:
         return {"name": model["name"], "columns": columns, "counts": counts, "mistakes": None}
-    wrong = [(due, said, n) for due, row in counts.items() for said, n in row.items() if said != due]
-    rows = [[due, said, str(n)] for due, said, n in sorted(wrong, key=lambda cell: -cell[2])[:MOST_MISTAKES]]
+    wrong = [
+        (expected, predicted, n)
+        for expected, row in counts.items()
+        for predicted, n in row.items()
+        if predicted != expected
+    ]
+    rows = [
+        [expected, predicted, str(n)]
+        for expected, predicted, n in sorted(wrong, key=lambda cell: -cell[2])[:MOST_MISTAKES]
+    ]
     return {"name": model["name"], "mistakes": display.Table(["Expected", "Predicted", "Count"], rows)}

@@ -1,5 +1,6 @@
 """What a rival is: another way to do the job, which learns from the same rows as the adapter."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,12 +10,11 @@ from tunewright.base.episodes import Demonstration, Example, Message
 from tunewright.base.errors import InputError
 from tunewright.chat.constraints import Constraint
 from tunewright.chat.model import ChatModel, ChatRequest, Completion
-from tunewright.evaluate.changes import message_text
 from tunewright.play.task import Task
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingData:
     """What a rival may learn from. It holds no test row."""
 
     examples: Sequence[tuple[Example, str]] = ()  # the adapter's training examples, each with its reply
@@ -33,7 +33,7 @@ class Lesson:
 class Rival(Protocol):
     """A plugin that sees the training rows and answers the test rows. The task grades it like any model."""
 
-    def fit(self, lesson: Lesson) -> ChatModel | None:
+    def fit(self, training: TrainingData) -> ChatModel | None:
         """A model that gives the rival's answers, or None if the rival does not suit this job.
 
         If the model has `suspects`, pairs of a training example and a likelier reply, the report lists them.
@@ -58,6 +58,11 @@ class TextClassifier(ABC):
         return Completion(
             {"role": "assistant", "content": self.predict(prompt_text(request.messages))}, "stop"
         )
+
+
+def message_text(message: Message) -> str:
+    calls = [json.dumps(call.get("function", call), default=str) for call in message.get("tool_calls") or ()]
+    return "\n".join([str(message.get("content") or ""), *calls]).strip()
 
 
 def prompt_text(messages: Sequence[Message]) -> str:

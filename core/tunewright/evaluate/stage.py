@@ -19,12 +19,12 @@ from tunewright.base.text import as_text
 from tunewright.chat.constraints import write_constraint
 from tunewright.compute.world import WorkerLost
 from tunewright.evaluate.arms import BASE, Arm, list_arms
-from tunewright.evaluate.contest import Contest
-from tunewright.evaluate.lesson import read_lesson
 from tunewright.evaluate.predictions import Predictions
 from tunewright.evaluate.report import write_report
 from tunewright.evaluate.results import choose_headline, summarize_evaluation
-from tunewright.evaluate.rival import Lesson, Rival, answered
+from tunewright.evaluate.rival import Rival, TrainingData, answered
+from tunewright.evaluate.runner import EvalRunner
+from tunewright.evaluate.training_data import read_training_data
 from tunewright.host.calibration import read_calibration
 from tunewright.host.context import Context
 from tunewright.host.interface import recorded_interface
@@ -115,33 +115,35 @@ class EvalStage:
         sources = {name: job.settings.locate(source) for name, source in options.adapters.items()}
         sources |= {name: str(path) for name, path in run.adapters().items()}
         adapters = {name: load_adapter(source) for name, source in sources.items() if context.backend().local}
-        lesson, derived = read_lesson(
+        training, derived = read_training_data(
             job, next(reversed(adapters.values()), None), options.train_data, examples
         )
         arms = list_arms(run, sources, adapters, options.candidates, options.split, examples, derived)
         metrics = {metric: context.build("metric", metric, {}) for metric in context.registry.names("metric")}
-        contest = Contest(run, options, Journal(run.stage_folder(name) / "unfinished.jsonl"), options.cache)
+        runner = EvalRunner(run, options, Journal(run.stage_folder(name) / "unfinished.jsonl"), options.cache)
 
-        played = {BASE: contest.play(arms[0])}
-        contest.base = played[BASE]
+        played = {BASE: runner.play(arms[0])}
+        runner.base = played[BASE]
         choose_headline(job.task, played[BASE], options.metric, metrics)  # a wrong name stops it early
         for arm in arms[1:]:
-            played[arm.name] = contest.play(arm)
+            played[arm.name] = runner.play(arm)
             if arm.model != arms[0].model:
                 context.unload_model(arm.model)
         _write_episodes(run.folder / "episodes.jsonl", played)
         for model, episodes in played.items():
-            if warning := contest.check(model, episodes):
+            if warning := runner.check(model, episodes):
                 log.warning(warning)
         free = {
-            arm.name: contest.play(replace(arm, name=f"{arm.name} unconstrained", constraint=None))
+            arm.name: runner.play(replace(arm, name=f"{arm.name} unconstrained", constraint=None))
             for arm in arms
             if arm.adapter
             and arm.constraint
             and (arm.constraint != "auto" or job.task.constraint(examples[0]))
         }
         constraint = None if arms[0].constraint == "auto" else arms[0].constraint
-        rivals, failed, suspects = self._play_rivals(contest, arms[0], replace(lesson, constraint=constraint))
+        rivals, failed, suspects = self._play_rivals(
+            runner, arms[0], replace(training, constraint=constraint)
+        )
         _write_episodes(
             run.folder / "rivals.jsonl", rivals | {f"{n} unconstrained": e for n, e in free.items()}
         )
@@ -150,8 +152,8 @@ class EvalStage:
         result = summarize(played, rivals=rivals, failed_rivals=failed)
         result |= {"base_model": arms[0].model, "split": options.split, "seed": job.settings.seed}
         sampling = asdict(options.sampling(job.task)) | {"constraint": write_constraint(arms[0].constraint)}
-        result |= {"samples": options.samples, "sampling": sampling, "rival_rows": len(lesson.examples)}
-        taught = {reply for _, reply in lesson.examples} if lesson.labels else None
+        result |= {"samples": options.samples, "sampling": sampling, "rival_rows": len(training.examples)}
+        taught = {reply for _, reply in training.examples} if training.labels else None
         unseen = (e.target for e, reply in answered(job.task, examples) if taught and reply not in taught)
         result["unseen_labels"] = dict(Counter(map(as_text, unseen)).most_common())
         for arm, entry in zip(arms, result["models"], strict=True):
@@ -164,21 +166,21 @@ class EvalStage:
         write_json(run.folder / "eval.json", result)
         if not run.world.rank:
             write_report(run.folder, result, played, job.task, rivals, suspects)
-        shutil.rmtree(contest.journal.path.parent)
+        shutil.rmtree(runner.journal.path.parent)
         return StageResult(details={"examples": len(examples)})
 
     def _play_rivals(
-        self, contest: Contest, base: Arm, lesson: Lesson
+        self, runner: EvalRunner, base: Arm, training: TrainingData
     ) -> tuple[dict[str, list[Episode]], dict[str, str], Sequence[tuple[Example, str]]]:
         """The rivals' episodes, why any failed, and the training rows that they doubt."""
         played, failed = {}, {}
         suspects: list[tuple[Example, str]] = []
         for name in [*self._rivals, *self._predictions]:
             try:
-                model = self._predictions.get(name) or self._rivals[name].fit(lesson)
+                model = self._predictions.get(name) or self._rivals[name].fit(training)
                 if model is not None:
-                    episodes = contest.play(replace(base, name=name), model)
-                    contest.check(name, episodes)
+                    episodes = runner.play(replace(base, name=name), model)
+                    runner.check(name, episodes)
                     played[name] = episodes
                     suspects += getattr(model, "suspects", ())
             except WorkerLost:

@@ -22,9 +22,8 @@ from tunewright.base.text import fold_label
 from tunewright.chat.constraints import Choices
 from tunewright.data.reader import read_rows
 from tunewright.evaluate.report import write_calibration_report
-from tunewright.evaluate.results import choose_headline
+from tunewright.evaluate.results import choose_headline, headline
 from tunewright.evaluate.rival import answered
-from tunewright.evaluate.scoring import headline
 from tunewright.evaluate.threshold import Cut, certify, error_curve, rows_needed
 from tunewright.host.calibration import Calibration, arithmetic, calibration_fingerprint
 from tunewright.host.job import Job

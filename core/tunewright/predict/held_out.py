@@ -10,7 +10,7 @@ from tunewright.base.earlier_split import row_key
 from tunewright.base.episodes import Example
 from tunewright.base.errors import TunewrightError
 from tunewright.base.moves import enclosing_run
-from tunewright.evaluate.lesson import quietly, training_job
+from tunewright.evaluate.training_data import quietly, training_job
 from tunewright.host.job import Job
 from tunewright.predict.answerer import Answerer
 from tunewright.run.folder import read_record

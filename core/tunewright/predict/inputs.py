@@ -13,7 +13,7 @@ from tunewright.data.detection import NO_TARGET, find_layout
 from tunewright.data.examples import describe_reading
 from tunewright.data.layout import UNUSED, Layout, column_of, with_roles
 from tunewright.data.rows import BadRow, fold_name
-from tunewright.evaluate.lesson import quietly
+from tunewright.evaluate.training_data import quietly
 from tunewright.predict.answerer import Answerer
 
 log = logging.getLogger(__name__)

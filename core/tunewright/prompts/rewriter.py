@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tunewright.base.episodes import Episode
 from tunewright.base.text import as_text
+from tunewright.evaluate.excerpts import clip
 from tunewright.judging.client import BadReply, JudgeClient
 from tunewright.judging.replies import without_thinking
 from tunewright.judging.transcript import DATA_NOTICE, fence, show_turns, wrap
@@ -65,7 +66,7 @@ def read_prompt(reply: str) -> str:
 
 def _show(episode: Episode) -> str:
     turns = [
-        {**message, "content": _shorten(as_text(message.get("content") or ""))}
+        {**message, "content": clip(as_text(message.get("content") or ""), LONGEST_TEXT)}
         for message in episode.messages
         if message["role"] != "system"
     ]
@@ -73,12 +74,7 @@ def _show(episode: Episode) -> str:
     notes += ["The reply ran into the token limit."] if episode.truncated else []
     parts = [show_turns(turns)]
     if episode.example.target not in (None, ""):
-        parts.append(fence("reference", _shorten(as_text(episode.example.target))))
+        parts.append(fence("reference", clip(as_text(episode.example.target), LONGEST_TEXT)))
     if notes:
-        parts.append(fence("feedback", _shorten("\n".join(notes))))
+        parts.append(fence("feedback", clip("\n".join(notes), LONGEST_TEXT)))
     return wrap("episode", "\n".join(parts), score=f"{episode.value:.2f}")
-
-
-def _shorten(text: str) -> str:
-    half = LONGEST_TEXT // 2
-    return text if len(text) <= LONGEST_TEXT else f"{text[:half]}\n[...]\n{text[-half:]}"

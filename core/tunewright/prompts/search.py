@@ -8,20 +8,109 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from types import SimpleNamespace
 from typing import Any, Literal
 
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
 from tunewright.base.episodes import Episode, Example
 from tunewright.base.errors import RunError, Ungraded
+from tunewright.base.options import Options
+from tunewright.chat.model import Sampling
+from tunewright.evaluate.results import headline
+from tunewright.host.job import Job
 from tunewright.judging.client import JudgeClient
+from tunewright.play.groups import check_ungraded, failures
+from tunewright.play.player import Player
 from tunewright.prompts.rewriter import rewrite
-from tunewright.prompts.trials import ORIGINAL, Trials, gain, mean
 
 log = logging.getLogger(__name__)
+
+# Stands for the prompt that the job has already, which may be none, or differ between examples.
+ORIGINAL = ""
 
 PART = "system"  # GEPA's candidates are dicts of named texts
 REJECTED_SHOWN = 3
 FAILURES_IN_A_ROW = 3
+
+
+class PromptOptions(Options):
+    """The options of `optimize-prompt`."""
+
+    budget: PositiveInt = 600
+    """The most episodes that the search may play. The final test is not counted."""
+    rounds: PositiveInt = 20
+    """The most rewrites to ask for."""
+    validation_limit: PositiveInt = 50
+    """Prompts are compared on one seeded sample of this many validation examples."""
+    batch_size: PositiveInt = 8
+    """Training examples from which each rewrite is made. It must score higher on them to be validated."""
+    temperature: NonNegativeFloat = 0.0
+    """The temperature at which the model replies."""
+    max_tokens: PositiveInt | None = None
+    """The longest reply. By default the task decides."""
+    concurrency: PositiveInt = 64
+    """Episodes in play at once."""
+    max_ungraded: float = Field(default=0.1, ge=0, le=1)
+    """Stop when more than this share of the episodes could not be graded."""
+
+
+class Trials:
+    """The episodes of one search, by prompt and example."""
+
+    def __init__(self, job: Job, options: PromptOptions) -> None:
+        self.job = job
+        self.options = options
+        self.sampling = Sampling(options.max_tokens or job.task.max_tokens, options.temperature)
+        self.pairwise = job.rewards.is_pairwise
+        self._played: dict[tuple[str, int], Episode] = {}  # by identity, as two splits may use the same ids
+
+    @property
+    def episodes(self) -> list[Episode]:
+        """Every episode played so far."""
+        return list(self._played.values())
+
+    def round_cost(self, batch: int, validation: int) -> int:
+        """The most episodes in one round: a prompt and its rewrite on a batch, then the validation."""
+        return (3 if self.pairwise else 2) * batch + validation
+
+    def play(self, prompt: str, examples: Sequence[Example]) -> list[Episode]:
+        """A graded episode of `prompt` for each example. Only those not played before are played now."""
+        if self.pairwise and prompt != ORIGINAL:
+            self.play(ORIGINAL, examples)
+        job = self.job
+        system_prompt = prompt or job.settings.system_prompt
+        player = Player(job.task, job.context.load_model(), self.sampling, system_prompt=system_prompt)
+
+        def original(example: Example) -> list[Episode] | None:
+            return [played] if (played := self._played.get((ORIGINAL, id(example)))) else None
+
+        new = {id(example): example for example in examples if (prompt, id(example)) not in self._played}
+        groups = job.play(
+            player,
+            list(new.values()),
+            job.settings.seed,
+            concurrency=self.options.concurrency,
+            baseline=original,
+        )
+        self._played |= {(prompt, key): episode for key, [episode] in zip(new, groups, strict=True)}
+        causes, remedy = failures(self.episodes), "Fix that and search again."
+        check_ungraded(causes, len(self._played), self.options.max_ungraded, "episodes of the search", remedy)
+        return [self._played[prompt, id(example)] for example in examples]
+
+
+def mean(episodes: Sequence[Episode], metric: str = "reward") -> float | None:
+    """The mean of a metric over the graded episodes, or None if there are none."""
+    values = [value for episode in episodes if (value := headline(episode, metric)) is not None]
+    return fmean(values) if values else None
+
+
+def gain(before: Sequence[Episode], after: Sequence[Episode], metric: str = "reward") -> float:
+    """The mean difference on the examples that were graded both times, or 0 if there are none."""
+    pairs = [(headline(a, metric), headline(b, metric)) for a, b in zip(before, after, strict=True)]
+    differences = [b - a for a, b in pairs if a is not None and b is not None]
+    return round(fmean(differences), 9) if differences else 0.0
 
 
 @dataclass

@@ -10,9 +10,7 @@ from tunewright.base.errors import InputError
 from tunewright.base.files import write_atomic, write_json
 from tunewright.host.context import Context
 from tunewright.host.job import Job
-from tunewright.prompts.options import PromptOptions
-from tunewright.prompts.search import Search
-from tunewright.prompts.trials import ORIGINAL, Trials
+from tunewright.prompts.search import ORIGINAL, PromptOptions, Search, Trials
 from tunewright.run.run import Run, StageResult
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from typing import Any, get_args
 from tunewright.base.episodes import Episode, Example, Message, Split
 from tunewright.base.errors import InputError, Ungraded
 from tunewright.chat.model import ChatRequest, Completion, Sampling
-from tunewright.evaluate.scoring import headline
+from tunewright.evaluate.results import headline
 from tunewright.host.job import Job
 from tunewright.host.registry import Registry
 from tunewright.operations.keywords import open_context

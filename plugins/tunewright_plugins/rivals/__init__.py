@@ -6,7 +6,9 @@ from tunewright import Plugin, hookimpl
 @hookimpl
 def register_rivals() -> list[Plugin]:
     return [
-        Plugin("tfidf", f"{__name__}.tfidf:Tfidf", summary="Word and character n-grams with a linear SVM."),
+        Plugin(
+            "tfidf", f"{__name__}.classifiers:Tfidf", summary="Word and character n-grams with a linear SVM."
+        ),
         Plugin(
             "prompted",
             f"{__name__}.prompted:Prompted",
@@ -15,8 +17,8 @@ def register_rivals() -> list[Plugin]:
         ),
         Plugin(
             "embeddings",
-            f"{__name__}.embeddings:Embeddings",
-            f"{__name__}.embeddings:EmbeddingsOptions",
+            f"{__name__}.classifiers:Embeddings",
+            f"{__name__}.classifiers:EmbeddingsOptions",
             "A sentence encoder with logistic regression.",
             requires=("sentence_transformers",),
             extra="embeddings",

@@ -11,7 +11,7 @@ from tunewright import ChatModel, Choices, Context, Message, Options, derive_see
 from tunewright.chat.constraints import constraint_instructions
 from tunewright.chat.local import LocalModel
 from tunewright.chat.model import ChatRequest, Completion
-from tunewright.evaluate import Lesson
+from tunewright.evaluate import TrainingData
 
 MOST_TOKENS = 2000  # of instructions and examples, which a local backend reads once
 BYTES_IN_A_TOKEN = 3  # a cautious guess, for a model whose tokenizer is on a server
@@ -27,12 +27,12 @@ class Prompted:
         self.options = options
         self.context = context
 
-    def fit(self, lesson: Lesson) -> ChatModel | None:
-        if not (lesson.shots or lesson.labels):
-            lesson.require_rows()
-        if not (lesson.shots or lesson.labels or lesson.examples):
+    def fit(self, training: TrainingData) -> ChatModel | None:
+        if not (training.shots or training.labels):
+            training.require_rows()
+        if not (training.shots or training.labels or training.examples):
             return None
-        model, instructions = self.context.load_model(), _instructions(lesson)
+        model, instructions = self.context.load_model(), _instructions(training)
         template = model.template if isinstance(model, LocalModel) else None
 
         def size(text: str) -> int:
@@ -40,21 +40,21 @@ class Prompted:
 
         room = min(MOST_TOKENS, template.context_length // 2 if template else MOST_TOKENS)
         if size(instructions) > room:  # too many labels to list; the constraint still holds
-            instructions = _instructions(Lesson())
+            instructions = _instructions(TrainingData())
         room -= size(instructions)
         shown = []
-        for shot in self._shots(lesson):
+        for shot in self._shots(training):
             if (cost := sum(size(str(message.get("content") or "")) + 5 for message in shot)) <= room:
                 room -= cost
                 shown += shot
         return FewShot(model, instructions, shown)
 
-    def _shots(self, lesson: Lesson) -> list[list[Message]]:
-        talks = [shot.messages for shot in lesson.shots]
+    def _shots(self, training: TrainingData) -> list[list[Message]]:
+        talks = [shot.messages for shot in training.shots]
         if not talks:
             draw, seen = random.Random(derive_seed(self.context.settings.seed, "shots")), Counter[str]()
             turns = []
-            for example, reply in draw.sample(lesson.examples, len(lesson.examples)):
+            for example, reply in draw.sample(training.examples, len(training.examples)):
                 seen[reply] += 1
                 turns.append((seen[reply], example, reply))
             chosen = sorted(turns, key=lambda turn: turn[0])[: self.options.shots]
@@ -63,8 +63,8 @@ class Prompted:
         return [[message for message in talk if message["role"] != "system"] for talk in talks]
 
 
-def _instructions(lesson: Lesson) -> str:
-    if constraint := Choices(lesson.labels) if lesson.labels else lesson.constraint:
+def _instructions(training: TrainingData) -> str:
+    if constraint := Choices(training.labels) if training.labels else training.constraint:
         return constraint_instructions(constraint)
     return "Reply to each message in the same way and form as to the ones before it."
 

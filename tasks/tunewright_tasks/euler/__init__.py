@@ -8,7 +8,7 @@ from tunewright import Plugin, hookimpl
 @hookimpl
 def register_tasks() -> list[Plugin]:
     summary = "Solve number puzzles in code, with a tool that runs hidden tests in a sandbox."
-    return [Plugin("euler", f"{__name__}.task:EulerTask", f"{__name__}.options:EulerOptions", summary)]
+    return [Plugin("euler", f"{__name__}.task:EulerTask", f"{__name__}.task:EulerOptions", summary)]
 
 
 @hookimpl

@@ -1,16 +1,24 @@
-"""Checking a solution. The answers and the comparison stay outside the sandbox."""
+"""Checking a solution. The answers and the comparison stay outside the sandbox.
+
+Each language has a harness file that runs inside. Its standard input holds a marker, a line of inputs and the
+solution. It prints one line: the marker, then for each input the integer that `solve` returned, or `!` with
+the reason on standard error.
+"""
 
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from tunewright import Limits, Program, ProgramResult, Sandbox, Ungraded
-from tunewright_tasks.euler.harness import FAILED, LANGUAGES
 from tunewright_tasks.euler.problems import Case
 
 Status = Literal["passed", "wrong_answer", "submission_error", "timeout", "infrastructure_error"]
 
+LANGUAGES = {"python": "Python", "javascript": "JavaScript", "julia": "Julia"}
+HARNESSES = {"python": "harness.py.txt", "javascript": "harness.js", "julia": "harness.jl"}
+FAILED = "!"
 SCHEMA = "euler/1"
 LONGEST_DIAGNOSTIC = 160
 STOPPED = {
@@ -76,8 +84,8 @@ class Checker:
     async def _run(self, code: str, inputs: Sequence[int]) -> tuple[ProgramResult, list[str]]:
         marker = secrets.token_hex(16)
         stdin = "\n".join([marker, " ".join(map(str, inputs)), code])
-        program = Program(self.language, LANGUAGES[self.language].harness, stdin)
-        result = await self.sandbox.run(program, self.limits)
+        harness = Path(__file__).with_name(HARNESSES[self.language]).read_text(encoding="utf-8")
+        result = await self.sandbox.run(Program(self.language, harness, stdin), self.limits)
         lines = [line.split()[1:] for line in result.stdout.split("\n") if line.startswith(f"{marker} ")]
         whole = result.ok and len(lines) == 1 and len(lines[0]) == len(inputs)
         return result, lines[0] if whole else [FAILED] * len(inputs)

@@ -1,7 +1,12 @@
-"""The `euler` task."""
+"""The `euler` task. Its reward reads the attempts that the checker recorded, never the transcript."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from math import comb
+from statistics import fmean
 from typing import Any
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from tunewright import (
     Chat,
@@ -11,7 +16,9 @@ from tunewright import (
     Example,
     InputError,
     Limits,
+    Options,
     Reward,
+    Score,
     Split,
     Task,
     Ungraded,
@@ -19,13 +26,64 @@ from tunewright import (
     tool_call,
     tool_schema,
 )
-from tunewright_tasks.euler.checker import Checker
-from tunewright_tasks.euler.harness import LANGUAGES
-from tunewright_tasks.euler.options import EulerOptions
-from tunewright_tasks.euler.problems import Problem, generate
-from tunewright_tasks.euler.reward import euler, pass_at_k
+from tunewright.base.errors import suggest
+from tunewright_tasks.euler.checker import LANGUAGES, Checker
+from tunewright_tasks.euler.problems import FAMILIES, Problem, generate
 
 PROMPT = "Write the function that is asked for, and submit it with check_solution. If it fails, try again."
+
+NO_ATTEMPT = -0.1
+USUAL_KS = (1, 5, 10)
+
+
+class EulerOptions(Options):
+    families: list[str] = Field(default=list(FAMILIES), min_length=1)
+    """The families of problems to use."""
+    held_out: list[str] = ["coprimes", "palindromes", "polygonals"]
+    """Families that appear only in the test split, and are reported apart."""
+    languages: list[str] = Field(default=["python"], min_length=1)
+    """The languages in which each problem is posed: python, javascript or julia."""
+    train_tasks: PositiveInt = 24
+    """The number of training problems in each family."""
+    validation_tasks: PositiveInt = 3
+    """The number of validation problems in each family."""
+    test_tasks: PositiveInt = 6
+    """The number of test problems in each family."""
+    cases: int = Field(default=8, ge=1, le=50)
+    """The number of hidden test cases of each problem."""
+    seed: int | None = None
+    """The seed from which problems are generated. By default the run's seed."""
+    sandbox: str | None = None
+    """By default bubblewrap on Linux and sandbox-exec on macOS. `unsafe` runs code without isolation."""
+    seconds: PositiveFloat = 5
+    """The time limit for all the cases of one attempt, start-up included."""
+    memory_mb: PositiveInt = 1024
+    """The memory limit of one attempt, in megabytes."""
+    max_turns: PositiveInt = 3
+    """The most replies in one episode."""
+    max_calls: PositiveInt = 3
+    """The most attempts that the model may submit in one episode."""
+    turn_tokens: PositiveInt = 512
+    """The longest reply, unless --max-tokens says otherwise."""
+    episode_tokens: PositiveInt = 2048
+    """The most that the model may write in one episode."""
+
+    @field_validator("families", "held_out")
+    @classmethod
+    def _known_families(cls, names: list[str]) -> list[str]:
+        return _known(names, FAMILIES, "family")
+
+    @field_validator("languages")
+    @classmethod
+    def _known_languages(cls, names: list[str]) -> list[str]:
+        return _known([name.lower() for name in names], LANGUAGES, "language")
+
+
+def _known(names: list[str], known: Collection[str], kind: str) -> list[str]:
+    for name in names:
+        if name not in known:
+            raise ValueError(f"there is no {kind} '{name}'. {suggest(name, known)}")
+    return list(dict.fromkeys(names))
 
 
 class EulerTask(Task):
@@ -103,7 +161,7 @@ class EulerTask(Task):
         largest = variant.family.n[1]
         bound = f"10^{len(str(largest)) - 1}" if largest >= 10**6 else largest
         question = (
-            f"In {LANGUAGES[language].title}, write solve(n) to return {variant.statement}. "
+            f"In {LANGUAGES[language]}, write solve(n) to return {variant.statement}. "
             f"n is at most {bound}. solve({n}) is {answer}."
         )
         return Example(
@@ -140,3 +198,38 @@ class EulerTask(Task):
         return Checker(
             self.context.sandbox(options.sandbox), Limits(options.seconds, options.memory_mb), language
         )
+
+
+def euler(episode: Episode) -> Score:
+    attempts = episode.info["attempts"]
+    outage = next((a["diagnostic"] for a in attempts if a["status"] == "infrastructure_error"), None)
+    metrics = {"tool_called": float(bool(attempts)), "infrastructure_error": float(outage is not None)}
+    if outage is not None:
+        return Score(error=outage, metrics=metrics)
+    best = max(attempts, key=lambda attempt: attempt["passed_cases"], default=None)
+    rate = best["passed_cases"] / best["total_cases"] if best else 0.0
+    metrics |= {
+        "submission_error": any(attempt["status"] == "submission_error" for attempt in attempts),
+        "hidden_pass_rate": rate,
+        "hidden_all_passed": rate == 1,
+        "first_attempt_passed": bool(attempts and attempts[0]["passed"]),
+    }
+    if best is None:
+        return Score(NO_ATTEMPT, metrics, "check_solution was never called with code.")
+    feedback = f"Passed {best['passed_cases']} of {best['total_cases']} hidden cases. {best['diagnostic']}"
+    return Score(0.5 * rate + 0.5 * (rate == 1), metrics, feedback.strip())
+
+
+def pass_at_k(episodes: Sequence[Episode], metric: str) -> dict[int, float]:
+    """For each k, the unbiased estimate of the chance that one of k episodes passes."""
+    outcomes = defaultdict(list)
+    for episode in episodes:
+        if episode.score and metric in episode.score.metrics:
+            outcomes[episode.example.id].append(episode.score.metrics[metric])
+    counts = [(len(values), values.count(0)) for values in outcomes.values()]
+    most = max((played for played, _ in counts), default=0)
+    return {
+        k: fmean(1 - comb(failed, k) / comb(played, k) for played, failed in counts if played >= k)
+        for k in sorted({*USUAL_KS, most})
+        if 0 < k <= most
+    }

@@ -22,9 +22,7 @@ from tunewright import (
     derive_seed,
     per_episode,
 )
-from tunewright_tasks.instructions.checks import CASES, CHECKS, ENDINGS
-from tunewright_tasks.instructions.sentences import find_fault
-from tunewright_tasks.instructions.vocabulary import dealt, listed
+from tunewright_tasks.instructions.checks import CASES, CHECKS, ENDINGS, dealt, find_fault, listed
 
 # Every prompt names a word to use, so that no one reply fits two, and adds one or two other checks.
 OTHERS = [kind for kind in CHECKS if kind != "use"]

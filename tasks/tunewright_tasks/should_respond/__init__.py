@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tunewright import Plugin, hookimpl
 from tunewright_tasks.should_respond.prompt import build_messages
-from tunewright_tasks.should_respond.reply import read_action
+from tunewright_tasks.should_respond.rows import read_action
 
 __all__ = ["build_messages", "read_action"]
 
@@ -18,7 +18,7 @@ def register_tasks() -> list[Plugin]:
         Plugin(
             "should-respond",
             f"{__name__}.task:ShouldRespond",
-            f"{__name__}.options:ShouldRespondOptions",
+            f"{__name__}.task:ShouldRespondOptions",
             "Decide whether an agent in a group chat should respond, ignore or stop.",
         )
     ]

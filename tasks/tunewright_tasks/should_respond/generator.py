@@ -4,20 +4,55 @@ The same sentences turn up under different labels, said to the agent or to someo
 words alone never give the answer away.
 """
 
+import itertools
 import random
 import re
-from collections.abc import Callable
+import tomllib
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from tunewright import Split, derive_seed
 from tunewright_tasks.should_respond.conversation import Conversation, Line
-from tunewright_tasks.should_respond.phrases import dealt, shared
 from tunewright_tasks.should_respond.prompt import HISTORY_WORDS, with_placeholders
-from tunewright_tasks.should_respond.reply import ACTIONS, IGNORE, RESPOND, STOP
+from tunewright_tasks.should_respond.rows import ACTIONS, IGNORE, RESPOND, STOP
+
+# The split of each tenth entry in a list. It ignores the seed, so no seed can leak a sentence.
+DEAL = ("train", "train", "train", "test", "train", "train", "validation", "train", "test", "train")
 
 SLOT = re.compile(r"\{(\w+)\}")
 # What may be said to anyone by name, each as often as it is listed.
 ADDRESSED = ("question", "question", "request", "request", "request", "remark", "remark", "follow_up")
+
+
+@cache
+def _table(name: str) -> dict[str, list[str]]:
+    text = Path(__file__).with_name("phrases.toml").read_text(encoding="utf-8")
+    return {
+        key: [entry.strip() for line in entries.strip().splitlines() for entry in line.split("|")]
+        for key, entries in tomllib.loads(text)[name].items()
+    }
+
+
+@cache
+def dealt(split: Split) -> dict[str, list[str]]:
+    """This split's share of each list of names and sentence patterns."""
+    return {
+        key: [entry for entry, owner in zip(entries, itertools.cycle(DEAL)) if owner == split]
+        for key, entries in _table("dealt").items()
+    }
+
+
+def shared() -> dict[str, list[str]]:
+    """What every split uses: the words that fill a pattern's slots, and the ways to address someone."""
+    return _table("shared")
+
+
+def spare_names(seed: int) -> Iterator[str]:
+    """Endless distinct names that no generated chat uses."""
+    names = random.Random(seed).sample(shared()["spare"], len(shared()["spare"]))
+    return (f"{name}{lap or ''}" for lap in itertools.count() for name in names)
 
 
 class Scene:

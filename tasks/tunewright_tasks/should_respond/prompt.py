@@ -1,13 +1,12 @@
 """The built-in prompt. The rules come first and never vary, so a backend computes them once."""
 
+import re
 from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
 
 from tunewright import Message
-from tunewright_tasks.should_respond.conversation import Conversation, Line
-from tunewright_tasks.should_respond.cues import find_cue
+from tunewright_tasks.should_respond.conversation import Conversation, Line, find_names, name_key
 from tunewright_tasks.should_respond.eliza import fill_template
-from tunewright_tasks.should_respond.names import name_key
 
 AGENT = "Bot"
 RULES = (
@@ -20,6 +19,9 @@ RULES = (
 OPEN_CALL = " or asks the room for help"
 # Who spoke to whom decides most cases, and tokens are what training and every decision cost.
 HISTORY_WORDS = 6
+
+GREETING = re.compile(r"\W*(?:(?:hey|hi|hello|yo|ok|okay)\W+)+", re.IGNORECASE)
+SET_OFF = re.compile(r"\s*[,:!]|\s+-")
 
 
 def build_messages(
@@ -96,3 +98,31 @@ def _transcript(history: Sequence[Line]) -> str:
 def _letter(index: int) -> str:
     lap, position = divmod(index, len(ascii_uppercase))
     return f"{ascii_uppercase[position]}{lap or ''}"
+
+
+def find_cue(chat: Conversation) -> str:
+    """Whom the last message names, or else whom its speaker was last talking with."""
+    *earlier, (speaker, named) = chat.exchanges()
+    if speaker == chat.agent_key:
+        return "your own"
+    if chat.agent_key in named:
+        return "calls you" if _calls_agent(chat) else "has your name"
+    if named:
+        return "for someone else"
+    for other, addressed in reversed(earlier):
+        if partners := addressed if other == speaker else {other} if speaker in addressed else set():
+            return "in your thread" if chat.agent_key in partners else "side talk"
+    before = [other for other, _ in earlier if other != speaker]
+    return "right after you" if before[-1:] == [chat.agent_key] else "to the room"
+
+
+def _calls_agent(chat: Conversation) -> bool:
+    """An @mention, or a name after a greeting or set off at either end. The model judges the rest."""
+    text = chat.history[-1].text
+    for found in find_names(text, chat.agent_names):
+        before, after = text[: found.start()], text[found.end() :]
+        opens = GREETING.fullmatch(before) or (len(before.split()) <= 1 and SET_OFF.match(after))
+        closes = before.rstrip().endswith(",") and not after.strip(" .?!")
+        if opens or closes or found[0].startswith("@"):
+            return True
+    return False

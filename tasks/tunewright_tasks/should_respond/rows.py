@@ -1,16 +1,48 @@
-"""Checking the two row formats: native and elizaOS."""
+"""Reading and writing the reply, and checking the two row formats: native and elizaOS."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from tunewright import Message
+from tunewright.base.text import split_thought
 from tunewright.data.rows import BadRow
 from tunewright_tasks.should_respond.conversation import Conversation
-from tunewright_tasks.should_respond.reply import ACTIONS, known_action, read_fields
+
+RESPOND, IGNORE, STOP = ACTIONS = ("RESPOND", "IGNORE", "STOP")
+END = "</response>"
+
+BLOCK = re.compile(r"<response>(.*?)</response>", re.DOTALL)
+ELEMENT = re.compile(r"<(\w+)>(.*?)</\1>", re.DOTALL)
 
 CHOICES = f"Use {', '.join(ACTIONS)}, or declare the word in the option action_aliases."
 UNLABELLED = "Add it, let `tunewright data label` do so, or name a --judge to grade such rows."
 LINE = 'Write each message as {"speaker": "Ann", "text": "hello"}.'
+
+
+def write_reply(action: str) -> str:
+    return f"<response><action>{action}</action>{END}"
+
+
+def read_fields(reply: str) -> dict[str, str]:
+    """The direct children of the first <response>, as elizaOS reads them, or else the bare elements."""
+    block = BLOCK.search(reply)
+    return {name: text.strip() for name, text in ELEMENT.findall(block[1] if block else reply)}
+
+
+def known_action(word: str, aliases: Mapping[str, str] | None = None) -> str | None:
+    word = word.strip().upper()
+    meanings = {alias.upper(): action for alias, action in (aliases or {}).items()}
+    return word if word in ACTIONS else meanings.get(word)
+
+
+def read_action(reply: str, aliases: Mapping[str, str] | None = None) -> str | None:
+    """RESPOND, IGNORE or STOP. None for a missing or unknown action, which is not the same as IGNORE."""
+    return known_action(read_fields(split_thought(reply)[1]).get("action", ""), aliases)
+
+
+def has_block(reply: str) -> bool:
+    return BLOCK.search(reply) is not None
 
 
 def native_row(

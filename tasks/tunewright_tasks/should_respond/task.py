@@ -1,12 +1,15 @@
-"""The task: its examples, reward and baselines."""
+"""The task: its options, examples, reward and baselines."""
 
+import asyncio
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import PositiveInt
 
 from tunewright import (
     Chat,
@@ -29,31 +32,32 @@ from tunewright import (
 )
 from tunewright.data.examples import ExampleFile
 from tunewright.judging.labelling import Labelling
+from tunewright_tasks.shares import ShareOptions
 from tunewright_tasks.should_respond.conversation import Conversation
-from tunewright_tasks.should_respond.eliza import read_template
-from tunewright_tasks.should_respond.generator import generate_rows
-from tunewright_tasks.should_respond.judged import JudgeLabels
-from tunewright_tasks.should_respond.live import find_conversation, is_live_prompt
-from tunewright_tasks.should_respond.options import ShouldRespondOptions
-from tunewright_tasks.should_respond.phrases import spare_names
-from tunewright_tasks.should_respond.prompt import AGENT, build_messages, judge_rules, show_to_judge
-from tunewright_tasks.should_respond.reply import (
+from tunewright_tasks.should_respond.eliza import find_conversation, is_live_prompt, read_template
+from tunewright_tasks.should_respond.generator import generate_rows, spare_names
+from tunewright_tasks.should_respond.prompt import (
+    AGENT,
+    HISTORY_WORDS,
+    build_messages,
+    judge_rules,
+    show_to_judge,
+)
+from tunewright_tasks.should_respond.rows import (
     ACTIONS,
     END,
     IGNORE,
     RESPOND,
     STOP,
-    has_block,
-    read_action,
-    read_fields,
-    write_reply,
-)
-from tunewright_tasks.should_respond.rows import (
     eliza_prompt,
     eliza_row,
+    has_block,
     is_eliza_row,
     native_row,
+    read_action,
     read_conversation,
+    read_fields,
+    write_reply,
 )
 
 log = logging.getLogger(__name__)
@@ -63,6 +67,43 @@ JUDGE_LABEL = "judge_label"
 REPLIES = Choices([write_reply(action) for action in ACTIONS])
 # elizaOS prompts ask for a name and reasoning before the action.
 ELIZA_MAX_TOKENS = 192
+
+
+class ShouldRespondOptions(ShareOptions):
+    template: Path | None = None
+    """An elizaOS template with {{agentName}} and {{providers}}, in place of the built-in prompt."""
+    agent: str = "Bot"
+    """The agent's name in a chat that is typed for `generate`."""
+    placeholders: bool = True
+    """The built-in prompt calls the agent Bot and the others A, B, C. False keeps their names."""
+    history_words: PositiveInt = HISTORY_WORDS
+    """The built-in prompt cuts each earlier message to this many words, and the names in the rest."""
+    live_messages: PositiveInt = 5
+    """How many of the latest messages in a live elizaOS prompt the adapter is shown."""
+    cues: bool = True
+    """The built-in prompt says whom the last message names, or whom its speaker was talking with."""
+    open_calls: bool = False
+    """Whether a call for help to the whole room means RESPOND."""
+    action_aliases: dict[str, Literal["RESPOND", "IGNORE", "STOP"]] = {}
+    """Other words to accept for an action, such as {"REPLY": "RESPOND"}."""
+    rename_check: bool = True
+    """In evaluation, ask again with everyone renamed, and report how often the answer flips."""
+    train_rows: PositiveInt = 1500
+    """Rows to generate for training, where no file is given."""
+    validation_rows: PositiveInt = 150
+    """Rows to generate for validation."""
+    test_rows: PositiveInt = 300
+    """Rows to generate for the test."""
+    right: float = 1.0
+    """The reward for the right action."""
+    wrong: float = -0.3
+    """The reward for any other reply."""
+    ignored_stop: float = 0.3
+    """The reward for IGNORE where STOP was due, which at least stays quiet."""
+    well_formed: float = 0.2
+    """Added for a <response> block that holds a known action."""
+    no_action: float = -0.5
+    """Added for a reply without a known action."""
 
 
 class ShouldRespond(Task):
@@ -295,3 +336,25 @@ def _conversation(example: Example) -> Conversation | None:
     last = example.row["messages"][-1]
     named = read_fields(last["content"]).get("name") if last["role"] == "assistant" else None
     return find_conversation(example.messages[-1]["content"], named)
+
+
+class JudgeLabels:
+    """Asks the judge about a conversation when it is first graded, so that unused rows cost nothing.
+
+    The judge sees the conversation and the task's rules, and never the model's prompt or reply. Every prompt
+    and every model is therefore graded against the same label.
+    """
+
+    def __init__(self, labelling: Labelling, context: Context) -> None:
+        self.labelling = labelling
+        self.context = context
+        self._labels: dict[str, str] = {}
+        self._asking: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def label(self, row: Mapping[str, Any]) -> str:
+        """The action that the judge finds right. Raises Ungraded if it gives none."""
+        shown = self.labelling.show(row)
+        async with self._asking[shown]:
+            if shown not in self._labels:
+                self._labels[shown], _ = await self.labelling.ask(self.context.judge(), shown)
+        return self._labels[shown]

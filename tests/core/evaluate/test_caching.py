@@ -9,7 +9,7 @@ import pytest
 
 from tunewright import Context, Settings
 from tunewright.chat.model import ChatRequest, Sampling
-from tunewright.evaluate.caching import cached_replies
+from tunewright.evaluate.runner import cached_replies
 from tunewright_backends.torch.policy import TorchPolicy
 
 

@@ -85,8 +85,8 @@ def test_without_its_training_rows_nothing_is_better_until_they_are_named(weak, 
 
 def test_a_plugins_rival_that_raises_is_reported(weak, registry):
     class Broken:
-        def fit(self, lesson):
-            raise ValueError(f"{len(lesson.examples)} rows, {len(lesson.labels)} labels")
+        def fit(self, training):
+            raise ValueError(f"{len(training.examples)} rows, {len(training.labels)} labels")
 
     registry.add("rival", Plugin("broken", lambda options, context: Broken()))
     result = evaluate_models([weak], rivals=["none", "broken"], registry=registry)

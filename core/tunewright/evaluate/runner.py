@@ -1,16 +1,21 @@
-"""Playing the contestants of an evaluation, with a journal from which a stopped one goes on."""
+"""Running each model of an evaluation, with a journal for resuming and a cache of replies."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 
+from tunewright.adapters.models import find_model
+from tunewright.base.cache import cache_folder
 from tunewright.base.episodes import Episode, Example
 from tunewright.base.journal import Journal
 from tunewright.base.terminal import progress_bar
+from tunewright.chat.local import LocalModel
 from tunewright.chat.model import ChatModel
+from tunewright.chat.replies import ReplyCache
 from tunewright.evaluate.arms import Arm
-from tunewright.evaluate.caching import cached_replies
+from tunewright.host.context import Context
 from tunewright.play.groups import PlayOptions, check_ungraded, failures
 from tunewright.play.player import Player
 from tunewright.run.run import Run
@@ -19,7 +24,7 @@ REMEDY = "Fix that and evaluate again; with --out, --resume plays only those."
 
 
 @dataclass
-class Contest:
+class EvalRunner:
     run: Run
     options: PlayOptions
     journal: Journal
@@ -77,3 +82,20 @@ class Contest:
             for example in arm.examples
             if example.id in saved
         }
+
+
+@contextmanager
+def cached_replies(context: Context, name: str) -> Iterator[None]:
+    """Within the block, the model answers from the cache whenever it is asked without an adapter."""
+    backend = context.backend()
+    if not (backend.repeatable and isinstance(model := context.load_model(name), LocalModel)):
+        yield
+        return
+    folder, facts = find_model(name).folder, backend.describe()
+    files = {file.name: (file.stat().st_size, file.stat().st_mtime_ns) for file in folder.iterdir()}
+    runner = [type(backend).__name__, context.settings.section("backend"), facts["device"], facts["dtype"]]
+    model.replies = ReplyCache(cache_folder("replies"), [version("tunewright"), str(folder), files, runner])
+    try:
+        yield
+    finally:
+        model.replies = None

@@ -13,12 +13,13 @@ from tunewright.base.labels import label_set
 from tunewright.base.seeds import seeded_sample
 from tunewright.base.settings import Settings
 from tunewright.chat.constraints import Choices, ConstraintSetting
-from tunewright.evaluate.rival import Lesson, answered
+from tunewright.evaluate.rival import TrainingData, answered
 from tunewright.host.context import Context
 from tunewright.host.interface import settled
 from tunewright.host.job import Job, earlier_task_options
 
 log = logging.getLogger(__name__)
+
 LEAST_SHARE_FOUND = 0.9  # with fewer of the adapter's rows, a rival would be a straw man
 MOST_VALIDATION_ROWS = 1000
 RECORDED = ("task", "seed", "split_seed", "skip_bad_rows")
@@ -56,13 +57,16 @@ def related_job(job: Job, changes: Mapping[str, Any]) -> Job:
     return Job(job.context.owned(Context(settings, job.context.registry)))
 
 
-def read_lesson(
+def read_training_data(
     job: Job, adapter: Adapter | None, train_data: str | None, tested: Sequence[Example]
-) -> tuple[Lesson, ConstraintSetting]:
+) -> tuple[TrainingData, ConstraintSetting]:
     """What the rivals learn from, and the constraint that the task derives from those rows."""
-    lesson, replies = Lesson(shots=job.task.shots()), [reply for _, reply in answered(job.task, tested)]
+    training, replies = (
+        TrainingData(shots=job.task.shots()),
+        [reply for _, reply in answered(job.task, tested)],
+    )
     if not replies:
-        return lesson, "auto"
+        return training, "auto"
     try:
         with quietly():
             teacher = training_job(job, adapter, train_data)
@@ -70,12 +74,12 @@ def read_lesson(
     except (TunewrightError, OSError) as error:
         cause = "No training rows are known." if not (adapter and adapter.record or train_data) else None
         cause = cause or f"The adapter's training rows were not found: {error}"
-        return replace(lesson, labels=label_set(replies), missing=cause), "auto"
+        return replace(training, labels=label_set(replies), missing=cause), "auto"
     examples, constraint = answered(teacher.task, taught), settled("auto", teacher.task, taught)
     labels = label_set([reply for _, reply in examples])
     labels = labels or list(constraint.labels if isinstance(constraint, Choices) else ())
     validation = answered(teacher.task, seeded_sample(spare, MOST_VALIDATION_ROWS, 0))
-    return replace(lesson, examples=examples, validation=validation, labels=labels), constraint
+    return replace(training, examples=examples, validation=validation, labels=labels), constraint
 
 
 def _rows(

@@ -1,11 +1,14 @@
-"""The examples that a report shows side by side: those that got better, and those that got worse."""
+"""The examples that a report shows: the last model's mistakes, and what got better or worse."""
 
-import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tunewright.base.episodes import Episode, Message
-from tunewright.evaluate.scoring import example_means, headline
+from tunewright.base.text import as_text
+from tunewright.evaluate.results import example_means, headline
+from tunewright.evaluate.rival import message_text, prompt_text
+from tunewright.play.task import Task
 
 SHOWN = 8
 LONGEST_TEXT = 3000
@@ -84,15 +87,64 @@ def turns_of(messages: Sequence[Message]) -> list[tuple[str, str]]:
     ]
 
 
-def message_text(message: Message) -> str:
-    calls = [json.dumps(call.get("function", call), default=str) for call in message.get("tool_calls") or ()]
-    return "\n".join([str(message.get("content") or ""), *calls]).strip()
-
-
-def clip(text: str) -> str:
-    if len(text) <= LONGEST_TEXT:
+def clip(text: str, longest: int = LONGEST_TEXT) -> str:
+    """The text, without its middle if it is too long."""
+    if len(text) <= longest:
         return text
-    half = LONGEST_TEXT // 2
-    return (
-        f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out; see episodes.jsonl]\n{text[-half:]}"
+    half = longest // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
+
+
+@dataclass(frozen=True)
+class Mistake:
+    id: str
+    prompt: str
+    expected: str
+    predicted: str
+    note: str  # the reward's feedback
+    score: float
+    tags: list[str]
+
+
+def list_mistakes(
+    episodes: Sequence[Episode], metric: str, task: Task | None, rivals: Mapping[str, Sequence[Episode]]
+) -> list[Mistake]:
+    """The lowest scores first. An example counts as wrong when it falls short of 1, or of the best score."""
+    means = example_means(episodes, metric)
+    best = max([1.0, *means.values()])
+    theirs = {name: example_means(played, metric) for name, played in rivals.items()}
+    graded = sorted(
+        (e for e in episodes if headline(e, metric) is not None), key=lambda e: -(headline(e, metric) or 0)
     )
+    worst = {episode.example.id: episode for episode in graded}
+    mistakes = []
+    for key in sorted((key for key in means if means[key] < best), key=means.__getitem__):
+        episode, example = worst[key], worst[key].example
+        tags = [
+            *_tags(episode, task),
+            *(f"{name} did better" for name in theirs if theirs[name].get(key, -math.inf) > means[key]),
+        ]
+        predicted = "\n".join(
+            text for _, text in turns_of(episode.messages)[len(turns_of(example.messages)) :]
+        )
+        expected = "" if example.target is None else as_text(example.target)
+        note = episode.score.feedback if episode.score else ""
+        asked = prompt_text(example.messages)
+        mistakes.append(
+            Mistake(key, clip(asked), clip(expected), clip(predicted), clip(note), means[key], tags)
+        )
+    return mistakes
+
+
+def _tags(episode: Episode, task: Task | None) -> list[str]:
+    tags = [f"{dimension}: {value}" for dimension, value in episode.example.slices.items()]
+    if task and (labels := task.classify(episode)):
+        tags += [f"expected: {labels[0]}", f"said: {labels[1]}"]
+    if task and (fields := task.fields(episode)):
+        expected, predicted = fields
+        tags += [
+            f"wrong field: {name}"
+            for name in {**expected, **predicted}
+            if expected.get(name) != predicted.get(name)
+        ]
+    return tags + ["cut off"] * episode.truncated
