@@ -21,10 +21,10 @@ def register_commands() -> list[Plugin]:
 
 @hookimpl
 def register_publishers() -> list[Plugin]:
-    hub, folder = f"{__name__}.release.hub", f"{__name__}.release.folder"
+    hub, folder = f"{__name__}.release.publishers:Hub", f"{__name__}.release.publishers:Folder"
     return [
-        Plugin("hub", f"{hub}:HubPublisher", f"{hub}:HubOptions", "One commit to the Hugging Face Hub."),
-        Plugin("folder", f"{folder}:FolderPublisher", f"{folder}:FolderOptions", "A folder on this machine."),
+        Plugin("hub", f"{hub}Publisher", f"{hub}Options", "One commit to the Hugging Face Hub."),
+        Plugin("folder", f"{folder}Publisher", f"{folder}Options", "A folder on this machine."),
     ]
 
 

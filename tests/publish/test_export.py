@@ -15,7 +15,7 @@ from tunewright.adapters.adapter import new_adapter
 from tunewright.chat.template import load_template
 from tunewright.testing import make_tiny_model
 from tunewright_publish import export_adapter
-from tunewright_publish.export import gguf_model
+from tunewright_publish.export import gguf_file
 from tunewright_publish.export.modelfile import modelfile
 
 TOKENS = list(range(4, 200))
@@ -76,7 +76,7 @@ def test_an_export_that_rounds_the_training_away_is_refused(cli, tiny_model, tmp
 
 
 def test_the_check_catches_weights_in_the_wrong_order(cli, tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(gguf_model, "_interleave_halves", lambda values, heads: values)
+    monkeypatch.setattr(gguf_file, "_interleave_halves", lambda values, heads: values)
     adapter = random_adapter(tiny_model, tmp_path / "adapter")
     outcome = cli("export", adapter, "--format", "gguf", "--out", tmp_path / "model.gguf")
     assert (outcome.code, list(tmp_path.iterdir())) == (1, [adapter])

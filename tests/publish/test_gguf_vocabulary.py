@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tunewright import InputError
 from tunewright.chat.template import Template
-from tunewright_publish.export.gguf_vocabulary import SPLITTERS, Vocabulary
+from tunewright_publish.export.gguf_file import SPLITTERS, Vocabulary
 
 TEXT = "It's 12345 o'clock, I'LL pay 12345 €!\n\n  def naïve(x):\treturn x**2  # the other theme"
 CHAT = "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 from tunewright import load_adapter, run_recipe, save_adapter
 from tunewright.run.recipe import load_recipe
 from tunewright.testing import echo_registry
+from tunewright_publish.release.card import shared_frame
 from tunewright_publish.release.privacy import scrub
-from tunewright_publish.release.prompt import shared_frame
 
 REPO = "ann/echo"
 RECIPE = """

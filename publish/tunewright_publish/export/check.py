@@ -50,10 +50,7 @@ class Reference:
             self.effect = self._divergence(self._predictions(tuned))
 
     def check(self, exported: Any, dtype: str) -> dict[str, Any]:
-        """Compare an export with this reference.
-
-        `kept` is the share of the adapter's effect that survived.
-        """
+        """Compare an export with this reference. `kept` is the share of the adapter's effect that is left."""
         predictions = self._predictions(exported)
         error = self._divergence(predictions)
         same = (predictions.argmax(-1) == self.expected.argmax(-1)).float().mean()

@@ -54,8 +54,7 @@ class Merge:
         return {"dtype": dtype, "check": reference.check(_load(str(folder)), dtype)}
 
     def write_gguf(self, path: Path, modelfile_path: Path, dtype: str | None) -> dict[str, Any]:
-        from tunewright_publish.export.gguf_model import check_architecture, write_gguf
-        from tunewright_publish.export.gguf_vocabulary import Vocabulary
+        from tunewright_publish.export.gguf_file import Vocabulary, check_architecture, write_gguf
 
         dtype = dtype or "f16"
         check_architecture(self.base)

@@ -6,6 +6,7 @@ import re
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
@@ -14,33 +15,52 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData, hf_hub_downloa
 from huggingface_hub.repocard import metadata_load
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from tunewright import Choices, Example, InputError, JsonSchema, Regex, RunError
+from tunewright import Choices, Example, InputError, JsonSchema, Regex, Registry, RunError
 from tunewright.adapters.adapter import Adapter
 from tunewright.chat.constraints import read_constraint
-from tunewright.evaluate import CALIBRATION_ASSUMPTIONS, calibration_sentence, coverage_table
+from tunewright.evaluate import (
+    CALIBRATION_ASSUMPTIONS,
+    calibration_sentence,
+    conclusion_sentence,
+    coverage_table,
+)
 from tunewright.host.calibration import read_calibration
 from tunewright_publish.release.evidence import Evidence
-from tunewright_publish.release.markdown import cell, code, fence
 from tunewright_publish.release.privacy import public_name, scrub
-from tunewright_publish.release.prompt import GAP, Prompt
-from tunewright_publish.release.vllm import vllm_command
+from tunewright_publish.trained import system_prompt, task_examples
 
 log = logging.getLogger(__name__)
 
 PROMPT_TEMPLATE = "prompt_template.jinja"  # the chat template with the arguments of the training
+WEAK_SCORE, MOST_WEAK = 0.8, 10
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 LICENCE_ID = re.compile(r"[a-z0-9][a-z0-9.+-]*")
 HUB_DATASET = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(/(?P<config>[\w.-]+))?(:(?P<split>[\w.-]+))?")
 
+EXAMPLES = 40
+FEWEST_DISTINCT = 5  # what fewer prompts share may be their content, not their frame
+GAP = "…"
+PIECES = re.compile(r"\w+|\s+|[^\w\s]")
+
+VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank accepts
+# vLLM's parser for the tool calls of each family, by a pattern for the base model's name.
+TOOL_PARSERS = {
+    r"qwen3-coder|qwen3\.[5-9]": "qwen3_coder",
+    r"qwen|smollm|hermes": "hermes",
+    r"llama-?3": "llama3_json",
+    r"m[ia]\w*tral": "mistral",
+    r"gpt-oss": "openai",
+}
+
 
 @dataclass(frozen=True)
-class Base:
+class BaseModelInfo:
     name: str | None  # a Hub id, or the last part of a path
     on_hub: bool
     licence: dict[str, str]  # the card's keys: license, and perhaps license_name and license_link
 
 
-def base_of(adapter: Adapter, hub_id: str | None, licence: str | None) -> Base:
+def base_of(adapter: Adapter, hub_id: str | None, licence: str | None) -> BaseModelInfo:
     trained_on = adapter.full_precision_base
     name = hub_id
     if name is None and trained_on:
@@ -54,7 +74,7 @@ def base_of(adapter: Adapter, hub_id: str | None, licence: str | None) -> Base:
     terms = {"license": licence} if licence else _licence(trained_on, name if on_hub else None)
     if not terms:
         log.warning("The base model's licence was not found, so the card names none. Give it with --license.")
-    return Base(name, on_hub, terms)
+    return BaseModelInfo(name, on_hub, terms)
 
 
 def _licence(trained_on: str | None, hub_id: str | None) -> dict[str, str]:
@@ -75,10 +95,45 @@ def _licence(trained_on: str | None, hub_id: str | None) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
+class Prompt:
+    system: str | None
+    user: str | None
+    offers_tools: bool = False
+
+
+def expected_prompt(adapter: Adapter, source: str, evidence: Evidence, registry: Registry) -> Prompt:
+    texts: dict[str, list[str]] = {"system": [], "user": []}
+    examples = task_examples(source, EXAMPLES, registry)
+    for example in examples:
+        for role, found in texts.items():
+            content = next((m.get("content") for m in example.messages if m["role"] == role), None)
+            found += [content] if isinstance(content, str) else []
+    fixed = evidence.entry.get("system_prompt") or system_prompt(adapter)
+    if len(texts["system"]) >= FEWEST_DISTINCT and len(set(texts["system"])) == 1:
+        fixed = fixed or texts["system"][0]
+    offers_tools = any(example.tools for example in examples)
+    return Prompt(fixed or shared_frame(texts["system"]), shared_frame(texts["user"]), offers_tools)
+
+
+def shared_frame(texts: Sequence[str]) -> str | None:
+    """What all the texts have in common, with a gap wherever they differ."""
+    distinct = sorted(set(texts))
+    if len(distinct) < FEWEST_DISTINCT:
+        return None
+    frame = PIECES.findall(distinct[0])
+    for text in distinct[1:]:
+        matcher = SequenceMatcher(None, frame, PIECES.findall(text), autojunk=False)
+        kept = (frame[i:j] if tag == "equal" else [GAP] for tag, i, j, _, _ in matcher.get_opcodes())
+        frame = [piece for pieces in kept for piece in pieces]
+    joined = re.sub(f"{GAP}[ {GAP}]*{GAP}", GAP, "".join(frame))
+    return joined if re.search(r"\w", joined) else None
+
+
+@dataclass(frozen=True)
 class Card:
     repo: str
     adapter: Adapter
-    base: Base
+    base: BaseModelInfo
     evidence: Evidence
     prompt: Prompt
     examples: Sequence[Example] = ()  # the user's own rows, shown only on request
@@ -102,6 +157,8 @@ class Card:
             **vars(self),
             metadata=metadata.to_yaml(),
             files=files,
+            conclusion=self._conclusion(),
+            weakest=self._weakest(),
             answers=self._answers(),
             calibration=self._calibration(),
             record=scrub(self.adapter.record),
@@ -115,6 +172,22 @@ class Card:
         if yaml.safe_load(ModelCard(text).data.to_yaml()) != yaml.safe_load(metadata.to_yaml()):
             raise RunError("The model card's metadata does not read back as it was written.")
         return text
+
+    def _conclusion(self) -> str | None:
+        """The evaluation's conclusion. Only its last model is compared with the rivals."""
+        result = self.evidence.result
+        if not result or result["models"][-1]["name"] != self.evidence.entry["name"]:
+            return None
+        return conclusion_sentence(result, "This adapter", code)
+
+    def _weakest(self) -> list[tuple[str, float]]:
+        """The labels with the lowest recall, or the fields with the lowest F1, as far as they are weak."""
+        entry = self.evidence.entry
+        metrics = entry.get("metrics", {})
+        recalls = {k.removeprefix("recall_"): v for k, v in metrics.items() if k.startswith("recall_")}
+        scores = {name: figures["f1"] for name, figures in entry.get("fields", {}).items()} or recalls
+        weak = [(name, score) for name, score in scores.items() if score < WEAK_SCORE]
+        return sorted(weak, key=lambda pair: pair[1])[:MOST_WEAK]
 
     def _answers(self) -> dict[str, Any]:
         """What the adapter may answer: `labels`, a `schema` or a `pattern`, as far as it recorded that."""
@@ -133,9 +206,9 @@ class Card:
             return None
         table = coverage_table(found.curve, found.threshold)
         return dict(found) | {
-            "said": calibration_sentence(found),
+            "sentence": calibration_sentence(found),
             "table": table,
-            "if": CALIBRATION_ASSUMPTIONS,
+            "assumptions": CALIBRATION_ASSUMPTIONS,
         }
 
     def _metadata(self) -> ModelCardData:
@@ -177,3 +250,38 @@ def _dataset(evidence: Evidence) -> dict[str, Any]:
 
 def _number(value: float | None, sign: str = "") -> str:
     return "–" if value is None else format(value, f"{sign}.3f")
+
+
+def vllm_command(
+    base: str | None, adapter: str, rank: int, offers_tools: bool, template: str | None = None
+) -> str:
+    """A shell command under which vLLM answers to the model `tuned` as the adapter did in its evaluation."""
+    words = ["vllm", "serve", base or "BASE_MODEL", "--enable-lora", "--lora-modules", f"tuned={adapter}"]
+    words += ["--max-lora-rank", str(next((allowed for allowed in VLLM_RANKS if allowed >= rank), rank))]
+    # Otherwise vLLM applies the repetition penalty and the top-k of the base model's generation config.
+    words += ["--generation-config", "vllm"]
+    words += ["--chat-template", template] if template else []
+    if offers_tools:
+        parsers = (parser for name, parser in TOOL_PARSERS.items() if re.search(name, base or "", re.I))
+        words += ["--enable-auto-tool-choice", "--tool-call-parser", next(parsers, "PARSER_FOR_THIS_MODEL")]
+    return shlex.join(words)
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def code(value: Any) -> str:
+    """Users' text goes into code spans and fences, where Markdown and HTML mean nothing."""
+    text = " ".join(str(value).split())
+    ticks, pad = _ticks(text, 1), " " if "`" in text else ""
+    return f"{ticks}{pad}{text}{pad}{ticks}"
+
+
+def cell(value: Any) -> str:
+    return code(value).replace("|", r"\|")
+
+
+def fence(text: str, language: str = "text") -> str:
+    ticks = _ticks(text, 3)
+    return f"{ticks}{language}\n{text.rstrip()}\n{ticks}"

@@ -8,11 +8,8 @@ from typing import Any
 from tunewright import InputError
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.store import find_adapter
-from tunewright.evaluate import conclusion_sentence
-from tunewright_publish.release.markdown import code
 
 FORMAT_VERSION = 1
-WEAK, MOST_WEAK = 0.8, 10
 FLAWS = {
     "none": "it has not been evaluated against its base model",
     "stale": "the evaluation at hand measured other weights",
@@ -40,25 +37,6 @@ class Evidence:
     @property
     def flaw(self) -> str | None:
         return FLAWS.get(self.status)
-
-    @property
-    def conclusion(self) -> str | None:
-        """The evaluation's conclusion. Only its last model is compared with the rivals."""
-        if not self.result or self.result["models"][-1]["name"] != self.entry["name"]:
-            return None
-        return conclusion_sentence(self.result, "This adapter", code)
-
-    @property
-    def weakest(self) -> list[tuple[str, float]]:
-        """The labels with the lowest recall, or the fields with the lowest F1, as far as they are weak."""
-        metrics = self.entry.get("metrics", {})
-        scores = {name: figures["f1"] for name, figures in self.entry.get("fields", {}).items()}
-        scores = scores or {
-            k.removeprefix("recall_"): v for k, v in metrics.items() if k.startswith("recall_")
-        }
-        return sorted((pair for pair in scores.items() if pair[1] < WEAK), key=lambda pair: pair[1])[
-            :MOST_WEAK
-        ]
 
     @property
     def data(self) -> str | None:

@@ -9,11 +9,10 @@ from pydantic import Field, NonNegativeInt
 
 from tunewright import Context, InputError, Options, Publisher, StageResult, load_adapter
 from tunewright.run.run import Run
-from tunewright_publish.release.bundle import CARD, Bundle
-from tunewright_publish.release.card import Card, base_of
+from tunewright_publish.release.bundle import CARD, write_bundle
+from tunewright_publish.release.card import Card, base_of, expected_prompt
 from tunewright_publish.release.evidence import find_evidence
-from tunewright_publish.release.hub import check_repo_id
-from tunewright_publish.release.prompt import expected_prompt
+from tunewright_publish.release.publishers import check_repo_id
 from tunewright_publish.trained import task_examples
 
 log = logging.getLogger(__name__)
@@ -86,19 +85,14 @@ class PublishStage:
         examples = [example for example in shown if example.messages and example.target is not None]
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch, "bundle")
-            Bundle(adapter, source, evidence, Card(name, adapter, base, evidence, prompt, examples)).write(
-                folder
-            )
+            write_bundle(folder, source, Card(name, adapter, base, evidence, prompt, examples))
             files = sorted(path for path in folder.rglob("*") if path.is_file())
             listed = [{"path": p.relative_to(folder).as_posix(), "bytes": p.stat().st_size} for p in files]
             card = (folder / CARD).read_text(encoding="utf-8")
-            url = (
-                None
-                if options.dry_run
-                else self.publisher.publish(folder, options.repo, public=options.public)
-            )
+            if not options.dry_run:
+                url = self.publisher.publish(folder, options.repo, public=options.public)
         return {
-            "url": url,
+            "url": None if options.dry_run else url,
             "dry_run": options.dry_run,
             "public": options.public,
             "evidence": evidence.status,
