@@ -9,6 +9,10 @@ from typing import Any, Literal
 
 from tunewright.base.errors import InputError
 
+# The keywords of JSON Schema whose values are schemas. Elsewhere, a key may be a field's name or data.
+HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "propertyNames", "anyOf", "oneOf", "allOf")
+HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+
 
 @dataclass(frozen=True)
 class Choices:
@@ -47,6 +51,20 @@ class JsonSchema:
     def has_quotes(self) -> bool:
         """Whether some string is marked `"x-quote": true`, and must be words of the last user message."""
         return '"x-quote": true' in json.dumps(self.schema)
+
+    def rewritten(self, rewrite: Callable[[dict[str, Any]], dict[str, Any]]) -> "JsonSchema":
+        """A copy in which `rewrite` has changed a copy of each subschema, the innermost first."""
+
+        def visit(node: Any) -> Any:
+            if not isinstance(node, Mapping):
+                return [visit(inner) for inner in node] if isinstance(node, list) else node
+            level = {key: visit(inner) if key in HOLD_SCHEMAS else inner for key, inner in node.items()}
+            for key in HOLD_NAMED_SCHEMAS:
+                if isinstance(node.get(key), Mapping):
+                    level[key] = {name: visit(inner) for name, inner in node[key].items()}
+            return rewrite(level)
+
+        return JsonSchema(visit(self.schema))
 
     def __hash__(self) -> int:
         return hash(json.dumps(self.schema, sort_keys=True))

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tunewright.base.episodes import Finish
 from tunewright.base.seeds import derive_seed
+from tunewright.chat.grammar import ConstraintFailed
 from tunewright.chat.guides import Branch, LabelGuide, ReplyGuide
 from tunewright.compute.masks import FORCED
 from tunewright.compute.policy import Event, Request
@@ -66,6 +67,7 @@ async def _sample(stream: Stream, request: Request, guide: ReplyGuide) -> AsyncG
         seed = derive_seed(request.seed, len(tokens)) if tokens else request.seed
         async with aclosing(stream(replace(rest, seed=seed, guide=guide))) as sampled:
             async for event in sampled:
+                _check(guide)
                 tokens.append(event.token)
                 yield event
 
@@ -74,7 +76,14 @@ def _take_forced(guide: ReplyGuide) -> list[Event]:
     tokens = guide.forced()
     for token in tokens:
         guide.take(token)
+    _check(guide)
     return [Event(-1, token, 0.0, mask=FORCED) for token in tokens]
+
+
+def _check(guide: ReplyGuide) -> None:
+    """A failed matcher allows only the end of the turn, which would pass for a whole reply."""
+    if guide.failure:
+        raise ConstraintFailed(f"The constraint failed during the reply ({guide.failure}). Simplify it.")
 
 
 async def _replay(events: Sequence[Event]) -> AsyncGenerator[Event, None]:

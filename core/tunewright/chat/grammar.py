@@ -1,23 +1,63 @@
 """Regular expressions and JSON schemas as llguidance's matchers."""
 
+import re
 from typing import Any
 
-from tunewright.base.errors import InputError
+from tunewright.base.errors import InputError, Ungraded
 from tunewright.chat.constraints import JsonSchema, Regex
+from tunewright.chat.control import BREAK
 from tunewright.chat.template import Template
 
-# Models that are free to write any amount of white space can do so for ever.
-JSON_DEFAULTS: Any = {"whitespace_pattern": r"[ ]?|\n[ \t]{0,16}", "json_allow_general_unicode_escapes": True}
+JSON_DEFAULTS: Any = {
+    # Models that are free to write any amount of white space can do so for ever.
+    "whitespace_pattern": r"[ ]?|\n[ \t]{0,16}",
+    "json_allow_general_unicode_escapes": True,
+    "coerce_one_of": True,
+}
+KNOWN_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+# Formats that llguidance lacks, and that Pydantic checks when it reads the reply.
+UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-VERSION[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
+FORMAT_PATTERNS = {f"uuid{version}": UUID.replace("VERSION", version) for version in "12345678"}
+FORMAT_PATTERNS["base64"] = "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
+LOOK_AROUND = re.compile(r"\(\?<?[=!]")
+
+
+class ConstraintFailed(Ungraded, InputError):
+    """Raised for the one reply whose matcher broke down midway. The constraint is at fault, not the model."""
 
 
 def matcher_vocabulary(template: Template) -> Any:
     """The template's tokenizer as llguidance takes it. Building it takes about a second."""
+    from llguidance import LLTokenizer, TokenizerWrapper
     from llguidance.hf import from_tokenizer
 
     try:
-        return from_tokenizer(template.tokenizer, eos_token=template.end_of_turn)
+        vocabulary = from_tokenizer(template.tokenizer, eos_token=template.end_of_turn)
     except ValueError as error:
         raise InputError(f"This tokenizer takes no constraint ({error}). Add --constraint none.") from error
+    # llguidance takes every added token in angle brackets for a control token, which matches no text.
+    text_tokens = {
+        token: added.content.encode()
+        for token, added in template.tokenizer.added_tokens_decoder.items()
+        if vocabulary.is_special_token(token) and BREAK not in template.control.escape(added.content)
+    }
+    if not text_tokens:
+        return vocabulary
+    return LLTokenizer(TokenizerWrapper(_WithTextTokens(vocabulary, text_tokens)))
+
+
+class _WithTextTokens:
+    """A vocabulary in which tokens such as `<think>` match their text, as SFT teaches them."""
+
+    def __init__(self, vocabulary: Any, text_tokens: dict[int, bytes]) -> None:
+        every = range(vocabulary.vocab_size)
+        self.vocabulary = vocabulary
+        self.eos_token_id, self.bos_token_id = vocabulary.eos_token, None
+        self.tokens = [text_tokens.get(token) or vocabulary.decode_bytes([token]) for token in every]
+        self.special_token_ids = [t for t in every if vocabulary.is_special_token(t) and t not in text_tokens]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return list(self.vocabulary.tokenize_bytes(text))
 
 
 def compile_matcher(constraint: JsonSchema | Regex, vocabulary: Any) -> Any:
@@ -27,9 +67,37 @@ def compile_matcher(constraint: JsonSchema | Regex, vocabulary: Any) -> Any:
     if isinstance(constraint, Regex):
         grammar = LLMatcher.grammar_from_regex(constraint.pattern)
     else:
-        grammar = LLMatcher.grammar_from_json_schema(dict(constraint.schema), defaults=JSON_DEFAULTS)
+        schema = dict(constraint.rewritten(_supported).schema)
+        grammar = LLMatcher.grammar_from_json_schema(schema, defaults=JSON_DEFAULTS)
     matcher = LLMatcher(vocabulary, grammar, log_level=0)
     if matcher.is_error():
-        cause = " ".join(matcher.get_error().split())[:300]
-        raise InputError(f"The constraint cannot be used ({cause}). Simplify it, or drop it.")
+        remedy = "Use a list in place of the set" if "uniqueItems" in matcher.get_error() else "Simplify it"
+        raise InputError(f"The constraint cannot be used ({matcher_error(matcher)}). {remedy}, or drop it.")
     return matcher
+
+
+def matcher_error(matcher: Any) -> str:
+    """Why a matcher failed, without the dump of its state, which holds the reply. Empty if it has not."""
+    return " ".join(matcher.get_error().partition("<state>")[0].split())[:300]
+
+
+def _supported(schema: dict[str, Any]) -> dict[str, Any]:
+    """One level of a schema, with what Pydantic and zod write put in keywords that llguidance knows."""
+    if schema.get("format") in KNOWN_FORMATS:
+        if LOOK_AROUND.search(str(schema.get("pattern"))):  # zod spells the format out once more
+            del schema["pattern"]
+    elif pattern := FORMAT_PATTERNS.get(str(schema.pop("format", None))):
+        schema.setdefault("pattern", pattern)
+    if schema.get("uniqueItems") is False:
+        del schema["uniqueItems"]
+    if isinstance(names := schema.get("propertyNames"), dict):
+        rules = {key: rule for key, rule in names.items() if key not in ("type", "title", "description")}
+        value = schema.get("additionalProperties", True)
+        if not rules:
+            del schema["propertyNames"]
+        elif list(rules) in (["enum"], ["pattern"]) and not {"properties", "patternProperties"} & set(schema):
+            del schema["propertyNames"]
+            keyword = "properties" if "enum" in rules else "patternProperties"
+            keys = rules["enum"] if "enum" in rules else [rules["pattern"]]
+            schema |= {keyword: dict.fromkeys(keys, value), "additionalProperties": False}
+    return schema

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from tunewright.chat.constraints import Choices, Constraint
-from tunewright.chat.grammar import compile_matcher, matcher_vocabulary
+from tunewright.chat.grammar import compile_matcher, matcher_error, matcher_vocabulary
 from tunewright.chat.template import PROBE, Template
 from tunewright.compute.masks import Mask, mask_of
 
@@ -17,7 +17,12 @@ COMPILED_KEPT = 64
 
 
 class ReplyGuide(ABC):
-    """One reply's way through a constraint."""
+    """One reply's way through a constraint.
+
+    A backend calls it amid a batch, so it never raises. It notes its `failure`, and ends its own request.
+    """
+
+    failure = ""
 
     @abstractmethod
     def forced(self) -> list[int]:
@@ -31,7 +36,7 @@ class ReplyGuide(ABC):
 
     def advance(self, token: int) -> bool:
         self.take(token)
-        return len(self.forced()) < FEWEST_FED
+        return len(self.forced()) < FEWEST_FED and not self.failure
 
 
 @dataclass(eq=False)
@@ -72,7 +77,10 @@ class GrammarGuide(ReplyGuide):
         self._mask: Mask | None = None
 
     def forced(self) -> list[int]:
-        return list(self._opening or self.matcher.compute_ff_tokens())
+        tokens = list(self._opening or self.matcher.compute_ff_tokens())
+        # A failed matcher stays failed, so this also notices a failure in `mask` or `take`.
+        self.failure = matcher_error(self.matcher) if self.matcher.is_error() else ""
+        return tokens
 
     def mask(self) -> Mask:
         if self._mask is None:

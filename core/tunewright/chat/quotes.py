@@ -4,12 +4,16 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import regex
+
 from tunewright.base.episodes import Message
+from tunewright.base.text import UNSPACED
 from tunewright.chat.constraints import Constraint, JsonSchema
 
 QUOTE: Mapping[str, Any] = {"type": "string", "x-quote": True}
 """The schema of a string that is some consecutive words of the last user message."""
-WORD = re.compile(r"\w+|[^\w\s]")
+# In a script without spaces, a quote may begin and end at any character.
+WORD = regex.compile(rf"[\w--[{UNSPACED}]]+|(?=\S)\X", regex.VERSION1)
 # The pattern grows with the product of these two.
 LONGEST_QUOTE, LONGEST_SOURCE = 24, 200
 
@@ -23,7 +27,7 @@ def quoted_text(messages: Sequence[Message]) -> str:
 def is_quote(value: str, source: str) -> bool:
     """Whether the value is a few whole words of the source, exactly as they stand there."""
     words = WORD.findall(value)
-    if not (0 < len(words) <= LONGEST_QUOTE and value == value.strip() and value in source):
+    if not (0 < len(words) <= _longest_quote(source) and value == value.strip() and value in source):
         return False
     return f" {' '.join(words)} " in f" {' '.join(WORD.findall(source))} "
 
@@ -37,13 +41,22 @@ def for_messages(constraint: Constraint | None, messages: Sequence[Message]) -> 
     if not 0 < len(ends) <= LONGEST_SOURCE:
         return constraint
     spaced = [source[start:end] for start, end in zip([0, *ends], ends, strict=False)]
-    spans = []
+    spans, longest = [], _longest_quote(source)
     for first, word in enumerate(spaced):
-        rest = spaced[first + 1 : first + LONGEST_QUOTE]
+        rest = spaced[first + 1 : first + longest]
         spans.append(
             escape_pattern(word.lstrip()) + "".join(f"({escape_pattern(w)}" for w in rest) + ")?" * len(rest)
         )
-    return JsonSchema(_replaced(constraint.schema, {"type": "string", "pattern": f"^({'|'.join(spans)})$"}))
+    quote = {"pattern": f"^({'|'.join(spans)})$"}
+
+    def held(schema: dict[str, Any]) -> dict[str, Any]:
+        if schema.pop("x-quote", None) is not True:
+            return schema
+        if not {"type", "anyOf", "oneOf"} & set(schema):
+            schema["type"] = "string"
+        return {"allOf": [schema, quote]} if "pattern" in schema else schema | quote
+
+    return constraint.rewritten(held)
 
 
 def escape_pattern(text: str) -> str:
@@ -51,7 +64,6 @@ def escape_pattern(text: str) -> str:
     return re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", text)
 
 
-def _replaced(schema: Any, quote: Mapping[str, Any]) -> Any:
-    if isinstance(schema, Mapping):
-        return quote if schema == QUOTE else {key: _replaced(value, quote) for key, value in schema.items()}
-    return [_replaced(each, quote) for each in schema] if isinstance(schema, list) else schema
+def _longest_quote(source: str) -> int:
+    """Twice as many characters as words, where each character counts as a word."""
+    return 2 * LONGEST_QUOTE if regex.search(f"[{UNSPACED}]", source) else LONGEST_QUOTE

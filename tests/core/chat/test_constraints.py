@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import json
 import math
@@ -11,6 +12,7 @@ import pytest
 from tunewright import TRAINABLE, Choices, Context, InputError, JsonSchema, Regex, Row, Settings, load_adapter
 from tunewright.base.process import map_bounded
 from tunewright.chat.constraints import read_constraint
+from tunewright.chat.grammar import ConstraintFailed
 from tunewright.chat.model import ChatRequest, Sampling
 from tunewright.chat.rows import turn_rows
 from tunewright.compute.masks import mask_of
@@ -124,6 +126,24 @@ def test_forced_tokens_are_fed_as_prompt(context, monkeypatch):
 def test_a_constraint_that_does_not_compile_is_refused(context, constraint):
     with pytest.raises(InputError, match="cannot be used"):
         complete(context, constraint)
+
+
+@pytest.mark.parametrize("threaded", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_matcher_that_fails_midway_fails_its_own_request_alone(context, monkeypatch, threaded, nested):
+    wide = {"type": "object", "properties": {f"f{n}": {"type": "integer"} for n in range(501)}}
+    if nested:  # then it fails inside the backend's step, after a sampled token
+        wide = {"type": "array", "prefixItems": [{"enum": [1, 2]}, wide], "minItems": 2}
+    model, messages = context.load_model(), [{"role": "user", "content": "Row 0"}]
+    monkeypatch.setattr(model.batcher, "threaded", threaded)
+
+    async def both():
+        requests = (ChatRequest(messages, constraint=c) for c in (JsonSchema(wide), Regex("[ab]{60}")))
+        return await asyncio.gather(*map(model.complete, requests), return_exceptions=True)
+
+    failed, other = context.wait(both())
+    assert isinstance(failed, ConstraintFailed) and "max is 2000" in str(failed)
+    assert other.finish == "stop" and re.fullmatch("[ab]{60}", other.message["content"])
 
 
 def test_every_form_of_the_setting(tmp_path):
