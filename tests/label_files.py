@@ -5,7 +5,8 @@ import json
 from dataclasses import replace
 
 from tunewright import load_adapter, save_adapter
-from tunewright.host.calibration import calibration_fingerprint
+from tunewright.records.adapter import Calibration
+from tunewright.tuned.calibration import calibration_fingerprint
 
 LABELS = ("first", "second")
 
@@ -34,8 +35,9 @@ def read_jsonl(text):
 def with_threshold(run, folder, threshold, **record):
     """A copy of the run's adapter that has this threshold."""
     adapter = load_adapter(run)
-    adapter = replace(adapter, record={**adapter.record, **record})
+    adapter = replace(adapter, record=adapter.record.model_copy(update=record))
     made = {"threshold": threshold, "max_error": 0.05, "coverage": 0.8, "error": 0.01, "rows": 500}
     made |= {"fingerprint": calibration_fingerprint(adapter), "backend": "torch", "precision": "float32"}
-    save_adapter(replace(adapter, record={**adapter.record, "calibration": made}), folder)
+    adapter.record.calibration = Calibration(**made)
+    save_adapter(adapter, folder)
     return folder

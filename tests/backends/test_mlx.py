@@ -139,7 +139,7 @@ def test_grpo_raises_the_reward(bits, tiny_model, quantised, tmp_path, registry)
     if bits:
         adapter = load_adapter(tmp_path)
         assert (adapter.base_model, adapter.full_precision_base) == (quantised, tiny_model)
-        assert adapter.record["base_quantization"] == "4-bit"
+        assert adapter.record.base_quantization == "4-bit"
         result = evaluate_models([tmp_path], model=tiny_model, backend="torch", limit=4, registry=registry)
         assert not result["models"][1]["same_as_base"]
 

@@ -11,6 +11,7 @@ import pytest
 from tests.programs import need
 from tunewright import Context, Settings, load_adapter, save_adapter
 from tunewright.chat.model import ChatRequest, ContextFull, Sampling
+from tunewright.records.adapter import AdapterRecord
 from tunewright.testing import echo_registry
 from tunewright_publish import export_adapter
 
@@ -23,7 +24,9 @@ def ollama(echo_run, tmp_path_factory):
     """The URL of a server with the models `gate` and `quoting`, which has a system prompt."""
     need("ollama")
     home = tmp_path_factory.mktemp("ollama")
-    save_adapter(replace(load_adapter(echo_run), record={"system_prompt": QUOTING}), home / "prompted")
+    save_adapter(
+        replace(load_adapter(echo_run), record=AdapterRecord(system_prompt=QUOTING)), home / "prompted"
+    )
     with socket.create_server(("127.0.0.1", 0)) as probe:
         host = f"127.0.0.1:{probe.getsockname()[1]}"
     environment = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_HOST": host}

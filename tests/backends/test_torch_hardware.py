@@ -75,7 +75,7 @@ def test_a_4_bit_base_learns_and_is_recorded(device, tiny_model, tmp_path, regis
     losses = [json.loads(line)["loss"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert losses[-1] < losses[0] / 2
     adapter = load_adapter(run.folder)
-    assert (adapter.record["base_quantization"], adapter.full_precision_base) == ("nf4", tiny_model)
+    assert (adapter.record.base_quantization, adapter.full_precision_base) == ("nf4", tiny_model)
     assert not evaluate_models([tmp_path], limit=4, **common)["models"][1]["same_as_base"]
 
 

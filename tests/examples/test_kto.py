@@ -66,7 +66,7 @@ def test_it_takes_train_options_and_resumes_to_the_same_weights(
         assert cli(*command, tmp_path / "cut").code == 130
     assert "going on after step 2" in cli(*command, tmp_path / "cut", "--resume").err
     whole, cut = load_adapter(tmp_path / "whole"), load_adapter(tmp_path / "cut")
-    assert whole.digest() == cut.digest() and whole.record["method"] == "kto"
+    assert whole.digest() == cut.digest() and whole.record.method == "kto"
 
 
 def test_sft_leaves_the_bad_replies_out_and_kto_takes_them(registry, tiny_model, tmp_path):

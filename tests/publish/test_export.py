@@ -13,6 +13,7 @@ from tests.llama_server import llama_server
 from tunewright import load_adapter, save_adapter
 from tunewright.adapters.adapter import new_adapter
 from tunewright.chat.template import load_template
+from tunewright.records.adapter import AdapterRecord
 from tunewright.testing import make_tiny_model
 from tunewright_publish import export_adapter
 from tunewright_publish.export import gguf_file
@@ -150,7 +151,7 @@ def test_llama_server_computes_what_the_adapter_does(tmp_path, architecture, con
 def test_the_gguf_files_own_template_adds_the_system_prompt(tiny_model, tmp_path):
     system = 'Say """\n"yes" {{ 1 }} {% raw %} \\ naïve\t🙂'
     adapter = load_adapter(random_adapter(tiny_model, tmp_path / "random"))
-    save_adapter(replace(adapter, record={"system_prompt": system}), tmp_path / "adapter")
+    save_adapter(replace(adapter, record=AdapterRecord(system_prompt=system)), tmp_path / "adapter")
     export_adapter(tmp_path / "adapter", tmp_path / "out", format="gguf")
     asked, template = [{"role": "user", "content": "Hi"}], load_template(tiny_model)
     with llama_server(tmp_path / "out/model.gguf") as client:

@@ -18,6 +18,7 @@ from tests.publish.calls import asking, eventually, in_flight, streamed, whole
 from tunewright import InputError, evaluate_models, load_adapter, save_adapter
 from tunewright.chat.template import load_template
 from tunewright.compute.policy import Event
+from tunewright.records.adapter import AdapterRecord
 from tunewright_backends.torch.policy import TorchPolicy
 from tunewright_publish import serve_adapters
 from tunewright_publish.serve.server import Server
@@ -32,9 +33,9 @@ CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Zürich"}}\n</to
 @pytest.fixture(scope="module")
 def server(echo_run, tmp_path_factory):
     adapter, prompted = load_adapter(echo_run), tmp_path_factory.mktemp("prompted") / "adapter"
-    save_adapter(replace(adapter, record={"system_prompt": "Be brief."}), prompted)
+    save_adapter(replace(adapter, record=AdapterRecord(system_prompt="Be brief.")), prompted)
     record = {"constraint": {"choices": ["a label", "b label"]}}
-    save_adapter(replace(adapter, record=record), labels := prompted.with_name("labels"))
+    save_adapter(replace(adapter, record=AdapterRecord(**record)), labels := prompted.with_name("labels"))
     with serve_adapters([echo_run, f"prompted={prompted}", labels], port=0, max_body_bytes=20_000) as server:
         yield server
 
@@ -334,7 +335,7 @@ def test_bad_arguments_stop_the_command(cli, server, echo_run, tiny_models, tmp_
 
 
 def test_an_adapter_without_a_base_needs_a_model(echo_run, tmp_path):
-    save_adapter(replace(load_adapter(echo_run), base_model=None, record={}), tmp_path / "bare")
+    save_adapter(replace(load_adapter(echo_run), base_model=None, record=AdapterRecord()), tmp_path / "bare")
     with pytest.raises(InputError, match="--model"), serve_adapters([tmp_path / "bare"], port=0):
         pass
 

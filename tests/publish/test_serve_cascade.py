@@ -125,7 +125,7 @@ def test_what_was_recorded_is_trained_on(cascade, large, label_run, tiny_model, 
         tmp_path / "next", data=[label_run.parent / "rows.csv", record], model=tiny_model, steps=1
     )
     adapter = load_adapter(run.folder)
-    assert len(adapter.trained_rows) == 170 + 2 and adapter.record["constraint"] == {"choices": list(LABELS)}
+    assert len(adapter.trained_rows) == 170 + 2 and adapter.record.constraint == {"choices": list(LABELS)}
 
 
 def test_an_audit_shows_drift_and_gives_fair_rows_to_calibrate_on(cascade, large, tmp_path, monkeypatch):

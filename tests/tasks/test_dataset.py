@@ -25,7 +25,7 @@ def test_labels_are_learned_and_proved_on_rows_that_were_held_out(cli, train, wr
     data = write({"text": f"{n} {'ab'[n % 2]}", "label": ["x", "y"][n % 2]} for n in range(100, 300))
     trained = train(data, "--steps", "60", "--lr", "3e-3", "-o", "system_prompt=S")
     assert "Estimated memory" in trained.err and "Estimated time" in trained.err
-    assert load_adapter(tmp_path / "run").record["system_prompt"] == "S"
+    assert load_adapter(tmp_path / "run").record.system_prompt == "S"
 
     result = cli("eval", "--adapter", tmp_path / "run", "--json").json
     tuned = result["models"][1]

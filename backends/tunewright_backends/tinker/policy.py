@@ -97,7 +97,8 @@ class TinkerPolicy:
     def set_state(self, state: State) -> None:
         """Go on from weights that Tinker stores or, for an untrained adapter, from new ones of its rank."""
         adapter = state.adapter
-        if adapter.record or any(values.any() for key, values in adapter.weights.items() if "lora_B" in key):
+        changes = any(values.any() for key, values in adapter.weights.items() if "lora_B" in key)
+        if changes or not adapter.record.is_empty:
             client = self._load(hosted_path(adapter, "that training starts from"), moments=state.step > 0)
         else:
             client = self._create(adapter.rank)

@@ -15,6 +15,7 @@ from tunewright import InputError, load_adapter
 from tunewright.adapters.adapter import Adapter, lora_keys
 from tunewright.adapters.checks import check_fit
 from tunewright.base.arrays import Floats
+from tunewright.records.adapter import AdapterRecord
 from tunewright_backends.tinker.service import Service
 
 Pairs = dict[str, tuple[Floats, Floats]]  # each module's A and B
@@ -49,12 +50,12 @@ def new_name() -> str:
 
 def hosted_at(adapter: Adapter, path: str) -> Adapter:
     """`adapter`, with a record of where Tinker stores it."""
-    return replace(adapter, record={"hosted": {"path": path, "adapter": adapter.digest()}})
+    return replace(adapter, record=AdapterRecord(hosted={"path": path, "adapter": adapter.digest()}))
 
 
 def hosted_path(adapter: Adapter, source: str) -> str:
     """Where Tinker stores the adapter. One that was trained elsewhere, or changed since, is refused."""
-    hosted = adapter.record.get("hosted") or {}
+    hosted = adapter.record.hosted or {}
     if "path" not in hosted or hosted.get("adapter") != adapter.digest():
         raise InputError(
             f"Tinker has no copy of the adapter {source}. It has only those that it trained, as they are in "

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from tunewright.base.arrays import Floats
 from tunewright.base.episodes import Example
 from tunewright.base.seeds import derive_seed
 from tunewright.base.text import short_hash
+from tunewright.records.adapter import AdapterRecord
 
 PREFIX = "base_model.model."
 
@@ -33,7 +33,7 @@ class Adapter:
     rank: int
     alpha: float
     base_model: str | None = None
-    record: Mapping[str, Any] = field(default_factory=dict)  # how it was trained, if Tunewright did it
+    record: AdapterRecord = field(default_factory=AdapterRecord)
     trained_rows: frozenset[str] = frozenset()  # fingerprints of the examples that it has seen
     # Given a model's layers, those that the adapter's config file promises weights for.
     promised: Callable[[list[str]], list[str]] | None = None
@@ -53,7 +53,7 @@ class Adapter:
     @property
     def full_precision_base(self) -> str | None:
         """The base model to name for tools that cannot load a quantised one."""
-        return self.record.get("base_full_precision") or self.base_model
+        return self.record.base_full_precision or self.base_model
 
     def has_seen(self, example: Example) -> bool:
         """Whether it was trained on that prompt. Older adapters know only their prompts' exact spelling."""

@@ -22,7 +22,7 @@ def check_base(adapter: Adapter, model: str, source: str) -> None:
     if not adapter.base_model:
         return
     info = find_model(model)
-    recorded = adapter.record.get("base_fingerprint")
+    recorded = adapter.record.base_fingerprint
     if _same(adapter.base_model, info.name) or (recorded is not None and recorded == info.fingerprint()):
         return
     original = full_precision_base(info) or info.name

@@ -17,10 +17,10 @@ from tunewright.adapters.tensors import Unusable
 from tunewright.base.errors import InputError
 from tunewright.base.files import atomic_folder, write_atomic, write_json
 from tunewright.base.moves import enclosing_run, follow_move, recorded_folders
+from tunewright.records.adapter import AdapterRecord
 
 CONFIG, RECORD, TRAINED_ROWS = "adapter_config.json", "tunewright.json", "trained_rows.txt"
 TRAINED_PROMPTS = "trained_prompts.txt"
-FORMAT_VERSION = 1
 HUB_ID = re.compile(r"(?P<repo>(?P<user>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 TOKENIZER_FILES = (
     *("tokenizer_config.json", "chat_template.jinja", "tokenizer.json", "tokenizer.model", "vocab.json"),
@@ -64,6 +64,17 @@ def find_adapter(source: str | Path) -> Path:
     )
 
 
+def read_adapter_record(source: str | Path) -> AdapterRecord:
+    """Read an adapter's record, with the name of its base model, and leave its weights unread."""
+    folder = find_adapter(source)
+    try:
+        config = _read_object(folder / CONFIG)
+    except Unusable as error:
+        raise InputError(f"The adapter {source} {error}") from error
+    base = config.get("base_model_name_or_path") or config.get("model")  # PEFT's key, and mlx-lm's
+    return _read_record(folder, base if isinstance(base, str) else None)
+
+
 def load_adapter(source: str | Path) -> Adapter:
     """Read a PEFT or mlx-lm adapter. The result has float32 weights in PEFT's layout."""
     folder = find_adapter(source)
@@ -71,7 +82,6 @@ def load_adapter(source: str | Path) -> Adapter:
         config = _read_object(folder / CONFIG)
         is_mlx = "lora_parameters" in config or "fine_tune_type" in config
         adapter = mlx_format.read(folder, config) if is_mlx else peft_format.read(folder, config)
-        record = _read_record(folder / RECORD)
     except Unusable as error:
         raise InputError(f"The adapter {source} {error}") from error
     except (ValidationError, re.error) as error:
@@ -82,14 +92,10 @@ def load_adapter(source: str | Path) -> Adapter:
         frozenset(path.read_text(errors="replace").split() if path.exists() else ())
         for path in (folder / TRAINED_ROWS, folder / TRAINED_PROMPTS)
     )
-    base = record.get("base_quantized") or adapter.base_model
-    if run := enclosing_run(folder):
-        folders = recorded_folders(run)
-        base, record = follow_move(base, folders, run), follow_move(record, folders, run)
+    record = _read_record(folder, adapter.base_model)
     own = folder if any((folder / name).is_file() for name in TOKENIZER_FILES[:2]) else None
-    return replace(
-        adapter, base_model=base, record=record, trained_rows=rows, trained_prompts=prompts, tokenizer=own
-    )
+    seen: dict[str, Any] = {"trained_rows": rows, "trained_prompts": prompts}
+    return replace(adapter, base_model=record.base_model, record=record, tokenizer=own, **seen)
 
 
 def save_adapter(adapter: Adapter, folder: Path, format: AdapterFormat = "peft") -> None:
@@ -102,8 +108,8 @@ def save_adapter(adapter: Adapter, folder: Path, format: AdapterFormat = "peft")
     with atomic_folder(folder) as partial:
         write_json(partial / CONFIG, config)
         write_atomic(partial / name, save(arrays, metadata={"format": framework}))
-        if adapter.record:
-            write_json(partial / RECORD, {**adapter.record, "format_version": FORMAT_VERSION})
+        if not adapter.record.is_empty:
+            adapter.record.write(partial / RECORD)
         for file in TOKENIZER_FILES:
             if adapter.tokenizer and (adapter.tokenizer / file).is_file():
                 write_atomic(partial / file, (adapter.tokenizer / file).read_bytes())
@@ -146,11 +152,14 @@ def _read_object(path: Path) -> dict[str, Any]:
     return value
 
 
-def _read_record(path: Path) -> dict[str, Any]:
-    record = _read_object(path) if path.exists() else {}
-    if (version := record.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise Unusable(f"has a {RECORD} of format {version}, not {FORMAT_VERSION}. Upgrade Tunewright.")
-    return record
+def _read_record(folder: Path, base: str | None) -> AdapterRecord:
+    """The record in `folder`, with its paths as they are now if its run has been moved."""
+    record = AdapterRecord.read(folder / RECORD) if (folder / RECORD).exists() else AdapterRecord()
+    paths = record.model_dump(include={"settings", "data_hashes", "base_quantized", "base_full_precision"})
+    paths |= {"train": record.train, "base_model": record.base_quantized or base}
+    if run := enclosing_run(folder):
+        paths = follow_move(paths, recorded_folders(run), run)
+    return record.model_copy(update=paths)
 
 
 def _fault(error: Exception) -> str:

@@ -46,7 +46,7 @@ class LocalModel:
         check_base(adapter, self.name, source)
         check_fit(adapter, self.policy.linear_shapes(), source)
         template = self.template.of_adapter(adapter, self._overrides)
-        trained = adapter.record.get("template_arguments", {})
+        trained = adapter.record.template_arguments
         for key in [key for key in trained if trained[key] != template.arguments.get(key, trained[key])]:
             log.warning(f"{source} runs with {key}={template.arguments[key]}, not as it was trained to.")
         self.policy.add_adapter(name, adapter)

@@ -43,6 +43,7 @@ class Template:
         arguments: Arguments | None = None,
     ) -> None:
         self._original = tokenizer
+        self.source: str | dict[str, str] = tokenizer.chat_template  # before any arguments
         self.tokenizer, self.arguments = with_arguments(tokenizer, arguments or {})
         self.context_length = context_length
         self.eos_tokens = eos_tokens
@@ -60,15 +61,16 @@ class Template:
 
     def of_adapter(self, adapter: Adapter, overrides: Arguments | None = None) -> "Template":
         """The template that an adapter was trained with. Its own tokenizer wins over the base model's."""
-        arguments = {**adapter.record.get("template_arguments", {}), **(overrides or {})}
-        if (folder := adapter.tokenizer) is None:
+        arguments = {**adapter.record.template_arguments, **(overrides or {})}
+        folder, source = adapter.tokenizer, adapter.record.chat_template or self.source
+        if folder is None and source == self.source:
             return self.with_arguments(arguments)
-        if (folder / "tokenizer_config.json").is_file():
+        if folder and (folder / "tokenizer_config.json").is_file():
             tokenizer = _load_tokenizer(str(folder))
         else:
             tokenizer = copy.copy(self._original)
-            tokenizer.chat_template = (folder / "chat_template.jinja").read_text(encoding="utf-8")
-        tokenizer.chat_template = tokenizer.chat_template or self._original.chat_template
+            tokenizer.chat_template = folder and (folder / "chat_template.jinja").read_text(encoding="utf-8")
+        tokenizer.chat_template = adapter.record.chat_template or tokenizer.chat_template or source
         return Template(tokenizer, self.context_length, self.eos_tokens, arguments)
 
     @cached_property

@@ -24,11 +24,11 @@ from tunewright.cli.tables import print_line, print_table
 from tunewright.evaluate.coverage import calibration_sentence, coverage_table
 from tunewright.evaluate.display import Table
 from tunewright.evaluate.rival import message_text
-from tunewright.host.calibration import Calibration
 from tunewright.host.registry import Registry
 from tunewright.operations.calibrate import calibrate_adapter
 from tunewright.operations.generate import generate_replies
 from tunewright.operations.predict import predict_file
+from tunewright.records.adapter import Calibration
 
 log = logging.getLogger(__name__)
 

@@ -84,7 +84,7 @@ def _as_trained(
     The evaluation took its options from the final adapter. Any others are the user's, and hold for all.
     """
     own, inherited = adapter_task_options(job, adapter), adapter_task_options(job, final)
-    if adapter is None or adapter.record.get("settings", {}).get("task") != job.name:
+    if adapter is None or adapter.record.task != job.name:
         return examples
     given = {
         key: value

@@ -12,7 +12,7 @@ import numpy as np
 from tunewright.base.terminal import printable
 from tunewright.evaluate import display
 from tunewright.evaluate.curves import Curve
-from tunewright.host.calibration import Calibration
+from tunewright.records.adapter import Calibration
 
 INK, MUTED, GRID = "#1c2430", "#667085", "#e4e7ec"
 BLUE, PALE_BLUE, SLATE, GREY, ORANGE = "#2563eb", "#93b4f5", "#667085", "#d0d5dd", "#d97706"

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tunewright.evaluate.display import Table
-from tunewright.host.calibration import Calibration
+from tunewright.records.adapter import Calibration
 
 CALIBRATION_ASSUMPTIONS = (
     "The bound assumes that new inputs are drawn like the calibration rows, and that those rows' labels are "

@@ -17,8 +17,8 @@ from tunewright.evaluate.curves import read_curves, read_samples
 from tunewright.evaluate.excerpts import clip, list_changes, list_mistakes
 from tunewright.evaluate.results import Played
 from tunewright.evaluate.rival import prompt_text
-from tunewright.host.calibration import Calibration
 from tunewright.play.task import Task
+from tunewright.records.adapter import Calibration
 
 MOST_MISTAKES = 15
 CALIBRATION_PART = re.compile("<!-- calibration -->.*?<!-- end of calibration -->", re.DOTALL)

@@ -25,13 +25,13 @@ from tunewright.evaluate.results import choose_headline, summarize_evaluation
 from tunewright.evaluate.rival import Rival, TrainingData, answered
 from tunewright.evaluate.runner import EvalRunner
 from tunewright.evaluate.training_data import read_training_data
-from tunewright.host.calibration import read_calibration
 from tunewright.host.context import Context
 from tunewright.host.interface import recorded_interface
 from tunewright.host.job import Job
 from tunewright.host.prompts import check_prompt_lengths
 from tunewright.play.groups import PlayOptions
 from tunewright.run.run import Run, StageResult
+from tunewright.tuned.calibration import read_calibration
 
 log = logging.getLogger(__name__)
 DEFAULT_RIVALS = ("tfidf", "prompted")

@@ -27,7 +27,7 @@ RECORDED = ("task", "seed", "split_seed", "skip_bad_rows")
 
 def training_job(job: Job, adapter: Adapter | None, train_data: str | None) -> Job:
     """The job that trained the adapter, with `train_data` as its data if that is given."""
-    recorded = adapter.record.get("settings", {}) if adapter else {}
+    recorded = adapter.record.settings if adapter else {}
     if train_data is None and (not recorded or recorded | {"system_prompt": None} == job.resolved_settings()):
         return job
     changes: dict[str, Any] = {
@@ -42,7 +42,7 @@ def training_job(job: Job, adapter: Adapter | None, train_data: str | None) -> J
 
 
 def adapter_task_options(job: Job, adapter: Adapter | None) -> dict[str, Any]:
-    recorded = adapter.record.get("settings", {}) if adapter else {}
+    recorded = adapter.record.settings if adapter else {}
     options = Settings(options=recorded.get("options", {})).task_options()
     return options | earlier_task_options(recorded, job.context.registry)
 
@@ -72,7 +72,9 @@ def read_training_data(
             teacher = training_job(job, adapter, train_data)
             taught, spare = _rows(teacher, adapter, tested, whole=train_data is not None)
     except (TunewrightError, OSError) as error:
-        cause = "No training rows are known." if not (adapter and adapter.record or train_data) else None
+        cause = (
+            "No training rows are known." if not (adapter and adapter.record.settings or train_data) else None
+        )
         cause = cause or f"The adapter's training rows were not found: {error}"
         return replace(training, labels=label_set(replies), missing=cause), "auto"
     examples, constraint = answered(teacher.task, taught), settled("auto", teacher.task, taught)
@@ -99,8 +101,10 @@ def _rows(
         if (found := len({e.fingerprint() for e in taught})) < LEAST_SHARE_FOUND * len(adapter.trained_rows):
             raise InputError(f"only {found:,} of its {len(adapter.trained_rows):,} prompts are in the data.")
     else:
-        limit = adapter.record.get("train", {}).get("limit") if adapter else None
-        listed = rows if whole and not (adapter and adapter.record) else teacher.examples("train", limit)
+        limit = adapter.record.train.get("limit") if adapter else None
+        listed = (
+            rows if whole and not (adapter and adapter.record.settings) else teacher.examples("train", limit)
+        )
         taught = [example for example in listed if example.prompt_key() not in held_out]
     used = held_out | {example.prompt_key() for example in taught}
     return taught, [example for example in splits.get("validation", ()) if example.prompt_key() not in used]

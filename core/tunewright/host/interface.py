@@ -28,8 +28,7 @@ class Interface:
 def recorded_interface(adapter: Adapter) -> Interface:
     """The system prompt that all of the adapter's training examples had, and its constraint."""
     record = adapter.record
-    prompt = record.get("settings", {}).get("system_prompt") or record.get("system_prompt")
-    return Interface(prompt, read_constraint(record.get("constraint", "auto")))
+    return Interface(record.system_prompt, read_constraint(record.constraint))
 
 
 def apply_interface(
@@ -46,12 +45,12 @@ def apply_interface(
     asked = Interface(settings.system_prompt, read_constraint(settings.constraint, settings.locate))
     if adapter is None:
         return asked
-    own, trained = recorded_interface(adapter), adapter.record.get("settings", {})
+    own, trained = recorded_interface(adapter), adapter.record.settings
     known = {None, own.system_prompt, *(recorded_interface(other).system_prompt for other in others)}
     prompt = own.system_prompt
     if asked.system_prompt is not None:
         prompt = asked.system_prompt
-        if adapter.record and prompt != own.system_prompt:
+        if not adapter.record.is_empty and prompt != own.system_prompt:
             log.warning(f"{name} gets the system prompt that you gave, not the one that it was trained with.")
     elif prompt and not trained.get("system_prompt") and not set(map(opening_prompt, examples)) <= known:
         prompt = None

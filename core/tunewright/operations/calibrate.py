@@ -1,6 +1,5 @@
 """`calibrate`: find the confidence above which an adapter's answers can be relied on, and store it."""
 
-import json
 import logging
 import math
 from collections.abc import Sequence
@@ -12,10 +11,9 @@ from typing import Any
 from huggingface_hub import constants
 from pydantic import Field
 
-from tunewright.adapters.store import FORMAT_VERSION, RECORD, find_adapter
+from tunewright.adapters.store import RECORD, find_adapter
 from tunewright.base.episodes import Episode, Example
 from tunewright.base.errors import InputError
-from tunewright.base.files import write_json
 from tunewright.base.process import map_bounded
 from tunewright.base.terminal import progress_bar
 from tunewright.base.text import fold_label
@@ -25,7 +23,6 @@ from tunewright.evaluate.report import write_calibration_report
 from tunewright.evaluate.results import choose_headline, headline
 from tunewright.evaluate.rival import answered
 from tunewright.evaluate.threshold import Cut, certify, error_curve, rows_needed
-from tunewright.host.calibration import Calibration, arithmetic, calibration_fingerprint
 from tunewright.host.job import Job
 from tunewright.host.registry import Registry
 from tunewright.operations.keywords import whole_file
@@ -36,6 +33,8 @@ from tunewright.predict.answerer import CONCURRENCY, Answerer
 from tunewright.predict.held_out import fair_rows, is_audited
 from tunewright.predict.inputs import RowReader
 from tunewright.predict.rows import BATCH_ROWS
+from tunewright.records.adapter import AdapterRecord, Calibration
+from tunewright.tuned.calibration import arithmetic, calibration_fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -126,8 +125,8 @@ def _calibrate(answerer: Answerer, job: Job, examples: Sequence[Example], max_er
     )
     folder, stored = find_adapter(answerer.source), calibration.model_dump(mode="json")
     # Read anew, as the loaded record has paths that followed a move.
-    record = json.loads((folder / RECORD).read_bytes()) if (folder / RECORD).exists() else {}
-    write_json(folder / RECORD, {"format_version": FORMAT_VERSION} | record | {"calibration": stored})
+    record = AdapterRecord.read(folder / RECORD) if (folder / RECORD).exists() else AdapterRecord()
+    record.model_copy(update={"calibration": calibration}).write(folder / RECORD)
     return stored | {"report": str(write_calibration_report(folder, calibration))}
 
 

@@ -95,7 +95,7 @@ def inherit_settings(
     """Complete the `given` settings with the base model, task and options of an adapter's training."""
     adapter = load_adapter(adapter_source)
     inherited: dict[str, Any] = {"model": adapter.base_model}
-    recorded = adapter.record.get("settings", {})
+    recorded = adapter.record.settings
     is_local, task = Path(adapter_source).expanduser().exists(), recorded.get("task")
     # Rewards and task files can run code and spend API keys, so they come only from adapters on this machine.
     if given.get("task", task) == task and (is_local or not is_in_file(task or "")):

@@ -159,7 +159,7 @@ def predict_file(
             answerer.adapter.digest(),
             interface,
             options.max_tokens,
-            answerer.adapter.record.get("calibration"),
+            (stored := answerer.adapter.record.calibration) and stored.model_dump(mode="json"),
         ]
         with open_output(path, format, short_hash(json.dumps(method))) as output:
             rows.skip_answered(output)

@@ -13,12 +13,12 @@ from tunewright.base.process import map_bounded
 from tunewright.chat.chat import with_system_prompt
 from tunewright.chat.constraints import Choices, Constraint
 from tunewright.chat.model import ChatRequest, Sampling
-from tunewright.host.calibration import valid_threshold
 from tunewright.host.context import Context
 from tunewright.host.interface import apply_interface, obeyed, opening_prompt, recorded_interface
 from tunewright.host.job import Job
 from tunewright.play.json_values import read_json
 from tunewright.play.task import Task
+from tunewright.tuned.calibration import valid_threshold
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Answerer:
         # What `serve` does too, so that one threshold holds for both: only a recorded constraint counts.
         constraint = obeyed(interface.constraint, context)
         self.constraint: Constraint | None = None if constraint == "auto" else constraint
-        trained = self.adapter.record.get("settings", {})
+        trained = self.adapter.record.settings
         self._replaces_prompts = bool(settings.system_prompt or trained.get("system_prompt"))
 
     def load(self) -> None:
@@ -77,7 +77,7 @@ class Answerer:
         """Say of each answer from now on whether it is accepted. Call it after `load`."""
         if self.is_as_trained:
             self.threshold = valid_threshold(self.adapter, self.context, self.source)
-        elif "calibration" in self.adapter.record:
+        elif self.adapter.record.calibration:
             log.warning(
                 "The threshold holds only for the adapter's own prompt and constraint, so it is not used."
             )

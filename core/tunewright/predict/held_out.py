@@ -58,7 +58,7 @@ def fair_rows(
 def _validation_keys(answerer: Answerer, job: Job) -> set[str]:
     run = enclosing_run(find_adapter(answerer.source))
     record = read_record(run) if run else None
-    stages = record["config"]["stages"] if record else [answerer.adapter.record.get("train", {})]
+    stages = record["config"]["stages"] if record else [answerer.adapter.record.train]
     if not any(stage.get("validate_every") or stage.get("kind") == "optimize-prompt" for stage in stages):
         return set()
     if run and (split := read_split(run)):

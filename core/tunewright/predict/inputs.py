@@ -93,7 +93,7 @@ class RowReader:
 
     def _trained_layout(self) -> Layout | None:
         layout = None
-        if stored := self.answerer.adapter.record.get("inputs"):
+        if stored := self.answerer.adapter.record.inputs:
             layout = Layout.from_json(stored)
         elif from_file := getattr(self.answerer.task, "input_layout", None):  # the first release stored none
             with suppress(TunewrightError, OSError, StopIteration), quietly():

@@ -55,12 +55,12 @@ def read_split(folder: Path) -> EarlierSplit | None:
 
 def adapter_split(adapter: Adapter, source: str | Path, settings: Mapping[str, Any]) -> EarlierSplit | None:
     """The split that an adapter was trained under, unless `settings` ask for another."""
-    recorded = adapter.record.get("settings", {})
+    recorded = adapter.record.settings
     if not (adapter.trained_rows and recorded.get("data") and _splits_alike(recorded, settings)):
         return None
     if (run := enclosing_run(find_adapter(source))) and (split := read_split(run)):
         return split
-    hashes = frozenset(adapter.record.get("data_hashes", {}).values())
+    hashes = frozenset(adapter.record.data_hashes.values())
     return EarlierSplit(str(run or source), trained_rows=adapter.trained_rows, data_hashes=hashes)
 
 

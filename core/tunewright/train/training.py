@@ -22,6 +22,7 @@ from tunewright.compute.policy import Adam, Row
 from tunewright.compute.world import World
 from tunewright.host.interface import opening_prompt
 from tunewright.host.job import Job
+from tunewright.records.adapter import AdapterRecord
 from tunewright.run.run import Run
 from tunewright.train.checkpoints import Checkpoints
 from tunewright.train.options import TrainOptions
@@ -162,29 +163,33 @@ class Training:
         """Return the adapter with the record of how it was trained."""
         model, record = self.job.context.model_name(), self._record
         # Where a service stores a copy. That holds only while the weights are those of the copy.
-        if (hosted := adapter.record.get("hosted")) and hosted.get("adapter") == adapter.digest():
-            record = record | {"hosted": hosted}
+        if (hosted := adapter.record.hosted) and hosted.get("adapter") == adapter.digest():
+            record = record.model_copy(update={"hosted": hosted})
         start = self.job.context.template_defaults.start
         tokenizer = start.tokenizer if start else None
         return replace(adapter, base_model=model, record=record, tokenizer=tokenizer, **self._seen)
 
     @cached_property
-    def _record(self) -> dict[str, Any]:
-        context = self.job.context
+    def _record(self) -> AdapterRecord:
+        context, template = self.job.context, self.job.context.template()
         openings = set(map(opening_prompt, self.examples))
-        return {
-            "method": self.method,
-            "settings": self.job.resolved_settings() | {"system_prompt": self.system_prompt},
-            "system_prompt": self.system_prompt or (openings.pop() if len(openings) == 1 else None),
-            "constraint": write_constraint(self.constraint),
-            "template_arguments": context.template().arguments,
-            "inputs": layout().to_json()
-            if (layout := getattr(self.job.task, "input_layout", None))
-            else None,
-            "train": self.options.model_dump(mode="json", by_alias=True),
-            "data_hashes": self.run.record["data_hashes"],
+        prompt = self.system_prompt or (next(iter(openings)) if len(openings) == 1 else None)
+        # An example without messages is opened by its task, perhaps with a system prompt.
+        without = prompt is None and openings == {None} and all(e.messages for e in self.examples)
+        layout = getattr(self.job.task, "input_layout", None)
+        return AdapterRecord(
+            system_prompt=prompt,
+            without_system_prompt=without,
+            constraint=write_constraint(self.constraint),
+            chat_template=template.source,
+            template_arguments=template.arguments,
+            inputs=layout().to_json() if layout else None,
+            settings=self.job.resolved_settings() | {"system_prompt": self.system_prompt},
+            method=self.method,
+            train=self.options.model_dump(mode="json", by_alias=True),
+            data_hashes=self.run.record["data_hashes"],
             **base_record(context.model_name(), context.backend().describe()),
-        }
+        )
 
     @cached_property
     def _seen(self) -> dict[str, Any]:

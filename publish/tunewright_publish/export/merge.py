@@ -21,7 +21,8 @@ from tunewright.adapters.models import ModelInfo, find_model
 from tunewright.base.files import write_atomic, write_json
 from tunewright.chat.template import load_template
 from tunewright.evaluate import calibration_sentence
-from tunewright.host.calibration import Calibration, read_calibration
+from tunewright.records.adapter import Calibration
+from tunewright.tuned.calibration import read_calibration
 from tunewright_publish.export.check import Reference, probe_prompts
 from tunewright_publish.export.modelfile import modelfile
 from tunewright_publish.trained import system_prompt

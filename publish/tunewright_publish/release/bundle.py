@@ -14,6 +14,7 @@ from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.store import TOKENIZER_FILES
 from tunewright.base.files import write_atomic, write_json
 from tunewright.chat.template import load_template
+from tunewright.records.adapter import AdapterRecord
 from tunewright_publish.release.card import PROMPT_TEMPLATE, Card
 from tunewright_publish.release.evidence import run_folder
 from tunewright_publish.release.privacy import check_clean, scrub
@@ -29,14 +30,14 @@ SOMETIMES = (EVALUATION, CHART, RECIPE, RECORD, PROMPT_TEMPLATE, *TOKENIZER_FILE
 def write_bundle(folder: Path, source: str, card: Card) -> None:
     """Write the release of the card's adapter, which was loaded from `source`."""
     adapter, evidence, base, run = card.adapter, card.evidence, card.base.name, run_folder(source)
-    record = scrub(adapter.record)
-    if "settings" in record:
-        record["settings"]["model"] = base
+    record = AdapterRecord.model_validate(scrub(adapter.record.model_dump(mode="json")))
+    if record.settings:
+        record.settings["model"] = base
     # The fingerprints of the training rows stay here: they would tell whether a guessed row was used.
     shareable = replace(adapter, base_model=base, record=record, trained_rows=frozenset())
     save_adapter(shareable, folder)
-    save_adapter(replace(shareable, record={}, tokenizer=None), folder / "mlx", "mlx")
-    if adapter.base_model and (adapter.record.get("template_arguments") or adapter.tokenizer):
+    save_adapter(replace(shareable, record=AdapterRecord(), tokenizer=None), folder / "mlx", "mlx")
+    if adapter.base_model and (adapter.record.template_arguments or adapter.tokenizer):
         template = load_template(adapter.base_model).of_adapter(adapter)
         write_atomic(folder / PROMPT_TEMPLATE, template.tokenizer.get_chat_template())
     if evidence.folder is not None:
@@ -60,9 +61,9 @@ def _recipe(adapter: Adapter, run: Path) -> dict[str, Any] | None:
             stages = [s for s in settings["stages"] if s["kind"] != "publish" and s["name"] not in skipped]
         except (ValueError, LookupError, TypeError) as error:
             raise InputError(f"{run / 'run.json'} is damaged ({error}). Restore or remove it.") from error
-    elif {"settings", "method"} <= record.keys():
-        settings = record["settings"]
-        stages = [{"kind": record["method"], **record.get("train", {})}, {"kind": "eval"}]
+    elif record.settings and record.method:
+        settings = record.settings
+        stages = [{"kind": record.method, **record.train}, {"kind": "eval"}]
     else:
         return None
     options = {k: v for k, v in settings.get("options", {}).items() if not k.startswith("publisher.")}

@@ -24,7 +24,7 @@ from tunewright.evaluate import (
     conclusion_sentence,
     coverage_table,
 )
-from tunewright.host.calibration import read_calibration
+from tunewright.tuned.calibration import read_calibration
 from tunewright_publish.release.evidence import Evidence
 from tunewright_publish.release.privacy import public_name, scrub
 from tunewright_publish.trained import system_prompt, task_examples
@@ -161,7 +161,7 @@ class Card:
             weakest=self._weakest(),
             answers=self._answers(),
             calibration=self._calibration(),
-            record=scrub(self.adapter.record),
+            record=scrub(self.adapter.record.model_dump(mode="json")),
             result=scrub(self.evidence.result),
             messages="".join(["messages = [\n", *(f"    {message!r},\n" for message in messages), "]"]),
             vllm_command=vllm_command(
@@ -191,7 +191,7 @@ class Card:
 
     def _answers(self) -> dict[str, Any]:
         """What the adapter may answer: `labels`, a `schema` or a `pattern`, as far as it recorded that."""
-        match read_constraint(self.adapter.record.get("constraint", "none")):
+        match read_constraint(self.adapter.record.constraint):
             case Choices(labels):
                 return {"labels": labels}
             case JsonSchema(schema):

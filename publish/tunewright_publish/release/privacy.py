@@ -45,11 +45,11 @@ def public_name(text: str) -> str:
 
 def _is_interface(key: str, value: Any) -> bool:
     """An adapter needs its prompt and its constraint whole, even where they look like paths."""
-    return key == "system_prompt" or (key == "constraint" and isinstance(value, Mapping))
+    return key in ("system_prompt", "chat_template") or (key == "constraint" and isinstance(value, Mapping))
 
 
 def _is_private(key: str, value: Any) -> bool:
-    if isinstance(value, str) and key != "system_prompt" and URL.search(value):
+    if isinstance(value, str) and not _is_interface(key, value) and URL.search(value):
         return True
     return isinstance(value, str | Mapping) and bool(SECRET_NAME.search(key))
 

@@ -12,8 +12,8 @@ from tunewright.base.errors import suggest
 from tunewright.chat.chat import with_system_prompt
 from tunewright.chat.constraints import Constraint
 from tunewright.chat.local import LocalModel
-from tunewright.host.calibration import read_calibration, valid_threshold
 from tunewright.host.interface import recorded_interface
+from tunewright.tuned.calibration import read_calibration, valid_threshold
 from tunewright_publish.serve.errors import Refusal
 from tunewright_publish.serve.rewriting import rewriting_task
 

@@ -27,7 +27,7 @@ def rewriting_task(name: str, source: str, context: Context) -> Task | None:
 def _rewrites(adapter: Adapter, registry: Registry) -> bool:
     """Other tasks are never built, so that serving needs none of their files, libraries or servers."""
     try:
-        kind = registry.get("task", adapter.record.get("settings", {}).get("task") or "").load()
+        kind = registry.get("task", adapter.record.task or "").load()
     except TunewrightError:
         return False
     return getattr(kind, "rewrite_request", Task.rewrite_request) is not Task.rewrite_request

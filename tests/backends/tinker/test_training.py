@@ -70,7 +70,7 @@ def test_the_best_validated_step_is_the_one_that_tinker_keeps(train_echo, server
     outcome = train_echo("-o", "train.validate_every=1", "-o", "train.validation_limit=2")
     assert outcome.code == 0, outcome.err
     assert stated(outcome.err, "sft") == server.tokens.total()
-    kept = load_adapter(tmp_path / "run" / "checkpoints" / "sft-step-000002").record["hosted"]["path"]
+    kept = load_adapter(tmp_path / "run" / "checkpoints" / "sft-step-000002").record.hosted["path"]
     assert [path for path, seconds in server.lifetimes.items() if seconds is None] == [kept]
 
 
@@ -109,4 +109,4 @@ def test_training_from_an_adapter_starts_at_its_weights(train_echo, tmp_path):
     np.testing.assert_allclose(
         column(tmp_path / "tinker", "loss"), column(tmp_path / "torch", "loss"), atol=1e-3
     )
-    assert "hosted" not in load_adapter(tmp_path / "torch").record
+    assert load_adapter(tmp_path / "torch").record.hosted is None

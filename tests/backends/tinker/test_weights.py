@@ -18,7 +18,7 @@ def stock_and_server_logprobs(run, model, server):
     stock = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), run / "adapter")
     with torch.no_grad():
         ours = stock(inputs).logits[0].log_softmax(-1).gather(1, targets)[:, 0]
-        theirs = server.stored[load_adapter(run).record["hosted"]["path"]].logprobs(TOKENS[:-1], TOKENS[1:])
+        theirs = server.stored[load_adapter(run).record.hosted["path"]].logprobs(TOKENS[:-1], TOKENS[1:])
         with stock.disable_adapter():
             base = stock(inputs).logits[0].log_softmax(-1).gather(1, targets)[:, 0]
     return ours.numpy(), theirs.numpy(), base.numpy()
@@ -35,7 +35,7 @@ def test_the_adapter_gives_the_servers_logprobs_in_peft(experts, train_echo, ser
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
     assert abs(ours - base).max() > 0.1
     adapter = load_adapter(tmp_path / "run")
-    assert (adapter.base_model, adapter.alpha, adapter.record["method"]) == (model, 32, "sft")
+    assert (adapter.base_model, adapter.alpha, adapter.record.method) == (model, 32, "sft")
     assert [model.lora.train_mlp for model in server.models.values()] == [not experts]
 
 

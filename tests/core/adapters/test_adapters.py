@@ -12,6 +12,7 @@ from tunewright.adapters.checks import check_base, check_fit
 from tunewright.adapters.mlx_format import mlx_path, transformers_path
 from tunewright.adapters.models import ModelInfo
 from tunewright.adapters.store import find_adapter
+from tunewright.records.adapter import AdapterRecord
 
 SHAPES = {f"model.layers.{n}.self_attn.{name}": (8, 6) for n in range(3) for name in ("q_proj", "v_proj")}
 FIRST = "model.layers.0.self_attn.q_proj"
@@ -33,7 +34,9 @@ def adapter(tmp_path):
     fresh = new_adapter(SHAPES, 3, 7, 0, model_folder(tmp_path / "base"))
     random = np.random.default_rng(0)
     weights = {key: random.normal(size=w.shape).astype(np.float32) for key, w in fresh.weights.items()}
-    return replace(fresh, weights=weights, record={"method": "sft"}, trained_rows=frozenset({"a", "b"}))
+    return replace(
+        fresh, weights=weights, record=AdapterRecord(method="sft"), trained_rows=frozenset({"a", "b"})
+    )
 
 
 def saved(adapter, folder, form="peft", tensors=None, **config):
@@ -55,7 +58,7 @@ def test_a_round_trip_through_both_formats_changes_nothing(adapter, tmp_path):
     convert_adapter(tmp_path / "mlx" / "adapters.safetensors", tmp_path / "peft", "peft")
     back = load_adapter(tmp_path / "peft")
     assert (back.digest(), back.rank, back.alpha) == (adapter.digest(), 3, 7)
-    assert (back.base_model, back.record["method"]) == (adapter.base_model, "sft")
+    assert (back.base_model, back.record.method) == (adapter.base_model, "sft")
     assert back.trained_rows == {"a", "b"}
     with pytest.raises(InputError, match="never overwritten"):
         convert_adapter(tmp_path / "run", tmp_path / "peft", "mlx")
@@ -122,7 +125,7 @@ def test_tensors_that_the_model_would_not_use_are_refused(adapter):
         ("adapter_config.json", "[]", "no JSON object"),
         ("adapter_config.json", "{", "unreadable adapter_config.json"),
         ("adapter_model.safetensors", "version https://git-lfs", "no readable adapter_model.safetensors"),
-        ("tunewright.json", '{"format_version": 2}', "Upgrade Tunewright"),
+        ("tunewright.json", '{"format_version": 3}', "Upgrade Tunewright"),
     ],
 )
 def test_a_damaged_file_is_named(adapter, tmp_path, name, content, message):
@@ -156,7 +159,7 @@ def test_an_adapter_from_a_quantised_base_also_fits_the_original(adapter, tmp_pa
     small = model_folder(tmp_path / "small", f"---\nbase_model: {original}\n---\n", quantization={"bits": 4})
     record = base_record(small, {})
     assert (record["base_quantization"], record["base_full_precision"]) == ("4-bit", original)
-    folder = saved(replace(adapter, base_model=small, record=record), tmp_path / "a")
+    folder = saved(replace(adapter, base_model=small, record=AdapterRecord(**record)), tmp_path / "a")
     assert json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"] == original
     trained = load_adapter(folder)
     assert (trained.base_model, trained.full_precision_base) == (small, original)

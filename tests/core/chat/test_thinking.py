@@ -66,7 +66,7 @@ def test_a_reply_in_channels_can_be_followed_by_another_turn(models):
 def test_an_adapter_keeps_the_date_of_its_training(models, tmp_path, registry):
     run = train_adapter(tmp_path, task="echo", model=models["llama3_2"], steps=1, registry=registry).folder
     today = json.loads((run / "run.json").read_text())["started"][:10]
-    assert load_adapter(run).record["template_arguments"] == {"date": today}
+    assert load_adapter(run).record.template_arguments == {"date": today}
     record = run / "adapter" / "tunewright.json"
     record.write_text(record.read_text().replace(f'"date": "{today}"', '"date": "2020-02-03"'))
     with Context(Settings(model=models["llama3_2"])) as context:
@@ -80,7 +80,7 @@ def test_short_answers_turn_thinking_off(models, tmp_path):
     rows = [{"text": f"{n} a", "label": "ab"[n % 2]} for n in range(20)]
     for thinking, expected in (("auto", False), ("on", True)):
         run = train_adapter(tmp_path / thinking, data=rows, model=models["qwen3"], steps=1, thinking=thinking)
-        assert load_adapter(run.folder).record["template_arguments"] == {"enable_thinking": expected}
+        assert load_adapter(run.folder).record.template_arguments == {"enable_thinking": expected}
 
 
 def test_a_learned_thought_is_served_as_reasoning(models, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import tunewright
 from tests.label_files import label_rows, write_csv, write_jsonl
 from tunewright import calibrate_adapter, evaluate_models, load_adapter, run_recipe, train_adapter
-from tunewright.host.calibration import read_calibration
+from tunewright.tuned.calibration import read_calibration
 from tunewright_publish import export_adapter
 
 FRESH = label_rows(range(400, 500))
@@ -65,9 +65,7 @@ def test_a_bound_that_cannot_be_shown_keeps_the_earlier_threshold(cli, run, tmp_
 
 def test_further_training_drops_the_threshold(run, tmp_path):
     calibrate_adapter(run, data=FRESH)
-    assert (
-        "calibration" not in load_adapter(train_adapter(tmp_path / "more", start=run, steps=1).folder).record
-    )
+    assert not load_adapter(train_adapter(tmp_path / "more", start=run, steps=1).folder).record.calibration
 
 
 def test_reports_and_the_card_show_it_and_it_travels(cli, label_run, tmp_path):

@@ -4,17 +4,22 @@ import pytest
 
 from tunewright import Context, InputError, Settings
 from tunewright.adapters.adapter import new_adapter
-from tunewright.host.calibration import calibration_fingerprint, valid_threshold
+from tunewright.records.adapter import AdapterRecord
+from tunewright.tuned.calibration import calibration_fingerprint, valid_threshold
 
 
 def adapter(seed=0):
-    return replace(new_adapter({"layer": (4, 4)}, 2, 4, seed), record={"constraint": {"choices": ["a", "b"]}})
+    return replace(
+        new_adapter({"layer": (4, 4)}, 2, 4, seed), record=AdapterRecord(constraint={"choices": ["a", "b"]})
+    )
 
 
 def calibrated(**changes):
     made = {"threshold": 0.9, "max_error": 0.02, "coverage": 0.8, "error": 0.01, "rows": 500}
     made |= {"fingerprint": calibration_fingerprint(adapter()), "backend": "torch", "precision": "float32"}
-    return replace(adapter(), record={**adapter().record, "calibration": made | changes})
+    return replace(
+        adapter(), record=AdapterRecord(constraint=adapter().record.constraint, calibration=made | changes)
+    )
 
 
 @pytest.fixture
@@ -34,8 +39,8 @@ def test_other_weights_or_another_interface_void_it(context, caplog):
     record = calibrated().record
     for changed in (
         replace(adapter(seed=1), record=record),
-        replace(adapter(), record={**record, "system_prompt": "Be brief."}),
-        replace(adapter(), record={**record, "constraint": "none"}),
+        replace(adapter(), record=record.model_copy(update={"system_prompt": "Be brief."})),
+        replace(adapter(), record=record.model_copy(update={"constraint": "none"})),
     ):
         caplog.clear()
         assert valid_threshold(changed, context, "run") is None
@@ -48,6 +53,6 @@ def test_other_arithmetic_gets_the_command_that_checks_it_again(context, caplog,
     assert "calibrate 'my run' --backend torch -o backend.dtype=float32 --max-error 0.02" in caplog.text
 
 
-def test_a_damaged_calibration_is_refused(context):
-    with pytest.raises(InputError, match="damaged"):
-        valid_threshold(calibrated(threshold="high"), context, "run")
+def test_a_damaged_calibration_is_refused():
+    with pytest.raises(InputError, match="damaged .calibration.threshold"):
+        AdapterRecord.parse({"calibration": {"threshold": "high"}}, "tunewright.json")

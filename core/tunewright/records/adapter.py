@@ -1,0 +1,95 @@
+"""An adapter's record, `tunewright.json`: how it was trained, how it is spoken to, and its calibration."""
+
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from tunewright.records import migrate
+from tunewright.records.record import Record
+
+
+class Calibration(BaseModel):
+    """The threshold that `calibrate` found, and what it was measured on."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    threshold: float
+    """A reply is accepted if its confidence is at least this."""
+    max_error: float
+    """The bound on the share of accepted replies that are wrong."""
+    coverage: float
+    """The share of the calibration rows that were accepted."""
+    error: float
+    """The share of the accepted calibration rows that were wrong."""
+    rows: int
+    """The number of calibration rows."""
+    out_of_scope: int = 0
+    """How many of those rows fit no label."""
+    curve: list[tuple[float, float, float]] = []
+    """The threshold, the coverage and the error at several thresholds, from strict to loose."""
+    fingerprint: str
+    """A hash of the weights, the system prompt and the constraint that it was measured with."""
+    backend: str
+    """The backend that it was measured on."""
+    precision: str
+    """The base model's precision when it was measured."""
+
+
+class AdapterRecord(Record):
+    """What is known of an adapter besides its weights. One that was trained elsewhere has the defaults."""
+
+    remedy: ClassVar[str] = "Copy or download it again."
+
+    system_prompt: str | None = None
+    """The system prompt that all of its training examples had."""
+    without_system_prompt: bool = False
+    """Whether none of its training examples had a system prompt."""
+    constraint: str | dict[str, Any] = "auto"
+    """Which replies are possible, as the setting `constraint` takes it."""
+    chat_template: str | dict[str, str] | None = None
+    """The chat template that it was trained with, before `template_arguments` are applied."""
+    template_arguments: dict[str, Any] = {}
+    """The arguments of the chat template, such as `enable_thinking`."""
+    inputs: dict[str, Any] | None = None
+    """How the columns of the training file make a prompt."""
+
+    settings: dict[str, Any] = {}
+    """The task, its options and the other settings of the training, as resolved."""
+    method: str | None = None
+    """The training method of the last stage."""
+    train: dict[str, Any] = {}
+    """The options of that stage, as resolved."""
+    data_hashes: dict[str, str] = {}
+    """The SHA-256 of each file that the training read."""
+    hosted: dict[str, str] | None = None
+    """The `path` of a training service's copy, and the hash of the `adapter` that it is a copy of."""
+
+    base_model: str | None = Field(default=None, exclude=True)
+    """The base model's name. It is stored in adapter_config.json, where PEFT looks for it."""
+    base_revision: str | None = None
+    """The base model's commit on the Hub."""
+    base_fingerprint: str | None = None
+    """A hash of the base model's weights."""
+    base_quantization: str | None = None
+    """How the base model was quantised in training, such as "4-bit"."""
+    base_quantized: str | None = None
+    """The name of the base model, if its files are quantised."""
+    base_full_precision: str | None = None
+    """The model that a quantised base was made from."""
+
+    calibration: Calibration | None = None
+    """The confidence threshold, once `calibrate` has found one."""
+
+    @classmethod
+    def from_version_1(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return migrate.adapter(values)
+
+    @property
+    def task(self) -> str | None:
+        """The name of the task that it learned, or FILE.py:CLASS."""
+        return self.settings.get("task")
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is nothing to store."""
+        return not self.model_dump(exclude_defaults=True)
