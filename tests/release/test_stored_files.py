@@ -1,4 +1,4 @@
-"""What users stored with c8bfd70 still opens, and means what it meant. The fixtures are never edited."""
+"""What users stored with a release still opens, and means what it meant. The fixtures are never edited."""
 
 import subprocess
 import sys
@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.release.stored import FILES, MODEL, ON_CPU, RANK, SEEDED, TRAIN_WITH_DEFAULTS
+from tests.release import stored
+from tests.release.stored import MODEL, ON_CPU, RANK, SEEDED, TRAIN_WITH_DEFAULTS
 from tunewright import load_adapter
 from tunewright_publish import serve_adapters
 
@@ -16,9 +17,10 @@ from tunewright_publish import serve_adapters
 TOLERANCE = 0.005
 
 
-def assert_released_weights(run, name, start=None):
+def assert_released_weights(workspace, run, name, start=None):
     """Without a `start` checkpoint, training began with B matrices of zeros."""
-    expected, weights = load_file(FILES / f"weights/{name}.safetensors"), load_adapter(run).weights
+    expected = load_file(workspace.stored / f"weights/{name}.safetensors")
+    weights = load_adapter(workspace.folder / run).weights
     before = load_adapter(start).weights if start else {k: w * ("lora_A" in k) for k, w in expected.items()}
     assert weights.keys() == expected.keys()
     error, change = (
@@ -31,7 +33,7 @@ def assert_released_weights(run, name, start=None):
 @pytest.mark.parametrize("method", SEEDED)
 def test_the_same_seed_and_settings_give_the_same_weights(workspace, method):
     workspace.run(f"{SEEDED[method]} --out new")
-    assert_released_weights(workspace.folder / "new", method)
+    assert_released_weights(workspace, "new", method)
 
 
 @pytest.mark.parametrize(
@@ -48,11 +50,62 @@ def test_a_killed_run_resumes_with_the_defaults_that_it_began_with(workspace, me
     run = f"killed-{method}"
     checkpointed = workspace.read(f"{run}/metrics.jsonl")[:-1]
     workspace.run(line)
-    start = FILES / run / f"checkpoints/{method}-step-000002"
-    assert_released_weights(workspace.folder / run, f"unbroken-{method}", start)
+    start = workspace.stored / run / f"checkpoints/{method}-step-000002"
+    assert_released_weights(workspace, run, f"unbroken-{method}", start)
     assert {stage["status"] for stage in workspace.read(f"{run}/run.json")["stages"]} == {"done"}
     # Their times show that the steps before the checkpoint were kept, and not trained again.
     assert workspace.read(f"{run}/metrics.jsonl")[: len(checkpointed)] == checkpointed
+
+
+@pytest.mark.parametrize(
+    ("name", "method", "line"),
+    [("related", "sft", stored.TRAIN_ON_RELATED_ROWS), ("grpo-from-base", "grpo", stored.GRPO_WITH_DEFAULTS)],
+)
+@pytest.mark.parametrize("repeats_the_command", [True, False])
+def test_a_killed_run_keeps_its_split_and_its_fitted_rate(newest, name, method, line, repeats_the_command):
+    run = f"killed-{name}"
+    newest.run(f"{line} --out {run} --resume" if repeats_the_command else f"run {run} --resume")
+    start = newest.stored / run / f"checkpoints/{method}-step-000002"
+    assert_released_weights(newest, run, f"unbroken-{name}", start)
+
+
+@pytest.mark.parametrize(
+    ("line", "out"),
+    [
+        (f"{stored.ROLL_OUT} --resume", "episodes.jsonl"),
+        (stored.PREDICT, "predictions.jsonl"),
+        (stored.LABEL, "labelled.jsonl"),
+    ],
+)
+def test_a_file_that_a_killed_command_began_is_finished(newest, line, out):
+    def answers(name):
+        keys = ("messages", "text", "label", "prediction", "accepted")
+        return [[row.get(key) for key in keys] for row in newest.read(name)]
+
+    newest.run(f"{line} --out killed-{out}")
+    assert answers(f"killed-{out}") == answers(out)
+    assert [path.name for path in newest.folder.glob(f"killed-{out}*")] == [f"killed-{out}"]
+
+
+def test_a_killed_evaluation_is_finished(newest):
+    result = newest.json(f"{stored.EVALUATE} --out killed-evaluation --resume")
+    assert tuned(result)["metrics"]["accuracy"] == 1
+    assert tuned(result)["n"] == tuned(newest.read("evaluation/eval.json"))["n"]
+
+
+def test_a_calibrated_adapter_keeps_its_threshold(newest):
+    newest.run(f"{stored.PREDICT} --out new.jsonl")
+    now, before = newest.read("new.jsonl"), newest.read("predictions.jsonl")
+    assert [row["accepted"] for row in now] == [row["accepted"] for row in before]
+    assert [row["confidence"] for row in now] == pytest.approx(
+        [row["confidence"] for row in before], abs=1e-3
+    )
+    assert any(row["accepted"] for row in now)
+
+
+def test_the_record_of_a_cascade_is_trained_on(newest):
+    newest.run(f"train --data tickets.csv --data record.jsonl {MODEL} --steps 1 --out new")
+    assert len(load_adapter(newest.folder / "new").trained_rows) > 51
 
 
 def test_resuming_a_finished_run_or_evaluation_changes_nothing(workspace):
@@ -95,15 +148,18 @@ def test_a_finished_run_keeps_its_test_rows_when_rows_are_appended(workspace):
 
 def test_the_rows_that_an_adapter_trained_on_are_still_recognised(workspace):
     result = workspace.json(f"eval --adapter finished --data tickets.csv {ON_CPU} --max-tokens 1")
-    assert tuned(result)["trained_on"] == len(load_adapter(FILES / "finished").trained_rows) == 51
+    assert tuned(result)["trained_on"] == len(load_adapter(workspace.stored / "finished").trained_rows) == 51
 
 
 def test_a_finished_run_is_published_with_its_stored_evaluation(workspace):
     result = workspace.json(
         "publish finished new --publisher folder --evidence evaluation --base-model a/tiny"
     )
-    assert result["evidence"] == "better"
-    assert load_adapter(workspace.folder / "new").digest() == load_adapter(FILES / "finished").digest()
+    assert result["evidence"] == {"c8bfd70": "better", "bfa7fd9": "unclear"}[workspace.stored.name]
+    assert (
+        load_adapter(workspace.folder / "new").digest()
+        == load_adapter(workspace.stored / "finished").digest()
+    )
 
 
 def test_a_finished_run_is_served_with_the_replies_that_it_gave(workspace):
