@@ -30,7 +30,6 @@ from tunewright.host.registry import Registry
 from tunewright.host.tracker import Tracker
 from tunewright.judging.client import JudgeClient
 from tunewright.judging.grader import Grader
-from tunewright.judging.judge import Judge, JudgeOptions, JudgeUnavailable, Reply
 from tunewright.judging.rubric import load_rubric
 from tunewright.operations.calibrate import calibrate_adapter
 from tunewright.operations.data_files import check_data, convert_data
@@ -52,6 +51,7 @@ from tunewright.play.rewards import Reward
 from tunewright.play.sandbox import Limits, Program, ProgramResult, Sandbox
 from tunewright.play.task import Task
 from tunewright.predict.answerer import Prediction
+from tunewright.providers.provider import Judge, JudgeOptions, JudgeUnavailable, Reply
 from tunewright.run.run import RunResult, Stage, StageResult
 from tunewright.train.options import TrainOptions
 

@@ -99,7 +99,7 @@ def test_a_judge_notices_a_cut_prompt(ollama, length, is_cut):
         judge="openai-compatible:gate", judge_url=ollama, options={"judge.max_tokens": 1, "judge.timeout": 20}
     )
     with Context(settings) as context:
-        asking = context.judge().judge.complete(
+        asking = context.judge().provider.complete(
             [{"role": "system", "content": "Rubric."}, user("x" * length)]
         )
         if is_cut:

@@ -245,7 +245,11 @@ def test_replies_cached_before_there_was_a_reasoning_effort_are_found(provider, 
     settings = Settings(judge=f"{provider}:m", judge_url=url, options={"judge.cache_dir": str(tmp_path)})
     with Context(settings, registry) as context:
         judge = context.judge()
-        identity = [judge.name, judge.judge.identity, {"model": "m", "max_tokens": 2048, "temperature": 0.0}]
+        identity = [
+            judge.name,
+            judge.provider.identity,
+            {"model": "m", "max_tokens": 2048, "temperature": 0.0},
+        ]
         key = hashlib.sha256(json.dumps([identity, question], sort_keys=True).encode()).hexdigest()
         (tmp_path / key[:2]).mkdir()
         (tmp_path / key[:2] / f"{key}.json").write_text('{"format_version": 1, "answer": "Kept."}')

@@ -206,6 +206,6 @@ def test_the_local_judge_ignores_the_adapter_that_it_trains(tiny_model, registry
     with Context(Settings(**settings), registry) as context:
         grader = Grader(context.judge(), Rubric("r", "Be right."))
         before = context.wait(grader.score(transcript())).value
-        assert context.judge().judge.model.policy is context.load_model().policy
+        assert context.judge().provider.model.policy is context.load_model().policy
         context.load_model().add_adapter("trained", str(run.adapter))
         assert math.isclose(context.wait(grader.score(transcript())).value, before, rel_tol=1e-6)

@@ -28,13 +28,15 @@ from tunewright.host.registry import Registry
 from tunewright.host.task_file import task_from_file
 from tunewright.host.template_defaults import TemplateDefaults
 from tunewright.judging.client import JudgeClient
-from tunewright.judging.judge import JudgeOptions
 from tunewright.play.function_reward import FunctionOptions, FunctionReward
 from tunewright.play.rewards import Reward, Weighted, split_weight
 from tunewright.play.sandbox import Sandbox, default_sandbox
+from tunewright.providers.client import ProviderClient
+from tunewright.providers.provider import JudgeOptions, Role
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+ClientT = TypeVar("ClientT", bound=ProviderClient)
 
 
 def default_backend() -> str:
@@ -135,21 +137,22 @@ class Context:
         name = spec or self.settings.judge
         if name is None:
             raise InputError("This needs a judge. Name one with --judge PROVIDER:MODEL.")
-        return self.shared(("judge", name), lambda: self._open_judge(name))
+        role, values = Role("judge", self.settings.judge_url), self.settings.section("judge")
+        return self.shared(("judge", name), lambda: self.provider(JudgeClient, name, role, values))
 
-    def _open_judge(self, spec: str) -> JudgeClient:
-        """The judge PROVIDER:MODEL. Its provider checks the key now, before any work."""
+    def provider(self, kind: type[ClientT], spec: str, role: Role, values: Mapping[str, Any]) -> ClientT:
+        """A client of the model PROVIDER:MODEL, with the options `values`. Its key is checked now."""
         provider, _, model = spec.partition(":")
         plugin = self.registry.get("judge", provider)
         if not model.strip():
-            raise InputError(f"The judge '{spec}' names no model. Write it as {provider}:MODEL.")
+            raise InputError(f"The {role.name} '{spec}' names no model. Write it as {provider}:MODEL.")
         declared: Any = plugin.options_model()
         if not issubclass(declared, JudgeOptions):
             bases = (JudgeOptions,) if issubclass(JudgeOptions, declared) else (declared, JudgeOptions)
             declared = type(declared.__name__, bases, {"__module__": declared.__module__})
-        values = {**self.settings.section("judge"), "model": model}
-        options = parse_options(declared, values, f"Options of the judge '{provider}'", self.settings.folder)
-        client = JudgeClient(spec, self.owned(plugin.load()(options, self)), options)
+        values, where = {**values, "model": model, "role": role}, f"Options of the {role.name} '{provider}'"
+        options = parse_options(declared, values, where, self.settings.folder)
+        client = kind(spec, self.owned(plugin.load()(options, self)), options)
         self.on_close(client.report)
         return client
 

@@ -1,4 +1,4 @@
-"""The client through which every judge is asked. It adds a cache, retries and the parsing of replies.
+"""The client through which every judge is asked. It adds a cache and the parsing of replies.
 
 A question ends in a parsed answer or in an error. No failure becomes a value, and none is cached.
 """
@@ -15,8 +15,10 @@ from weakref import WeakValueDictionary
 from tunewright.base.cache import AnswerCache, cache_folder, digest
 from tunewright.base.episodes import Message
 from tunewright.base.errors import RunError, Ungraded
-from tunewright.judging.calls import Calls, Question
-from tunewright.judging.judge import (
+from tunewright.chat.model import ContextFull
+from tunewright.providers.client import ProviderClient, Question
+from tunewright.providers.provider import (
+    CallOptions,
     ChoosingJudge,
     Judge,
     JudgeOptions,
@@ -30,7 +32,7 @@ T = TypeVar("T")
 Attempt = Callable[[Question, str | None], Awaitable[Any]]  # is told what was wrong with the last reply
 
 # These options decide when and whether a call is made, and not what it answers.
-PACING = {"concurrency", "timeout", "retries", "backoff", "max_wait", "max_calls", "cache", "cache_dir"}
+PACING = {*CallOptions.model_fields, "cache", "cache_dir"}
 # A judge that answers, but leaves this many questions in a row ungraded, is unfit for the job.
 FAILURES_IN_A_ROW = 50
 # The token limits that are tried after a reply is cut off. Anthropic's SDK takes no more without streaming.
@@ -41,22 +43,18 @@ class BadReply(Exception):
     """Raised by a parser. The message completes "the reply ...", and the judge is told it."""
 
 
-class JudgeClient:
-    """A judge with its cache, retries, shared back-off and token counts. `context.judge()` returns one.
-
-    Its methods raise Ungraded when one question fails, and RunError or InputError when every question will.
-    """
+class JudgeClient(ProviderClient):
+    """A judge with its cache, retries, shared back-off and token counts. `context.judge()` returns one."""
 
     def __init__(self, name: str, judge: Judge, options: JudgeOptions) -> None:
-        self.name = name
-        self.judge = judge
-        self.options = options
+        super().__init__(name, judge, options)
         self.chooses = isinstance(judge, ChoosingJudge)
-        self._calls = Calls(judge, options)
-        self.usage = self._calls.usage
-        self._identity = [name, getattr(judge, "identity", None), options.model_dump(exclude=PACING)]
+        # Stored replies were keyed without an effort that is not set.
+        settings = {
+            k: v for k, v in options.model_dump(exclude=PACING).items() if v or k != "reasoning_effort"
+        }
+        self._identity = [name, getattr(judge, "identity", None), settings]
         self._cache = AnswerCache((options.cache_dir or cache_folder("judges")) if options.cache else None)
-        self._slots = asyncio.Semaphore(options.concurrency)
         self._asking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._failures = 0
         may_grow = isinstance(judge, ReasoningJudge) and "max_tokens" not in options.model_fields_set
@@ -96,10 +94,10 @@ class JudgeClient:
 
     async def choose(self, messages: Sequence[Message], options: Sequence[str]) -> list[float]:
         """The probability of each option. Only a judge whose `chooses` is true can be asked this."""
-        judge = cast(ChoosingJudge, self.judge)
+        judge = cast(ChoosingJudge, self.provider)
 
         async def attempt(question: Question, _complaint: str | None) -> list[float]:
-            choice = await self._calls.make(question, partial(judge.choose, messages, options))
+            choice = await self._call(question, partial(judge.choose, messages, options))
             return [float(probability) for probability in choice.probabilities]
 
         def check(values: list[float]) -> list[float]:
@@ -113,16 +111,11 @@ class JudgeClient:
 
         return await self._answer([list(messages), list(options)], attempt, check)
 
-    def report(self) -> None:
-        """Log the calls and tokens used so far."""
-        if self.usage.calls or self.usage.cached:
-            log.info(f"Judge {self.name}: {self.usage}.")
-
     async def _complete(self, question: Question, messages: Sequence[Message], limit: int | None) -> Reply:
         if limit is not None:
-            judge = cast(ReasoningJudge, self.judge)
+            judge = cast(ReasoningJudge, self.provider)
             try:
-                reply = await self._calls.make(question, partial(judge.complete_within, messages, limit))
+                reply = await self._call(question, partial(judge.complete_within, messages, limit))
             except JudgeUnavailable:
                 raise
             except Ungraded:  # the model's context, or the account's plan, may not allow that many tokens
@@ -132,10 +125,10 @@ class JudgeClient:
                     log.info(f"The judge needs room to reason, so its replies may now take {limit:,} tokens.")
                     self._limit = limit
                 return reply
-        return await self._calls.make(question, partial(self.judge.complete, messages))
+        return await self._call(question, partial(self.provider.complete, messages))
 
     async def _answer(self, asked: Any, attempt: Attempt, parse: Callable[[Any], T]) -> T:
-        key, question = digest([self._identity, asked]), self._calls.new_question()
+        key, question = digest([self._identity, asked]), Question(self._stop)
         # Equal questions take turns, so that all but the first find their answer in the cache.
         turn = self._asking.setdefault(key, asyncio.Lock()) if self.options.cache else asyncio.Lock()
         async with turn:
@@ -144,7 +137,6 @@ class JudgeClient:
                     parsed = parse(kept)
                     self.usage.cached += 1
                     return parsed
-            # The slot is held through the retries, so that open questions finish before new ones start.
             async with self._slots:
                 try:
                     answer, parsed = await self._retry(question, attempt, parse)
@@ -156,19 +148,18 @@ class JudgeClient:
             return parsed
 
     async def _retry(self, question: Question, attempt: Attempt, parse: Callable[[Any], T]) -> tuple[Any, T]:
-        complaint, retry = None, 0
+        complaint = None
         while True:
             try:
                 answer = await attempt(question, complaint)
                 return answer, parse(answer)
             except BadReply as error:
                 complaint = str(error)
-                if retry == self.options.retries:
+                if question.retries == self.options.retries:
                     raise Ungraded(f"the judge's reply {error}") from None
-            except JudgeUnavailable:
-                if retry == self.options.retries:
-                    raise
-            retry += 1
+            except ContextFull as error:  # a task would take it for the end of its own model's context
+                raise Ungraded(str(error)) from None
+            question.retries += 1
             self.usage.retries += 1
 
     def _count_failure(self, error: Ungraded) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 from tunewright.base.episodes import Message
 from tunewright.host.registry import Registry
-from tunewright.judging.judge import ChoosingJudge, Judge, JudgeUnavailable, Reply
 from tunewright.operations.keywords import open_context
+from tunewright.providers.provider import ChoosingJudge, Judge, JudgeUnavailable, Reply
 
 QUESTION: list[Message] = [
     {"role": "system", "content": "Answer yes or no."},
@@ -30,7 +30,7 @@ def check_judge(
     `start_outage` should make the service fail as if overloaded. It is called before the last check.
     """
     with open_context(settings, "The settings", registry) as context:
-        judge = context.judge(spec).judge
+        judge = context.judge(spec).provider
         context.wait(_check_replies(judge))
         if isinstance(judge, ChoosingJudge):
             context.wait(_check_choice(judge))

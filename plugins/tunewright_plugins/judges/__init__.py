@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tunewright import Plugin, hookimpl
 from tunewright.judging.rubric import RubricOptions
+from tunewright.providers.provider import HttpOptions
 
 
 @hookimpl
@@ -12,8 +13,8 @@ def register_judges() -> list[Plugin]:
     hosted = [
         Plugin(
             name.lower(),
-            f"{__name__}.hosted:{name}Judge",
-            f"{__name__}.options:HttpOptions",
+            f"{__name__}.hosted:{name}Provider",
+            HttpOptions,
             f"{name}'s API, with the key in {name.upper()}_API_KEY.",
             requires=(name.lower(),),
             extra=name.lower(),
@@ -24,8 +25,8 @@ def register_judges() -> list[Plugin]:
         *hosted,
         Plugin(
             "openai-compatible",
-            f"{__name__}.compatible:CompatibleJudge",
-            f"{__name__}.options:CompatibleOptions",
+            f"{__name__}.hosted:compatible_provider",
+            HttpOptions,
             "A server such as Ollama, vLLM or llama.cpp, at --judge-url.",
         ),
         Plugin(

@@ -1,39 +1,48 @@
-"""OpenAI, Anthropic and Groq, on their official SDKs, with the SDKs' own retries off."""
+"""OpenAI, Anthropic and Groq, on their official SDKs with those retries off, and compatible servers."""
 
 import importlib
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any
 
-from tunewright import Context, InputError, Message, Reply
-from tunewright_plugins.judges.keys import find_key
-from tunewright_plugins.judges.options import HttpOptions
-from tunewright_plugins.judges.wire import Service, chat_reply, messages_reply
+from tunewright import Context, InputError, Message, Reply, Ungraded
+from tunewright.base.text import as_text
+from tunewright.chat.openai import normalize
+from tunewright.providers.http import CompatibleProvider, HttpProvider, Json, find_key, token_counts
+from tunewright.providers.provider import HttpOptions
+
+ANTHROPIC_LIMIT = 20_000  # it needs a token limit, and its SDK takes no larger one without streaming
 
 
-class HostedJudge(ABC):
-    """A judge on a provider's SDK. The three SDKs name their clients, errors and variables alike."""
+def compatible_provider(options: HttpOptions, context: Context) -> CompatibleProvider:
+    """A model on a server such as Ollama, vLLM, llama.cpp or a gateway."""
+    role, folder = options.role.name, context.settings.folder
+    variable = f"{role.upper()}_API_KEY"
+    key = find_key(variable, folder)[0] or find_key("JUDGE_API_KEY", folder)[0]
+    return CompatibleProvider(options, f"--{role}-url", key, variable)
 
-    name: str
-    parse = staticmethod(chat_reply)
+
+class OpenAIProvider(HttpProvider):
+    """A model on OpenAI's chat completions. The three SDKs name their clients, errors and variables alike."""
+
+    name = "OpenAI"
+    limit_name = "max_completion_tokens"
 
     def __init__(self, options: HttpOptions, context: Context) -> None:
+        role = options.role.name
         variable, url_variable = f"{self.name.upper()}_API_KEY", f"{self.name.upper()}_BASE_URL"
-        if context.settings.judge_url:
+        if options.role.url:
             raise InputError(
-                f"{variable} goes to {self.name} only, and not to --judge-url. "
-                f"For another server use --judge openai-compatible:{options.model}; "
+                f"{variable} goes to {self.name} only, and not to --{role}-url. "
+                f"For another server use --{role} openai-compatible:{options.model}; "
                 f"for a proxy set {url_variable}."
             )
-        key, beside_key = find_key(variable, context.settings)
+        key, beside_key = find_key(variable, context.settings.folder)
         if key is None:
             raise InputError(
-                f"The judge needs {variable}. Set it (export {variable}=...) or put it in a .env file. "
-                "--judge local:MODEL needs no key."
+                f"The {role} needs {variable}. Set it (export {variable}=...) or put it in a .env file. "
+                f"--{role} local:MODEL needs no key."
             )
-        self.options = options
-        self.service = Service(self.name, variable, key, self.parse)
+        super().__init__(options, self.name, key, variable)
         self.sdk: Any = importlib.import_module(self.name.lower())
         self.client = getattr(self.sdk, f"Async{self.name}")(
             api_key=key,
@@ -45,75 +54,91 @@ class HostedJudge(ABC):
         )
         self.identity = str(self.client.base_url)
 
-    @abstractmethod
-    async def send(self, messages: Sequence[Message], max_tokens: int) -> Any:
-        """Make the request, and return the SDK's raw response."""
-
-    async def complete(self, messages: Sequence[Message]) -> Reply:
-        """Make one call."""
-        return await self.complete_within(messages, self.options.max_tokens)
-
-    async def complete_within(self, messages: Sequence[Message], max_tokens: int) -> Reply:
-        """Make one call, with this token limit."""
+    async def post(self, body: Json) -> Any:
         try:
-            response = (await self.send(messages, max_tokens)).http_response
+            return (await self.create(body)).http_response
         except self.sdk.APIStatusError as error:
-            response = error.response
+            return error.response
         except self.sdk.APIConnectionError as error:
-            raise self.service.unreachable(isinstance(error, self.sdk.APITimeoutError)) from None
-        return self.service.read(response)
+            raise self.unreachable(isinstance(error, self.sdk.APITimeoutError)) from None
+
+    async def create(self, body: Json) -> Any:
+        """Make the request, and return the SDK's raw response."""
+        create = self.client.chat.completions.with_raw_response.create
+        return await create(model=body["model"], messages=body["messages"], extra_body=body)
 
     async def close(self) -> None:
         """Close the connections."""
         await self.client.close()
 
 
-class OpenAIJudge(HostedJudge):
-    """A judge on OpenAI's chat completions."""
-
-    name = "OpenAI"
-    takes_temperature = True
-
-    async def send(self, messages: Sequence[Message], max_tokens: int) -> Any:
-        """Make the request, and make it again without a temperature if the model refuses one."""
-        options = self.options
-        sampling = {"temperature": options.temperature} if self.takes_temperature else {}
-        try:
-            return await self.client.chat.completions.with_raw_response.create(
-                model=options.model,
-                messages=messages,
-                max_completion_tokens=max_tokens,
-                **sampling,
-                **options.effort(),
-            )
-        except self.sdk.BadRequestError as error:
-            # Reasoning models refuse a temperature, and only their answer tells which ones they are.
-            if not sampling or getattr(error, "param", None) != "temperature":
-                raise
-        self.takes_temperature = False
-        return await self.send(messages, max_tokens)
-
-
-class GroqJudge(OpenAIJudge):
-    """A judge on Groq, whose API follows OpenAI's."""
+class GroqProvider(OpenAIProvider):
+    """A model on Groq, whose API follows OpenAI's."""
 
     name = "Groq"
 
 
-class AnthropicJudge(HostedJudge):
-    """A judge on Anthropic's messages API, which takes no temperature."""
+class AnthropicProvider(OpenAIProvider):
+    """A model on Anthropic's messages API, to which a request is translated. It takes no sampling setting."""
 
     name = "Anthropic"
-    parse = staticmethod(messages_reply)
 
-    async def send(self, messages: Sequence[Message], max_tokens: int) -> Any:
-        """Make the request, with the system prompt apart from the messages."""
-        effort = self.options.reasoning_effort
-        system = "\n\n".join(message["content"] for message in messages if message["role"] == "system")
+    async def create(self, body: Json) -> Any:
+        messages, stop = list(map(normalize, body["messages"])), body.get("stop")
+        output = {"effort": body.get("reasoning_effort"), "format": self._format(body)}
+        optional = {
+            "system": "\n\n".join(message["content"] for message in messages if message["role"] == "system"),
+            "stop_sequences": [stop] if isinstance(stop, str) else stop,
+            "output_config": {name: value for name, value in output.items() if value},
+            "tools": [_anthropic_tool(tool["function"]) for tool in body.get("tools", ())],
+            "tool_choice": body.get("tools") and _anthropic_tool_choice(body),
+        }
         return await self.client.messages.with_raw_response.create(
-            model=self.options.model,
-            messages=[message for message in messages if message["role"] != "system"],
-            max_tokens=max_tokens,
-            **({"output_config": {"effort": effort}} if effort else {}),
-            **({"system": system} if system else {}),
+            model=body["model"],
+            messages=[_anthropic_message(message) for message in messages if message["role"] != "system"],
+            max_tokens=body.get(self.limit_name, ANTHROPIC_LIMIT),
+            **{name: value for name, value in optional.items() if value},
         )
+
+    async def read(self, request: Json, response: Json) -> Reply:
+        endings = {"refusal": "refusal", "max_tokens": "length", "model_context_window_exceeded": "length"}
+        finish: Any = endings.get(response.get("stop_reason") or "", "stop")
+        blocks = response["content"]
+        text = "".join(block["text"] for block in blocks if block["type"] == "text")
+        calls = [(block["name"], as_text(block["input"])) for block in blocks if block["type"] == "tool_use"]
+        return Reply(text, finish, *token_counts(response, "input_tokens", "output_tokens"), calls)
+
+    def _format(self, body: Json) -> Json | None:
+        """The SDK moves the keywords that Anthropic refuses, such as bounds, into descriptions."""
+        form = body.get("response_format", {}).get("json_schema")
+        try:
+            return form and {"type": "json_schema", "schema": self.sdk.transform_schema(form["schema"])}
+        except ValueError as error:
+            raise Ungraded(f"Anthropic does not take this schema ({error})") from None
+
+
+def _anthropic_message(message: Message) -> Json:
+    text = message["content"]
+    if message["role"] == "tool":
+        result = {"type": "tool_result", "tool_use_id": message.get("tool_call_id"), "content": text}
+        return {"role": "user", "content": [result]}
+    blocks = [{"type": "text", "text": text}] if text else []
+    for call in message.get("tool_calls", ()):
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        blocks.append({"type": "tool_use", "id": call["id"], "name": name, "input": arguments})
+    return {"role": message["role"], "content": blocks if "tool_calls" in message else text}
+
+
+def _anthropic_tool(function: Json) -> Json:
+    kept = {key: function[key] for key in ("name", "description", "strict") if function.get(key)}
+    return kept | {"input_schema": function.get("parameters") or {"type": "object"}}
+
+
+def _anthropic_tool_choice(body: Json) -> Json:
+    choice = body.get("tool_choice", "auto")
+    alone = {"disable_parallel_tool_use": True} if body.get("parallel_tool_calls") is False else {}
+    if isinstance(choice, dict):
+        return {"type": "tool", "name": choice["function"]["name"], **alone}
+    return (
+        {"type": "none"} if choice == "none" else {"type": "any" if choice == "required" else "auto", **alone}
+    )

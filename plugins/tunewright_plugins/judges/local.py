@@ -15,7 +15,7 @@ from tunewright.base.arrays import Floats
 from tunewright.chat.local import LocalModel
 from tunewright.chat.model import ChatRequest, Sampling
 from tunewright.host.context import default_backend
-from tunewright.judging.judge import Choice
+from tunewright.providers.provider import Choice
 from tunewright.train.microbatch import micro_batches
 
 log = logging.getLogger(__name__)
@@ -40,9 +40,10 @@ class LocalJudge:
     """A judge that runs on this machine, and reads scores and labels from token probabilities."""
 
     def __init__(self, options: LocalOptions, context: Context) -> None:
-        if context.settings.judge_url:
+        if options.role.url:
+            flag = f"--{options.role.name}-url"
             raise InputError(
-                "A local judge has no server. Leave out --judge-url, or use openai-compatible:MODEL."
+                f"A local model has no server. Leave out {flag}, or use openai-compatible:MODEL."
             )
         self.options = options
         self.context = context

@@ -1,6 +1,5 @@
 """An OpenAI-compatible server for a base model and its adapters."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,15 +41,9 @@ def serve_adapters(
             )
     if chosen.fallback and not sources:
         raise InputError("A fallback stands behind an adapter. Name one to serve.")
-    # The providers of judges reach the fallback, so its settings are a judge's.
-    given: dict[str, Any] = {
-        "model": check_adapters(sources, model, bool(chosen.fallback)),
-        "backend": backend,
-        "judge": chosen.fallback,
-        "judge_url": chosen.fallback_url,
-        "options": {re.sub("^fallback", "judge", key): value for key, value in (options or {}).items()},
-    }
-    with Context(parse_options(Settings, given, "serve"), registry) as context, Server(chosen) as server:
-        fallback = Fallback(context, chosen.record) if chosen.fallback else None
+    given = {"model": check_adapters(sources, model, bool(chosen.fallback)), "backend": backend}
+    settings = parse_options(Settings, given | {"options": options or {}}, "serve")
+    with Context(settings, registry) as context, Server(chosen) as server:
+        fallback = Fallback(context, chosen) if chosen.fallback else None
         server.start(lambda: Models(context, sources, bool(fallback)), fallback)
         yield server

@@ -22,10 +22,14 @@ from tunewright.chat.constraints import Constraint, constraint_instructions
 from tunewright.chat.local import LocalModel
 from tunewright.chat.openai import plain_message
 from tunewright.play.json_values import read_json
+from tunewright.providers.client import ProviderClient
+from tunewright.providers.provider import Role
+from tunewright_publish.serve.options import ServeOptions
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+CALLER_WAITS = {"retries": 1, "max_wait": 2}  # and its client tries again by itself
 
 
 class FallbackDown(Exception):
@@ -40,18 +44,17 @@ class Answer:
 
 
 class Fallback:
-    """Each call is made once and never cached: the client decides whether to try again."""
+    """The larger model, whose answers are never cached."""
 
-    def __init__(self, context: Context, record: Path | None) -> None:
-        try:
-            client = context.judge()
-        except InputError as error:
-            raise InputError(_reworded(error)) from None
-        self.name, self._provider, self._timeout = client.name, client.judge, client.options.timeout
+    def __init__(self, context: Context, options: ServeOptions) -> None:
+        self.name = str(options.fallback)
+        role, values = Role("fallback", options.fallback_url), context.settings.section("fallback")
+        self._client = client = context.provider(ProviderClient, self.name, role, CALLER_WAITS | values)
+        self._provider, self._timeout = client.provider, client.options.timeout
         self._slots = asyncio.Semaphore(client.options.concurrency)
-        self._record = record
-        if record:
-            _open_record(record)
+        self._record = options.record
+        if options.record:
+            _open_record(options.record)
 
     def load(self) -> None:
         """Load a local model, in the thread that runs models."""
@@ -65,13 +68,15 @@ class Fallback:
             asked.insert(
                 0, {"role": "system", "content": "\n\n".join([*own, constraint_instructions(constraint)])}
             )
+        # With a back-off of its own, one caller's failure makes no other wait.
+        client = ProviderClient(self.name, self._provider, self._client.options, self._client.usage)
         try:
             async with asyncio.timeout(self._timeout), self._slots:
-                reply = await self._provider.complete(asked)
+                reply = await client.send({"messages": asked})
         except TimeoutError:
             raise FallbackDown("it timed out (fallback.timeout)") from None
         except TunewrightError as error:
-            raise FallbackDown(_reworded(error).rstrip(".")) from None
+            raise FallbackDown(str(error).rstrip(".")) from None
         text = split_thought(reply.text)[1].strip()
         fitted = _fitted(text, constraint) if reply.finish == "stop" and text else None
         return Answer(text if fitted is None else fitted, fitted is not None, reply)
@@ -136,7 +141,3 @@ def _open_record(path: Path) -> None:
             file.truncate(whole)
     except OSError as error:
         raise InputError(f"Cannot write to {path}: {error.strerror}. Pick another --record.") from error
-
-
-def _reworded(error: Exception) -> str:
-    return re.sub(r"\bjudge\b", "fallback", str(error))

@@ -9,7 +9,7 @@ import pytest
 from tests.judge_server import Answer, judge_server
 from tests.programs import SANDBOX
 from tunewright import Example, Plugin, Reply, Score, Ungraded, per_episode
-from tunewright.judging.judge import Choice
+from tunewright.providers.provider import Choice
 from tunewright.testing import EchoTask, check_judge, check_reward, check_sandbox, check_task
 
 EXAMPLE = Example("1", [{"role": "user", "content": "2 + 3?"}], "5")

@@ -11,24 +11,21 @@ from tunewright.chat.model import ContextFull
 
 FINGERPRINT = "fp_ollama"
 PADDING = " 1 2 3"  # several tokens in any tokenizer
-SECONDS = 300  # the second request waits in Ollama's queue like any other
 
 
 async def check_whole_prompt(
-    url: str, request: Mapping[str, Any], response: Any, api_key: str | None = None
+    client: httpx2.AsyncClient, url: str, request: Mapping[str, Any], response: Mapping[str, Any]
 ) -> None:
     """Raise ContextFull if the chat completion `response` answers only a part of `request`.
 
     `url` is where the request went, and ends in /chat/completions. Servers other than Ollama refuse a
     prompt that is too long, so nothing is sent to them.
     """
-    if not isinstance(response, Mapping) or response.get("system_fingerprint") != FINGERPRINT:
+    if response.get("system_fingerprint") != FINGERPRINT:
         return
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
     try:
-        async with httpx2.AsyncClient(headers=headers, timeout=SECONDS) as client:
-            context = await _context_length(client, url, request["model"])
-            whole = await _is_whole(client, url, request, response["usage"], context)
+        context = await _context_length(client, url, request["model"])
+        whole = await _is_whole(client, url, request, response["usage"], context)
     except (httpx2.HTTPError, ValueError, LookupError, TypeError) as error:
         raise Ungraded(
             f"Ollama did not say whether it read the whole prompt ({type(error).__name__})"

@@ -1,4 +1,4 @@
-"""The back-off that all callers of one judge share.
+"""The back-off that all callers of one model share.
 
 After a failed call everybody waits. After a rate limit, or a second failure in a row, calls also go out one
 at a time, and each answer lets one more run at once. A limit thus slows a run and piles up no refusals.
@@ -9,16 +9,16 @@ import random
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from tunewright.judging.judge import JudgeOptions, JudgeUnavailable
+from tunewright.providers.provider import CallOptions, JudgeUnavailable
 
-# A rate limit may last a whole minute, but a judge that is down should be noticed sooner than that.
+# A rate limit may last a whole minute, but a server that is down should be noticed sooner than that.
 DOUBLINGS_IN_AN_OUTAGE = 3
 
 
 class Backoff:
     """Decides when the next call may start."""
 
-    def __init__(self, options: JudgeOptions) -> None:
+    def __init__(self, options: CallOptions) -> None:
         self.options = options
         self.failures = 0  # since the last answer; calls that were in flight together count as one
         self.rate_limits = 0  # how many of those were rate limits

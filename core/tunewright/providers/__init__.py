@@ -1,0 +1,1 @@
+"""Calls to other models: judges, the fallback of `serve`, teachers and the `endpoint` backend."""
