@@ -224,6 +224,25 @@ def test_formulas_are_compared_by_value(job_of, reply, target, value):
     assert scores(job_of([target], rewards=["math"]), reply) == [value]
 
 
+def test_a_variable_is_no_unit_and_a_base_counts():
+    wrong = [("4c", "4d"), ("2", "2t"), ("2t", "2"), ("2x+3", "2x+3m"), (r"\frac{1}{2}", r"\frac{1}{2}g")]
+    wrong += [("52_9", "52_8"), ("101_{2}", "101_3"), ("x<2", r"(2,\infty)"), (r"x\ge2", r"(2,\infty)")]
+    right = [
+        ("t+t", "2t"),
+        ("52_{8}", "52_8"),
+        ("52", "52_8"),
+        ("x>2", r"(2,\infty)"),
+        (r"(2,\infty)", "x>2"),
+    ]
+    right += [
+        (rf"\sqrt{{12}}{unit}", r"2\sqrt3") for unit in (r"\text{ cm}^2", r"\,\mathrm{m}", " square units")
+    ]
+    with Context() as context:
+        reward = context.build("reward", "math", {})
+        paid = [pair for pair in wrong + right if reward.grade_text(rf"\boxed{{{pair[0]}}}", pair[1]).value]
+    assert paid == right
+
+
 def test_a_reply_is_never_run_as_code(job_of, tmp_path):
     code = f"__import__('pathlib').Path('{tmp_path}/ran').touch()"
     job = job_of([r"\sqrt{2}"])

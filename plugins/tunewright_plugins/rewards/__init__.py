@@ -23,7 +23,7 @@ def register_rewards() -> list[Plugin]:
         ),
         Plugin(
             "json-value",
-            f"{__name__}.fields:JsonValue",
+            f"{matching}:JsonValue",
             summary="The F1 of a JSON reply's fields, compared by value.",
         ),
         Plugin("regex", f"{shape}:regex", f"{shape}:RegexOptions", "1 if the reply matches a pattern."),

@@ -1,4 +1,4 @@
-"""Rewards that compare a reply's words with the target's."""
+"""Rewards that compare a reply's words or JSON fields with the target's."""
 
 import json
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Container
 
 from tunewright import Context, Options, Score
 from tunewright.base.text import fold_answer, fold_items, fold_label, split_words
-from tunewright.play.json_values import read_json, unfenced
+from tunewright.play.json_values import json_fields, read_json, unfenced
 from tunewright_plugins.rewards.replies import ComparingReward
 
 
@@ -52,6 +52,28 @@ class F1(ComparingReward):
         ours, theirs = Counter(split_words(reply)), Counter(split_words(target))
         value = 2 * (ours & theirs).total() / max(ours.total() + theirs.total(), 1)
         return Score(value, {"f1": value, "exact_match": 0}, f"A good answer: {target}")
+
+
+class JsonValue(F1):
+    """Pays the F1 of the fields. `accuracy` is 1 only if the whole value is equal, and `f1` counts words."""
+
+    name = "json-value"
+
+    def grade_text(self, reply: str, target: str) -> Score:
+        due, said = json_fields(target), json_fields(reply)
+        if due is None:
+            return Score(error="its target is not JSON")
+        words = super().grade_text(reply, target).metrics
+        metrics = {"accuracy": said == due, "valid_json": said is not None, **words}
+        if said is None:
+            return Score(0, metrics, "The reply is not JSON.")
+        wrong = [name for name in {**due, **said} if due.get(name) != said.get(name)]
+        right = sum(said.get(name) == value for name, value in due.items())
+        return Score(
+            2 * right / (len(due) + len(said)) if wrong else 1,
+            metrics,
+            f"Wrong fields: {', '.join(wrong)}." if wrong else "",
+        )
 
 
 def _comparable(text: str, literal: Container[str] = ()) -> str:
