@@ -9,9 +9,8 @@ from tunewright.base.episodes import Episode, Message
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import derive_seed
 from tunewright.chat.constraints import Constraint
-from tunewright.chat.messages import calls_of
 from tunewright.chat.model import ChatModel, ChatRequest, ContextFull, Sampling
-from tunewright.chat.openai import normalize
+from tunewright.chat.openai import calls_of, normalize
 from tunewright.chat.tools import Tool
 
 # Why `use_tools` returned: a reply without a call, the task's `done`, or the cap that was reached.

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,9 +10,18 @@ from jinja2 import TemplateError
 
 from tunewright.base.episodes import Message
 from tunewright.base.errors import InputError
-from tunewright.chat.calls import HERMES, LLAMA, TEXT, XML, CallStyle, Tools, response_template_style
-from tunewright.chat.messages import in_text_form, with_calls_in_content, with_system_as_user
-from tunewright.chat.openai import normalize, normalize_tools
+from tunewright.chat.calls import (
+    HERMES,
+    LLAMA,
+    TEXT,
+    XML,
+    Call,
+    CallStyle,
+    Tools,
+    response_template_style,
+    to_json,
+)
+from tunewright.chat.openai import calls_of, normalize, normalize_tools
 from tunewright.chat.thoughts import thought_and_answer
 
 log = logging.getLogger(__name__)
@@ -25,6 +34,12 @@ REPLY = {"role": "assistant", "content": "PROBE_REPLY"}
 RESULT = {"role": "tool", "name": "probe", "tool_call_id": "probe0000", "content": "PROBE_RESULT"}
 PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}}
 TOOLS = normalize_tools([{"name": "probe", "description": "PROBE_TOOL", "parameters": PARAMETERS}])
+TOOLS_PROMPT = """You can call these tools:
+{tools}
+To call one, write:
+<tool_call>
+{{"name": NAME, "arguments": {{...}}}}
+</tool_call>"""
 
 
 class Dialect:
@@ -37,7 +52,7 @@ class Dialect:
         if tools or any(message["role"] == "tool" or "tool_calls" in message for message in fitted):
             fitted, tools = self._fit_tools(fitted, tools)
         if self._system_limit is not None:
-            fitted = with_system_as_user(fitted, self._system_limit)
+            fitted = _with_system_as_user(fitted, self._system_limit)
         if self._takes_thinking_field:
             fitted = [_with_thinking_field(m) if m["role"] == "assistant" else m for m in fitted]
         if any(message.get("reasoning_content") for message in fitted):
@@ -73,7 +88,7 @@ class Dialect:
 
     def _fit_tools(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         if self.style is TEXT:
-            return in_text_form(messages, tools), ()
+            return _in_text_form(messages, tools), ()
         return [self._fit_calls(message) for message in messages], tools
 
     def _fit_calls(self, message: Message) -> Message:
@@ -86,7 +101,7 @@ class Dialect:
                 "The model's chat template cannot show a tool call beside text or beside another call. "
                 "Give each call a message of its own, or pick another model."
             )
-        return with_calls_in_content(message, self.style.write)
+        return _with_calls_in_content(message, self.style.write)
 
     @cached_property
     def _shows_text_beside_calls(self) -> bool:
@@ -140,3 +155,46 @@ def _with_thinking_field(message: Message) -> Message:
     thought, answer = thought_and_answer(message)
     rest = {key: value for key, value in message.items() if key != "reasoning_content"}
     return rest | {"thinking": thought, "content": answer} if thought else message
+
+
+def _with_calls_in_content(message: Message, write: Callable[[Call], str]) -> Message:
+    if "tool_calls" not in message:
+        return message
+    parts = [message["content"], *map(write, calls_of(message))]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, parts))}
+
+
+def _in_text_form(messages: Sequence[Message], tools: Tools) -> list[Message]:
+    """Rewrite a conversation for a template without tools.
+
+    Schemas go into the system prompt, calls into the replies, and results into user messages.
+    """
+    assert TEXT.write is not None
+    written: list[Message] = []
+    for index, message in enumerate(messages):
+        if message["role"] != "tool":
+            written.append(_with_calls_in_content(message, TEXT.write))
+            continue
+        result = f"<tool_response>\n{message['content']}\n</tool_response>"
+        if index and messages[index - 1]["role"] == "tool":
+            result = f"{written.pop()['content']}\n{result}"
+        written.append({"role": "user", "content": result})
+    if not tools:
+        return written
+    prompt = TOOLS_PROMPT.format(tools="\n".join(to_json(tool["function"]) for tool in tools))
+    if written and written[0]["role"] == "system":
+        prompt = f"{written.pop(0)['content']}\n\n{prompt}"
+    return [{"role": "system", "content": prompt}, *written]
+
+
+def _with_system_as_user(messages: Sequence[Message], start: int) -> list[Message]:
+    """System messages from `start` on become the user's, and neighbouring user messages become one."""
+    merged: list[Message] = []
+    for index, message in enumerate(messages):
+        if message["role"] == "system" and index >= start:
+            message = message | {"role": "user"}
+        if merged and merged[-1]["role"] == message["role"] == "user":
+            message = message | {"content": f"{merged.pop()['content']}\n\n{message['content']}"}
+        merged.append(message)
+    return merged

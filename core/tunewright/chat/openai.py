@@ -53,6 +53,11 @@ def normalize(message: Message, decode: Decode = json.loads, unnamed: str = "cal
     return plain | ({"tool_calls": [_call(call, decode, unnamed) for call in calls]} if calls else {})
 
 
+def calls_of(message: Message) -> list[tuple[str, dict[str, Any]]]:
+    """The calls of a normalised message."""
+    return [(c["function"]["name"], c["function"]["arguments"]) for c in message.get("tool_calls", ())]
+
+
 def has_parts(content: Any) -> TypeGuard[list[Any]]:
     """Whether `content` is a list of content parts. A tool's result may be any other JSON value."""
     kinds = (*TEXT_PARTS, *MEDIA_PARTS, "reasoning", "thinking", "tool_call", "tool_use")
