@@ -2,26 +2,47 @@
 
 import copy
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from pathlib import Path
+from typing import Any
 
 from tunewright.adapters.checks import check_base, check_fit
 from tunewright.adapters.store import load_adapter
+from tunewright.base.cache import AnswerCache, digest
 from tunewright.base.episodes import Turn
 from tunewright.base.errors import InputError
 from tunewright.chat.arguments import THINKING, Arguments
 from tunewright.chat.batcher import Batcher
-from tunewright.chat.constraints import Constraint
+from tunewright.chat.constraints import Constraint, write_constraint
 from tunewright.chat.decoding import constrained
 from tunewright.chat.guides import Guides
 from tunewright.chat.model import ChatRequest, Completion, ContextFull
 from tunewright.chat.quotes import for_messages
-from tunewright.chat.replies import ReplyCache
 from tunewright.chat.template import Template
 from tunewright.chat.thoughts import tagged_thought
 from tunewright.compute.policy import Event, Policy, Request
 
 log = logging.getLogger(__name__)
+
+
+class ReplyCache:
+    """A base model's replies on disk, so that a second evaluation need not sample them again."""
+
+    def __init__(self, folder: Path, model: Any) -> None:
+        """`model` is a JSON value that changes with anything that could change the model's replies."""
+        self._answers = AnswerCache(folder)
+        self._model = digest(model)
+
+    def key(self, request: Request, constraint: Constraint | None) -> str:
+        return digest([self._model, vars(request), write_constraint(constraint)])
+
+    def get(self, key: str) -> list[Event]:
+        """The stored events, without their masks, which only training reads."""
+        return [Event(-1, *event) for event in self._answers.get(key) or ()]
+
+    def put(self, key: str, events: Sequence[Event]) -> None:
+        self._answers.put(key, [[event.token, event.logprob, event.finish] for event in events])
 
 
 class LocalModel:

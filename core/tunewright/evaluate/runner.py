@@ -11,9 +11,8 @@ from tunewright.base.cache import cache_folder
 from tunewright.base.episodes import Episode, Example
 from tunewright.base.journal import Journal
 from tunewright.base.terminal import progress_bar
-from tunewright.chat.local import LocalModel
+from tunewright.chat.local import LocalModel, ReplyCache
 from tunewright.chat.model import ChatModel
-from tunewright.chat.replies import ReplyCache
 from tunewright.evaluate.arms import Arm
 from tunewright.host.context import Context
 from tunewright.play.groups import PlayOptions, check_ungraded, failures
