@@ -10,8 +10,7 @@ from tunewright.chat.local import LocalModel
 from tunewright.run.run import Run
 from tunewright.train import TrainStage, begin_method, train_policy
 from tunewright.train.training import Training
-from tunewright_backends.tinker.forecast import forecast
-from tunewright_backends.tinker.meter import Meter
+from tunewright_backends.tinker.billing import Meter, forecast
 from tunewright_backends.tinker.options import TinkerOptions
 from tunewright_backends.tinker.policy import TinkerPolicy
 from tunewright_backends.tinker.service import Service
@@ -34,8 +33,8 @@ class TinkerBackend(Backend):
     def __init__(self, options: TinkerOptions, context: Context) -> None:
         self.options = options
         self.context = context
-        self.service = Service(options.timeout)
         self.meter = Meter(options.token_cap)
+        self.service = Service(options.timeout, self.meter)
 
     def default_model(self) -> str:
         """A dense model, whose adapter covers all of its blocks' layers."""
@@ -47,7 +46,7 @@ class TinkerBackend(Backend):
 
     def load(self, model: str) -> TinkerPolicy:
         """A base model that Tinker offers."""
-        return TinkerPolicy(model, self.service, self.meter, self.options, self.context.settings.seed)
+        return TinkerPolicy(model, self.service, self.options, self.context.settings.seed)
 
     def check_run(self, run: Run) -> None:
         """Refuse what Tinker cannot do, and say how many tokens the rest will use."""
@@ -92,7 +91,8 @@ class TinkerBackend(Backend):
         """End the session, and say what was used."""
         self.service.close()
         if self.meter.total:
-            kinds = ", ".join(f"{count:,} {kind}" for kind, count in self.meter.used.items())
+            used = self.meter.used
+            kinds = f"{used.prefill:,} prefill, {used.sample:,} sample, {used.train:,} train"
             log.info(f"Tokens used on Tinker: {self.meter.total:,} ({kinds}).")
 
     def _cap_note(self) -> str:

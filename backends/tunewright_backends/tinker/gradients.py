@@ -1,7 +1,7 @@
 """Any of our losses on Tinker's cross-entropy.
 
 A loss depends on the weights only through its targets' log-probabilities. Cross-entropy therefore has the
-same gradient if each target's weight is minus the slope of the loss at that target.
+same gradient if each target's weight is minus the loss's gradient at that target.
 """
 
 from collections import defaultdict
@@ -19,8 +19,8 @@ from tunewright.train.losses import CrossEntropy, PolicyGradient
 from tunewright_backends.torch.policy import TorchOps
 
 
-def has_fixed_slope(loss: Loss, rows: Sequence[Row]) -> bool:
-    """Whether the slopes are the same at all log-probabilities, which saves a pass to find those."""
+def has_fixed_gradient(loss: Loss, rows: Sequence[Row]) -> bool:
+    """Whether the gradients are the same at all log-probabilities, which saves a pass to find those."""
     if type(loss) is PolicyGradient:
         return not loss.beta and all(row.old_logprobs is None for row in rows)
     return type(loss) is CrossEntropy
@@ -29,7 +29,7 @@ def has_fixed_slope(loss: Loss, rows: Sequence[Row]) -> bool:
 def differentiate(
     loss: Loss, groups: Sequence[Group], logprobs: Sequence[Floats]
 ) -> tuple[Metrics, list[Floats]]:
-    """The loss's metrics at these log-probabilities, and its slope at each. Rows are in order."""
+    """The loss's metrics at these log-probabilities, and its gradient at each. Rows are in order."""
     ops = TorchOps(torch.device("cpu"))
     leaves = [torch.tensor(values, requires_grad=True) for values in logprobs]
     remaining = iter(leaves)
@@ -37,9 +37,9 @@ def differentiate(
     for group in groups:
         for name, value in loss(ops, group, [next(remaining) for _ in group]).items():
             totals[name] = totals[name] + value
-    slopes = torch.autograd.grad(totals["loss"], leaves, materialize_grads=True)
+    gradients = torch.autograd.grad(totals["loss"], leaves, materialize_grads=True)
     metrics = {name: torch.as_tensor(value).item() for name, value in totals.items()}
-    return metrics, [slope.numpy() for slope in slopes]
+    return metrics, [gradient.numpy() for gradient in gradients]
 
 
 def datum(row: Row, weights: Floats) -> Any:
@@ -54,8 +54,3 @@ def datum(row: Row, weights: Floats) -> Any:
 def positions(row: Row) -> list[int]:
     """Where a row's targets lie in the arrays of its datum."""
     return [target - 1 for target in row.targets]
-
-
-def billed_tokens(rows: Sequence[Row]) -> int:
-    """The length of the rows' inputs, which end before their last targets."""
-    return sum(row.targets[-1] for row in rows)

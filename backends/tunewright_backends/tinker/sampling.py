@@ -10,7 +10,6 @@ import tinker
 
 from tunewright import RunError
 from tunewright.compute.policy import Event, Request
-from tunewright_backends.tinker.meter import Meter
 from tunewright_backends.tinker.service import Service, explained
 
 # A step blocks the event loop that sandboxes and judges share, so it waits only briefly.
@@ -30,15 +29,14 @@ class Pending:
 class Replies:
     """The requests in flight."""
 
-    def __init__(self, service: Service, meter: Meter) -> None:
+    def __init__(self, service: Service) -> None:
         self.service = service
-        self.meter = meter
         self._pending: dict[int, Pending] = {}
         self._ids = itertools.count()
 
     def submit(self, sampler: Any, request: Request) -> int:
         """Send a request to one of the SDK's sampling clients."""
-        self.meter.charge(prefill=len(request.prompt), sample=request.max_tokens)
+        self.service.meter.charge(prefill=len(request.prompt), sample=request.max_tokens)
         params = tinker.SamplingParams(
             max_tokens=request.max_tokens,
             seed=request.seed % SEEDS,
@@ -76,7 +74,7 @@ class Replies:
             raise RunError(
                 "Tinker sent a reply without tokens or log-probabilities. Try again with --resume."
             )
-        self.meter.refund(pending.request.max_tokens - len(tokens))
+        self.service.meter.charge(sample=len(tokens) - pending.request.max_tokens)
         tops = reply.topk_logprobs or [None] * len(tokens)
         finishes = [*[None] * (len(tokens) - 1), reply.stop_reason]
         return [

@@ -13,6 +13,7 @@ import tinker
 from tunewright import InputError, RunError
 from tunewright.base.errors import suggest
 from tunewright_backends.tinker import KEY_VARIABLE
+from tunewright_backends.tinker.billing import Meter
 
 T = TypeVar("T")
 
@@ -23,8 +24,9 @@ CLOSE_SECONDS = 5
 class Service:
     """One session on Tinker, opened on first use."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, meter: Meter) -> None:
         self.timeout = timeout
+        self.meter = meter
         self._key = os.environ[KEY_VARIABLE].strip()
         # Passed on, as the SDK would otherwise keep to the first address that this process used.
         self._url = os.environ.get("TINKER_BASE_URL") or None

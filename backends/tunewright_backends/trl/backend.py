@@ -13,7 +13,7 @@ import torch
 from tunewright import Context, InputError
 from tunewright.adapters.adapter import Adapter
 from tunewright.base.terminal import progress_bar
-from tunewright.train.checkpointer import Checkpointer
+from tunewright.train.checkpoints import Checkpointer
 from tunewright.train.training import Training
 from tunewright_backends.torch.backend import TorchBackend
 from tunewright_backends.torch.hardware import memory_errors

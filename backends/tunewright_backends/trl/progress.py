@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from tunewright.train.checkpointer import Checkpointer
+from tunewright.train.checkpoints import Checkpointer
 from tunewright.train.loop import check_finite
 from tunewright_backends.trl.methods import Method
 from tunewright_backends.trl.state import TrainerState

@@ -17,8 +17,7 @@ from tunewright.cli.flags import json_flag, model_flags, options_flag
 from tunewright.cli.tables import print_line, print_table
 from tunewright.evaluate.display import Table
 from tunewright.host.registry import HOOKS, Entry, Registry
-from tunewright.operations.doctor import diagnose
-from tunewright.operations.model_check import check_model
+from tunewright.operations.doctor import check_model, diagnose
 
 # What stands before an option's name after -o.
 PREFIXES = {

@@ -31,6 +31,10 @@ class Backend(ABC):
         """Return the device, the precision and similar facts, for run.json and `doctor`."""
         return {}
 
+    def peak_memory(self) -> int | None:
+        """Return the most bytes that the device has held, or None if it uses the process's own memory."""
+        return None
+
     def world(self) -> World:
         """Return the group of processes that share the run. By default this process is alone."""
         return World()

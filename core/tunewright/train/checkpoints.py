@@ -7,8 +7,9 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,17 @@ from tunewright.adapters.store import load_adapter, save_adapter
 from tunewright.base.arrays import Floats
 from tunewright.base.errors import InputError, RunError
 from tunewright.base.files import atomic_folder, file_hash, write_atomic, write_json
+from tunewright.base.process import uninterrupted
 from tunewright.base.text import short_hash
 from tunewright.compute.policy import State
+from tunewright.train.training import Training
+from tunewright.train.validation import best_step
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 OPTIMIZER, PROGRESS = "optimizer.safetensors", "progress.json"
+CHECKPOINT_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -143,3 +148,52 @@ def _check_moments(adapter: Adapter, first: Mapping[str, Floats], second: Mappin
             np.isfinite(second[key]).all() and (second[key] >= 0).all() and (np.abs(mean) <= bound).all()
         ):
             raise ValueError(f"{OPTIMIZER} holds values that no training gives")
+
+
+class Checkpointer:
+    """Saves a training stage's checkpoints when they are due, and restores the newest one on resuming."""
+
+    def __init__(self, training: Training) -> None:
+        self.training = training
+        self.checkpoints = Checkpoints(training.run.folder / "checkpoints", training.name)
+        self.saved_step, self.saved_at = 0, time.monotonic()
+
+    def restore(self) -> State | None:
+        """Take the stage's history back to the newest checkpoint, and return its state, if there is one."""
+        training, checkpoint = self.training, self.checkpoints.latest()
+        if checkpoint is None:
+            training.rewind([])
+            return None
+        if checkpoint.examples != training.digest:
+            raise InputError(
+                f"The examples of '{training.name}' are not those that its checkpoint was trained on. "
+                "Put the task and its data back as they were, or start a new run with another --out."
+            )
+        training.rewind(checkpoint.history, checkpoint.validations)
+        self.saved_step = len(checkpoint.history)
+        log.info(f"{training.name}: going on after step {self.saved_step} of {training.steps}.")
+        return checkpoint.state
+
+    def is_due(self) -> bool:
+        """Whether a checkpoint is due after the latest step. Every process must call this, and all agree."""
+        training, every = self.training, self.training.options.checkpoint_every
+        if len(training.history) == training.steps:
+            return True
+        if every:
+            return len(training.history) % every == 0
+        return any(training.world.gather(time.monotonic() - self.saved_at > CHECKPOINT_SECONDS))
+
+    def save(self, get_state: Callable[[], State]) -> None:
+        """Save a checkpoint of the latest step, unless there is one, and delete those no longer needed."""
+        training, checkpoints = self.training, self.checkpoints
+        step = len(training.history)
+        if step == self.saved_step:
+            return
+        with uninterrupted():
+            state = get_state()
+            state = replace(state, adapter=training.described(state.adapter))
+            checkpoints.save(Checkpoint(state, training.history, training.validations, training.digest))
+            self.saved_step, self.saved_at = step, time.monotonic()
+            earlier = [saved for saved in checkpoints.steps() if saved <= step]
+            newest = earlier[-training.options.keep_checkpoints :]
+            checkpoints.prune([*newest, best_step(training.validations) or step])

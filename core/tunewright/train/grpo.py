@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,12 +13,12 @@ from tunewright.base.episodes import Episode, Example, Split
 from tunewright.base.errors import InputError
 from tunewright.chat.local import LocalModel
 from tunewright.chat.rows import turn_rows
-from tunewright.compute.policy import TRAINABLE, Group, Metrics
+from tunewright.compute.masks import Mask, allowed_tokens
+from tunewright.compute.policy import TRAINABLE, Group, Metrics, Row
 from tunewright.host.interface import obeyed
 from tunewright.host.prompts import check_prompt_lengths
 from tunewright.run.run import Run
 from tunewright.train.defaults import fitting_rate
-from tunewright.train.exploration import check_choices, eased, with_options
 from tunewright.train.losses import PolicyGradient
 from tunewright.train.method import Batch, Method
 from tunewright.train.options import GrpoOptions
@@ -29,6 +30,7 @@ from tunewright.train.trials import try_rewards
 log = logging.getLogger(__name__)
 
 SMALL_MODEL_RATE, WIDEST_SMALL_MODEL = 3e-4, 1024
+MOST_OPTIONS = 32  # with more, the model is writing text and not making a choice
 
 
 class Grpo(Method[GrpoOptions]):
@@ -49,7 +51,7 @@ class Grpo(Method[GrpoOptions]):
         if options.exploration:
             if step == 0:
                 check_choices(groups)
-            groups = with_options(groups, eased(options.exploration, step, self.training.steps))
+            groups = with_options(groups, exploration_weight(options.exploration, step, self.training.steps))
         if options.iterations > 1:
             groups = self.with_logprobs(groups, "old_logprobs", TRAINABLE, options.temperature)
         loss = PolicyGradient(options.temperature, options.epsilon, options.beta)
@@ -150,3 +152,39 @@ class GrpoStage(TrainStage[GrpoOptions]):
     def gather(self, run: Run, split: Split = "train") -> Gathered:
         run.job.prepare()
         return self.sample(run.job, split), {}
+
+
+def exploration_weight(weight: float, step: int, steps: int) -> float:
+    """The whole weight for the first half of the run, then less and less of it."""
+    return weight * min(1.0, 2 * (1 - step / steps))
+
+
+def with_options(groups: Sequence[Group], pull: float) -> list[Group]:
+    """Add a row for each option of each choice, whose gradient is that of cross-entropy to even odds.
+
+    The pull of an entropy bonus vanishes with an option's probability. This pull does not.
+    """
+    # Sorted, so that rows with a common prefix fall into one micro-batch.
+    return [sorted([*rows, *_option_rows(rows, pull)], key=lambda row: list(row.tokens)) for rows in groups]
+
+
+def check_choices(groups: Sequence[Group]) -> None:
+    if groups and not any(_option_rows(group, 1.0) for group in groups):
+        raise InputError(
+            f"train.exploration needs a constraint that leaves at most {MOST_OPTIONS} options at some token. "
+            "Give one, such as --constraint choices:A,B, or use train.beta for free text."
+        )
+
+
+def _option_rows(group: Group, pull: float) -> list[Row]:
+    choices: dict[tuple[tuple[int, ...], Mask], float] = defaultdict(float)
+    for row in group:
+        for position, mask in zip(row.targets, row.masks or (), strict=False):
+            if mask and len(allowed_tokens(mask)) <= MOST_OPTIONS:
+                choices[tuple(row.tokens[:position]), mask] += row.weight
+    return [
+        Row([*before, token], [len(before)], weight / len(options), pull, masks=[mask])
+        for (before, mask), weight in choices.items()
+        for options in [allowed_tokens(mask)]
+        for token in options
+    ]

@@ -12,7 +12,7 @@ from tunewright.base.process import uninterrupted
 from tunewright.base.terminal import progress_bar
 from tunewright.chat.local import LocalModel
 from tunewright.compute.policy import Metrics, State
-from tunewright.train.checkpointer import Checkpointer
+from tunewright.train.checkpoints import Checkpointer
 from tunewright.train.estimate import report_time
 from tunewright.train.method import Batch, Method
 from tunewright.train.microbatch import accumulate, share_groups, sum_metrics
@@ -35,14 +35,14 @@ def train(training: Training, model: LocalModel, method: Method[Any]) -> Adapter
         if not isinstance(error, Diverged) and loop.between_steps:
             loop.save()
         if saved := loop.checkpointer.saved_step:
-            where = training.checkpoints.path(saved)
+            where = loop.checkpointer.checkpoints.path(saved)
             log.warning(f"'{training.name}' is saved up to step {saved}, in {where}.")
         raise
     best = best_step(training.validations)
     if best is None or best == len(training.history):
         return model.policy.get_state().adapter
     log.info(f"{training.name}: step {best} did best on the validation rows, and is the one kept.")
-    return load_adapter(training.checkpoints.path(best))
+    return load_adapter(loop.checkpointer.checkpoints.path(best))
 
 
 class Loop:

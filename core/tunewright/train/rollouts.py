@@ -1,14 +1,16 @@
 """The episodes that reinforcement learning trains on, and the figures that it logs of them."""
 
 import logging
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from tunewright.base.episodes import Episode, Turn
+from tunewright.base.episodes import Episode, Turn, replies_in_brief
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import derive_seed
+from tunewright.base.text import as_text
 from tunewright.chat.model import ChatModel, Sampling
 from tunewright.compute.masks import is_forced
 from tunewright.compute.policy import Metrics
@@ -16,7 +18,6 @@ from tunewright.host.interface import obeyed
 from tunewright.play.groups import check_ungraded, failures
 from tunewright.play.player import Player
 from tunewright.train.options import GrpoOptions
-from tunewright.train.samples import keep_samples
 from tunewright.train.training import Training
 from tunewright.train.trouble import new_troubles
 
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 # A few failures among the first episodes say little about the rate.
 FEWEST_EPISODES_JUDGED = 50
 REMEDY = "Fix that, or allow more with -o train.max_ungraded."
+SAMPLES_SHOWN, SAMPLE_WIDTH = 5, 160
 
 
 class Rollouts:
@@ -112,9 +114,9 @@ def sampling_metrics(episodes: Sequence[Episode]) -> Metrics:
         sum(map(sampled_tokens, episodes)),
         [turn for episode in episodes for turn in episode.turns],
     )
-    said = Counter(str([m for m in episode.messages if m["role"] == "assistant"]) for episode in episodes)
+    replies = Counter(str([m for m in episode.messages if m["role"] == "assistant"]) for episode in episodes)
     several = len({episode.example.id for episode in episodes}) > 1
-    metrics = {"same_reply": max(said.values()) / len(episodes) if several else 0.0}
+    metrics = {"same_reply": max(replies.values()) / len(episodes) if several else 0.0}
     if rewards := [episode.value for episode in episodes if episode.value is not None]:
         metrics["best_reward"] = max(rewards)
     if turns:
@@ -146,3 +148,24 @@ def is_tied(rewards: Sequence[float]) -> bool:
 def sampled_tokens(episode: Episode) -> int:
     """The tokens that the model chose. One that a constraint forced counts in no normaliser."""
     return sum(len(turn.tokens) - sum(map(is_forced, turn.masks)) for turn in episode.turns)
+
+
+def keep_samples(training: Training, step: int, played: Sequence[Sequence[Episode]]) -> None:
+    """Keep the best and the worst episode of the group whose rewards differ most, and show some."""
+    ranked = [
+        sorted((e for e in group if e.value is not None), key=lambda e: e.value or 0) for group in played
+    ]
+    if not any(ranked):
+        return
+    group = max(filter(None, ranked), key=lambda group: (group[-1].value or 0) - (group[0].value or 0))
+    best, worst = group[-1], group[0]
+    training.log_samples({"best": best.to_json(), "worst": worst.to_json()})
+    if step % max(training.steps // SAMPLES_SHOWN, SAMPLES_SHOWN) == 0:
+        asked = (
+            as_text(best.example.messages[-1].get("content")) if best.example.messages else best.example.id
+        )
+        lines = [f"step {step + 1}: {asked}"]
+        lines += [
+            f"{name} ({e.value:.3g}): {replies_in_brief(e)}" for name, e in (("best", best), ("worst", worst))
+        ]
+        log.info(f"{training.name}, " + "\n  ".join(textwrap.shorten(line, SAMPLE_WIDTH) for line in lines))

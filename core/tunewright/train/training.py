@@ -3,7 +3,9 @@
 import hashlib
 import json
 import math
+import random
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -24,9 +26,7 @@ from tunewright.host.interface import opening_prompt
 from tunewright.host.job import Job
 from tunewright.records.adapter import AdapterRecord
 from tunewright.run.run import Run
-from tunewright.train.checkpoints import Checkpoints
 from tunewright.train.options import TrainOptions
-from tunewright.train.order import epoch_order
 
 Line = dict[str, Any]
 METRICS, VALIDATIONS, SAMPLES = "metrics.jsonl", "validation.jsonl", "samples.jsonl"
@@ -73,11 +73,6 @@ class Training:
     def folder(self) -> Path:
         """The folder for this stage's own files."""
         return self.run.stage_folder(self.name)
-
-    @property
-    def checkpoints(self) -> Checkpoints:
-        """This stage's checkpoints on disk."""
-        return Checkpoints(self.run.folder / "checkpoints", self.name)
 
     @cached_property
     def digest(self) -> str:
@@ -201,3 +196,19 @@ class Training:
 
     def _journal(self, name: str) -> Journal:
         return Journal(self.run.folder / name)
+
+
+def epoch_order(examples: Sequence[Example], seed: int) -> list[Example]:
+    """Shuffle the examples, with each label spread evenly. If all targets differ, it is a plain shuffle.
+
+    A batch with too many of one label pulls the model towards that label whatever the prompt, and that noise
+    drowns the gradient that tells the labels apart.
+    """
+    draw, by_label = random.Random(seed), defaultdict(list)
+    for example in draw.sample(examples, len(examples)):
+        by_label[example.target if isinstance(example.target, str) else None].append(example)
+    placed = []
+    for alike in by_label.values():
+        offset = draw.random()
+        placed += [((index + offset) / len(alike), example) for index, example in enumerate(alike)]
+    return [example for _, example in sorted(placed, key=lambda pair: pair[0])]

@@ -1,4 +1,4 @@
-"""Whether a model can learn to end its turn."""
+"""Trials before training: whether the model can learn to stop, and whether the rewards work."""
 
 import logging
 from collections.abc import Sequence
@@ -14,10 +14,14 @@ from tunewright.play.function_reward import FunctionReward
 from tunewright.play.rewards import NOT_APPLICABLE
 from tunewright.train.microbatch import batched_logprobs
 
+log = logging.getLogger(__name__)
+
 OPENINGS = ("Hello", "12 +", "The end.")
 MOST_SPARES = 6
 TOKEN_BUDGET = 128  # the probes are a few tokens each
 ALIKE = 0.02  # nats
+EXAMPLES_TRIED = 3
+ANY_REPLY = {"role": "assistant", "content": "The answer is 1."}
 
 
 def end_token_problem(model: LocalModel) -> str | None:
@@ -41,12 +45,6 @@ def end_token_problem(model: LocalModel) -> str | None:
         f"This model was never trained on {template.decode([end])}, which ends a turn in its chat template, "
         "so an adapter cannot teach it to stop. Use its instruction-tuned version with --model."
     )
-
-
-log = logging.getLogger(__name__)
-
-EXAMPLES_TRIED = 3
-ANY_REPLY = {"role": "assistant", "content": "The answer is 1."}
 
 
 def try_rewards(job: Job, examples: Sequence[Example]) -> None:

@@ -15,5 +15,5 @@ def register_sandboxes() -> list[Plugin]:
             f"{__name__}.fusion:FusionOptions",
             "A client for a SandboxFusion server.",
         ),
-        Plugin("unsafe", f"{__name__}.unsafe:Unsafe", local, "No isolation: programs run as you."),
+        Plugin("unsafe", f"{__name__}.local:Unsafe", local, "No isolation: programs run as you."),
     ]

@@ -1,6 +1,7 @@
 """What the sandboxes that run on this machine share."""
 
 import asyncio
+import logging
 import math
 import os
 import subprocess
@@ -20,6 +21,7 @@ from tunewright_plugins.sandboxes.runtimes import Runtime, find_runtime
 from tunewright_plugins.sandboxes.supervisor import STARTED, Supervisor
 
 SCRATCH_BYTES = 16 << 20
+log = logging.getLogger(__name__)
 
 
 class LocalOptions(Options):
@@ -95,3 +97,14 @@ class LocalSandbox(ABC):
                 path.chmod(0o444)
             with self.start(launch) as process:
                 return Supervisor(process, limits).wait(cancelled)
+
+
+class Unsafe(LocalSandbox):
+    """No isolation: only the limits, and an empty environment."""
+
+    def __init__(self, options: LocalOptions, context: Context) -> None:
+        super().__init__(options, context)
+        log.warning("The sandbox 'unsafe' isolates nothing: the model's code has your files and network.")
+
+    def start(self, launch: Launch) -> subprocess.Popen[bytes]:
+        return launch.spawn(launch.command(launch.source, launch.scratch))

@@ -1,5 +1,6 @@
 """Watching one process tree until it ends or passes a limit, and then ending all of it."""
 
+from tunewright.play.sandbox import Ending
 import os
 import selectors
 import signal
@@ -17,8 +18,6 @@ from tunewright import Limits, ProgramResult, Ungraded
 STARTED = "started\n"
 POLL_SECONDS = 0.05
 WRAPPERS = 2  # the processes that a sandbox may put above the program
-
-Stop = Literal["timeout", "memory", "processes", "output"]
 
 
 class Supervisor:
@@ -61,7 +60,7 @@ class Supervisor:
             time.monotonic() - self.began,
         )
 
-    def _watch(self, cancelled: threading.Event) -> Stop | None:
+    def _watch(self, cancelled: threading.Event) -> Ending | None:
         """The limit that was passed, if one was."""
         next_look = self.began + POLL_SECONDS
         while True:
@@ -92,7 +91,7 @@ class Supervisor:
                 self.pipes.unregister(key.fileobj)
         return bool(ready)
 
-    def _measure(self) -> Stop | None:
+    def _measure(self) -> Ending | None:
         """Measure the process tree as a whole, since the kernel's limits apply to each process alone."""
         with suppress(psutil.Error):
             self.seen.update([self.root, *self.root.children(recursive=True)])

@@ -14,8 +14,8 @@ def register_trackers() -> list[Plugin]:
     return [
         Plugin(
             name,
-            f"{__name__}.{name}:{title}Tracker",
-            f"{__name__}.{name}:{title}Options",
+            f"{__name__}.clients:{title}Tracker",
+            f"{__name__}.clients:{title}Options",
             summary,
             requires=(name,),
             extra=name,

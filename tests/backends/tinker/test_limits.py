@@ -93,7 +93,7 @@ def test_every_wait_has_a_deadline(route, trouble, purpose, train_echo, server, 
     # The SDK goes on trying to connect, under a lock that would hold up the next test.
     server.trouble = lambda asked, count: None
     monkeypatch.setattr(service.Service, "call", call)
-    assert service.Service(60).model(server.offered[0])
+    assert service.Service(60, None).model(server.offered[0])
 
 
 def test_a_failed_download_is_an_error(train_echo, server):

@@ -24,8 +24,7 @@ from tunewright.adapters.adapter import new_adapter
 from tunewright.base.episodes import Turn
 from tunewright.compute.masks import mask_of
 from tunewright.compute.policy import Adam, State
-from tunewright.train.exploration import eased, with_options
-from tunewright.train.grpo import weighted_groups
+from tunewright.train.grpo import exploration_weight, weighted_groups, with_options
 from tunewright.train.losses import PolicyGradient
 from tunewright.train.microbatch import micro_batches
 from tunewright.train.options import GrpoOptions
@@ -120,7 +119,7 @@ def test_options_cost_a_token_each_and_the_pull_fades():
     [group] = with_options([[row, row]], 0.3)
     assert sum(row.weight * row.advantage for row in group) == pytest.approx(4 * 0.3)
     assert len(list(micro_batches([group], 210, shares_prefix=True))) == 1
-    assert [eased(0.2, step, 100) for step in (0, 50, 75)] == [0.2, 0.2, 0.1]
+    assert [exploration_weight(0.2, step, 100) for step in (0, 50, 75)] == [0.2, 0.2, 0.1]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 from collections import Counter
 
 from tunewright import Example
-from tunewright.train.order import epoch_order
+from tunewright.train.training import epoch_order
 
 
 def test_every_batch_holds_each_label_in_its_share():

@@ -1,16 +1,65 @@
-"""The tokens that a run will use, worked out before any are."""
+"""The tokens that Tinker bills: forecast before a run, and counted and capped during it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
-from tunewright import Example
+from tunewright import Example, Row, RunError
 from tunewright.chat.chat import with_system_prompt
+from tunewright.records.record import Record
 from tunewright.run.run import Run
 from tunewright.train import TrainStage
+from tunewright.train.checkpoints import Checkpointer
 from tunewright.train.options import DpoOptions, GrpoOptions, SftOptions
 from tunewright.train.training import Training
-from tunewright_backends.tinker.gradients import billed_tokens
+
+
+class Usage(Record):
+    """The tokens of each kind that a run has used."""
+
+    remedy = "Delete it to count from zero."
+
+    format_version: int = 1
+    prefill: int
+    sample: int
+    train: int
+
+
+class Meter:
+    """Tokens are counted before they are sent, so neither a kill nor requests in flight can pass the cap."""
+
+    def __init__(self, cap: int | None) -> None:
+        self.cap = cap
+        self.used = Usage(prefill=0, sample=0, train=0)
+        self._path: Path | None = None
+
+    @property
+    def total(self) -> int:
+        """The tokens of all kinds."""
+        return self.used.prefill + self.used.sample + self.used.train
+
+    def keep_in(self, path: Path) -> None:
+        """Go on from the counts in a run's file, and write every change to it."""
+        self._path = path
+        if path.exists():
+            self.used = Usage.read(path)
+
+    def charge(self, prefill: int = 0, sample: int = 0, train: int = 0) -> None:
+        """Count the most that a request can use, or refuse it. A negative count is a refund."""
+        needed = prefill + sample + train
+        if self.cap is not None and self.total + needed > self.cap:
+            raise RunError(
+                f"The next request to Tinker needs up to {needed:,} tokens, and {self.total:,} of the cap of "
+                f"{self.cap:,} are used or set aside. Raise -o backend.token_cap. "
+                "A run then goes on from its last checkpoint with --resume."
+            )
+        self.used.prefill += prefill
+        self.used.sample += sample
+        self.used.train += train
+        if self._path:
+            self.used.write(self._path)
 
 
 @dataclass(frozen=True)
@@ -51,7 +100,7 @@ def _training(run: Run, name: str, stage: TrainStage[Any]) -> Forecast:
         return Forecast(unknown="the tokens of the episodes that it imitates")
     options = stage.fitted_options(run)
     training = Training(name, stage.name, options, run, examples, rows, None, run.system_prompt())
-    first, every = max(training.checkpoints.steps(), default=0), options.validate_every
+    first, every = max(Checkpointer(training).checkpoints.steps(), default=0), options.validate_every
     steps = range(first, training.steps)
     taught = [example for step in steps for example in training.batch(step)]
     checked, checked_rows = stage.gather(run, "validation") if every else ([], {})
@@ -83,3 +132,8 @@ def _reply_tokens(run: Run, example: Example, max_tokens: int | None) -> int:
     messages, template = with_system_prompt(example.messages, run.system_prompt()), run.job.context.template()
     prompt = template.prompt(messages, example.tools)[0] if messages else []
     return len(prompt) + (max_tokens or run.job.task.max_tokens)
+
+
+def billed_tokens(rows: Sequence[Row]) -> int:
+    """The length of the rows' inputs, which end before their last targets."""
+    return sum(row.targets[-1] for row in rows)
