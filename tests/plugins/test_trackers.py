@@ -15,7 +15,8 @@ from tunewright.host.tracker import TrackedRun
 LIBRARIES = """
 import json, sys
 from pathlib import Path
-from tunewright import Context, TrackedRun
+from tunewright import Context
+from tunewright.host.tracker import TrackedRun
 
 with Context() as context:
     for name, options in (("trackio", {}), ("wandb", {"mode": "offline"})):

@@ -1,6 +1,5 @@
 """Watching one process tree until it ends or passes a limit, and then ending all of it."""
 
-from tunewright.play.sandbox import Ending
 import os
 import selectors
 import signal
@@ -8,11 +7,11 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
-from typing import Literal
 
 import psutil
 
 from tunewright import Limits, ProgramResult, Ungraded
+from tunewright.play.sandbox import Ending
 
 # Printed inside the sandbox before the program starts, so that no program can pass for an outage.
 STARTED = "started\n"
