@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import mlx.core as mx
-import psutil
 
 from tunewright.base.errors import OutOfMemory
+from tunewright.base.process import available_memory
 
 # MLX has no exception class for these.
 MEMORY_MESSAGES = ("malloc", "insufficient memory", "out of memory", "unable to allocate")
@@ -20,7 +20,7 @@ def free_memory() -> int:
     # macOS gives the GPU only a part of the memory, and swaps beyond it.
     if limit := mx.device_info().get("max_recommended_working_set_size"):
         return max(0, int(limit) - int(mx.get_active_memory()))
-    return int(psutil.virtual_memory().available + mx.get_cache_memory())
+    return available_memory() + int(mx.get_cache_memory())
 
 
 @contextmanager

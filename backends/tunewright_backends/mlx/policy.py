@@ -13,11 +13,12 @@ import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import LRUPromptCache
 
-from tunewright import TRAINABLE, Array, Group, Row
+from tunewright import TRAINABLE, Array, Group
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.checks import check_fit
 from tunewright.base.arrays import Floats
 from tunewright.compute import LossScale, RequestTable, target_masks
+from tunewright.compute.losses import by_row, total_loss
 from tunewright.compute.policy import Adam, Event, Loss, Metrics, Request, State
 from tunewright_backends.mlx.decoder import Decoder
 from tunewright_backends.mlx.hardware import free_memory, memory_errors
@@ -86,7 +87,7 @@ class MlxPolicy:
             passes = plan_passes(rows, self.shares_prefix)
             values = target_logprobs(self.network, passes, lora, temperature, target_masks(rows))
             mx.eval(values)
-        return _by_row(np.array(values), rows)
+        return by_row(np.array(values), rows)
 
     def forward_backward(self, groups: Sequence[Group], loss: Loss) -> Metrics:
         lora, rows = self._lora(TRAINABLE), [row for group in groups for row in group]
@@ -94,11 +95,8 @@ class MlxPolicy:
 
         def objective(weights: Weights, scale: float) -> tuple[Array, dict[str, Array]]:
             values = target_logprobs(self.network, passes, Lora(weights, lora.scale), loss.temperature, masks)
-            parts = iter(_by_row(values, rows))
-            totals = {"loss": mx.array(0.0)}
-            for group in groups:
-                for name, value in loss(MlxOps(), group, [next(parts) for _ in group]).items():
-                    totals[name] = totals.get(name, mx.array(0.0)) + value
+            flat = total_loss(loss, MlxOps(), groups, values)
+            totals = {name: mx.array(0.0) + value for name, value in flat.items()}  # a metric may be a float
             return totals["loss"] * scale, totals
 
         with memory_errors("Lower --max-tokens, set backend.activation_checkpointing=true"):
@@ -151,8 +149,3 @@ class MlxPolicy:
         lengths = [(len(segment.tokens), segment.start) for batch in passes for segment in batch]
         needed = 8 * sum(length * (linear + heads * (start + length)) for length, start in lengths)
         return bool(needed > 0.7 * free_memory())
-
-
-def _by_row(values: Array, rows: Sequence[Row]) -> list[Array]:
-    ends = list(itertools.accumulate(len(row.targets) for row in rows))
-    return [values[end - len(row.targets) : end] for row, end in zip(rows, ends, strict=True)]

@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import psutil
 import torch
 
 from tunewright import InputError
 from tunewright.base.errors import OutOfMemory
+from tunewright.base.process import available_memory
 
 # Below this width, matrix products are too small for bfloat16 to repay its rounding on a CPU.
 NARROWEST_BFLOAT16_MODEL = 256
@@ -60,7 +60,7 @@ def free_memory(device: torch.device) -> int:
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + idle
     # The processes of one machine share its memory.
-    return int(psutil.virtual_memory().available) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return available_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 @contextmanager

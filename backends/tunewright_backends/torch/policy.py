@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -13,7 +12,7 @@ from tunewright import TRAINABLE, Group, Row
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.checks import check_fit
 from tunewright.base.arrays import Floats
-from tunewright.compute import LossScale, RequestTable
+from tunewright.compute import LossScale, RequestTable, total_loss
 from tunewright.compute.policy import Adam, Event, Loss, Metrics, Request, State
 from tunewright_backends.torch.distributed import TorchWorld
 from tunewright_backends.torch.engine import Engine
@@ -90,20 +89,15 @@ class TorchPolicy:
         self.engine.checkpointing = self._needs_checkpointing(rows)
 
         def objective() -> dict[str, torch.Tensor]:
-            totals: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros((), device=self.engine.device))
             values = self.engine.target_logprobs(rows, TRAINABLE, loss.temperature)
-            parts = iter(values.split([len(row.targets) for row in rows]))
-            for group in groups:
-                for name, value in loss(TorchOps(values.device), group, [next(parts) for _ in group]).items():
-                    totals[name] = totals[name] + value
-            return totals
+            return total_loss(loss, TorchOps(values.device), groups, values)
 
         with memory_errors("Lower --max-tokens, or set backend.activation_checkpointing=true"):
             if self._loss_scale:
                 totals = self._scaled_backward(objective, self._loss_scale)
             else:
                 (totals := objective())["loss"].backward()
-        return {name: float(value.detach()) for name, value in totals.items()}
+        return {name: torch.as_tensor(value).item() for name, value in totals.items()}
 
     def zero_grad(self) -> None:
         self._optimizer.zero_grad()

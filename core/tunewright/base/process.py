@@ -1,17 +1,38 @@
-"""How the process runs its work: coroutines side by side, signals, and the garbage collector."""
+"""How the process runs its work: coroutines side by side, signals, memory and the garbage collector."""
 
 import asyncio
 import gc
 import signal
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 from typing import TypeVar
+
+import psutil
 
 T = TypeVar("T")
 R = TypeVar("R")
 Handler = Callable[[int, FrameType | None], None]
+
+CGROUP = Path("/sys/fs/cgroup")
+# The files of a container's memory limit and use, and the name of its idle file cache. Version 2, then 1.
+CGROUP_MEMORY = [
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_inactive_file"),
+]
+
+
+def available_memory() -> int:
+    """The bytes that this process can still take. In a container, psutil alone gives those of the host."""
+    available = int(psutil.virtual_memory().available)
+    for limit, used, idle in CGROUP_MEMORY:
+        with suppress(OSError, ValueError):  # no such cgroup, or the limit "max"
+            room = int((CGROUP / limit).read_text()) - int((CGROUP / used).read_text())
+            stats = dict(map(str.split, (CGROUP / limit).with_name("memory.stat").read_text().splitlines()))
+            available = min(available, max(room + int(stats.get(idle, 0)), 0))
+    return available
 
 
 async def map_bounded(work: Callable[[T], Awaitable[R]], items: Sequence[T], limit: int) -> list[R]:

@@ -2,6 +2,7 @@
 
 from tunewright.compute.limits import replies_that_fit
 from tunewright.compute.loss_scale import LossScale
+from tunewright.compute.losses import total_loss
 from tunewright.compute.masks import Mask, forbidden_tokens
 from tunewright.compute.policy import (
     MOST_LOGITS,
@@ -18,5 +19,5 @@ from tunewright.compute.requests import Generation, RequestTable
 
 __all__ = [
     "MOST_LOGITS", "Adam", "Event", "Generation", "Guide", "Loss", "LossScale", "Mask", "Metrics", "Request",
-    "RequestTable", "State", "forbidden_tokens", "replies_that_fit", "target_masks",
+    "RequestTable", "State", "forbidden_tokens", "replies_that_fit", "target_masks", "total_loss",
 ]  # fmt: skip

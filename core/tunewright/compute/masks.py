@@ -27,10 +27,13 @@ def is_forced(mask: Mask) -> bool:
     return int.from_bytes(mask).bit_count() <= 1
 
 
+def packed_masks(masks: Sequence[Mask | None], width: int) -> NDArray[np.uint8]:
+    """The masks as the rows of one array, each with a bit for `width` tokens. None allows all of them."""
+    size = -(-width // 8)
+    rows = [b"\xff" * size if mask is None else mask[:size].ljust(size, b"\0") for mask in masks]
+    return np.frombuffer(bytearray().join(rows), np.uint8).reshape(len(masks), size)
+
+
 def forbidden_tokens(masks: Sequence[Mask | None], width: int) -> NDArray[np.bool_]:
     """A row of `width` for each mask, true where the logit is to be minus infinity. None forbids nothing."""
-    forbidden = np.zeros((len(masks), width), bool)
-    for row, mask in zip(forbidden, masks, strict=True):
-        if mask is not None:
-            row[:] = np.unpackbits(np.frombuffer(mask, np.uint8), count=width, bitorder="little") == 0
-    return forbidden
+    return np.unpackbits(~packed_masks(masks, width), axis=1, count=width, bitorder="little").view(bool)

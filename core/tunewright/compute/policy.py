@@ -50,7 +50,7 @@ class Request:
     guide: Guide | None = None  # only for a policy that sets `obeys_constraints`
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # a frozen one takes five times as long to make
 class Event:
     """One token that was sampled for a request. The stop token gives an event too.
 

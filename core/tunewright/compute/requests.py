@@ -12,6 +12,8 @@ from tunewright.base.errors import InputError, RunError, suggest
 from tunewright.compute.masks import Mask
 from tunewright.compute.policy import Event, Request
 
+LAST_DRAW = 1 - 1e-6
+
 
 @dataclass(eq=False)
 class Generation:
@@ -21,6 +23,7 @@ class Generation:
     request: Request
     random: np.random.Generator
     tokens: list[int] = field(default_factory=list)
+    _draws: list[float] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.request.prompt) + len(self.tokens)
@@ -35,19 +38,23 @@ class Generation:
         return self.request.guide.mask() if self.request.guide else None
 
     def draw(self) -> float:
-        """The next random number. It stays below 1 after rounding, so it lands on a possible token."""
-        return min(self.random.random(), 1 - 1e-6)
+        """The next token's random number. It stays below 1 after rounding, to land on a possible token."""
+        if len(self._draws) <= len(self.tokens):
+            self._draws += self.random.random(len(self.tokens) + 32).clip(max=LAST_DRAW).tolist()
+        return self._draws[len(self.tokens)]
 
     def extend(self, token: int, logprob: float, top: Sequence[tuple[int, float]] = ()) -> Event:
         """Add a sampled token, and return its event."""
         if not math.isfinite(logprob):
             raise RunError("The model's output is not finite. Lower --lr, or set backend.dtype=float32.")
         self.tokens.append(token)
-        full, guide, mask = len(self.tokens) >= self.request.max_tokens, self.request.guide, self.mask
-        if guide is not None:
-            full = not guide.advance(token) or full
+        request, mask = self.request, None
+        full = len(self.tokens) >= request.max_tokens
+        if request.guide is not None:
+            mask = request.guide.mask()
+            full = not request.guide.advance(token) or full
             top = [(other, value) for other, value in top if math.isfinite(value)]
-        finish: Finish | None = "stop" if token in self.request.stop_tokens else "length" if full else None
+        finish: Finish | None = "stop" if token in request.stop_tokens else "length" if full else None
         return Event(self.id, token, logprob, finish, top, mask)
 
 

@@ -1,25 +1,29 @@
-"""The losses of SFT, GRPO and DPO, over the log-probabilities of a group's target tokens."""
+"""The losses of SFT, GRPO and DPO, over the log-probabilities of target tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tunewright.compute.policy import Array, ArrayOps, Group
+import numpy as np
+
+from tunewright.base.arrays import Floats
+from tunewright.compute.losses import FlatLoss, for_each_target
+from tunewright.compute.policy import Array, ArrayOps, Row
 
 
 @dataclass(frozen=True)
-class CrossEntropy:
+class CrossEntropy(FlatLoss):
     """The negative log-likelihood of the rows' targets."""
 
     temperature: float = 1.0
     splits_groups: bool = True
 
-    def __call__(self, ops: ArrayOps, group: Group, logprobs: Sequence[Array]) -> dict[str, Array]:
-        """Return the weighted sum of the negative log-probabilities."""
-        return {"loss": sum(-row.weight * new.sum() for row, new in zip(group, logprobs, strict=True))}
+    def target_terms(self, ops: ArrayOps, rows: Sequence[Row], logprobs: Array) -> dict[str, Array]:
+        """Return the weighted negative log-probabilities."""
+        return {"loss": ops.asarray(for_each_target(rows, [-row.weight for row in rows])) * logprobs}
 
 
 @dataclass(frozen=True)
-class PolicyGradient:
+class PolicyGradient(FlatLoss):
     """GRPO's clipped objective, with an optional KL penalty against each row's reference."""
 
     temperature: float = 1.0
@@ -27,39 +31,48 @@ class PolicyGradient:
     beta: float = 0.0
     splits_groups: bool = True
 
-    def __call__(self, ops: ArrayOps, group: Group, logprobs: Sequence[Array]) -> dict[str, Array]:
-        """Return the loss of one group, and its KL term if `beta` is not zero."""
-        loss: Array = 0.0
-        kl: Array = 0.0
-        for row, new in zip(group, logprobs, strict=True):
-            # Before the first update the old policy is this one, so it needs no pass of its own.
-            old = ops.stop_gradient(new) if row.old_logprobs is None else ops.asarray(row.old_logprobs)
-            ratio = ops.exp(new - old)
-            clipped = ops.clip(ratio, 1 - self.epsilon, 1 + self.epsilon)
-            loss = loss - row.weight * ops.minimum(ratio * row.advantage, clipped * row.advantage).sum()
-            if row.reference_logprobs is not None:
-                gap = ops.asarray(row.reference_logprobs) - new
-                kl = kl + row.weight * (ops.exp(gap) - gap - 1).sum()
-        return {"loss": loss + self.beta * kl, "kl": kl} if self.beta else {"loss": loss}
+    def target_terms(self, ops: ArrayOps, rows: Sequence[Row], logprobs: Array) -> dict[str, Array]:
+        """Return the loss, and its KL term if `beta` is not zero."""
+        weight = ops.asarray(for_each_target(rows, [row.weight for row in rows]))
+        advantage = ops.asarray(for_each_target(rows, [row.advantage for row in rows]))
+        # Before the first update the old policy is this one, so it needs no pass of its own.
+        ratio = ops.exp(logprobs - _stored(ops, rows, [row.old_logprobs for row in rows], logprobs))
+        clipped = ops.clip(ratio, 1 - self.epsilon, 1 + self.epsilon)
+        loss = -weight * ops.minimum(ratio * advantage, clipped * advantage)
+        if not self.beta:
+            return {"loss": loss}
+        gap = _stored(ops, rows, [row.reference_logprobs for row in rows], logprobs) - logprobs
+        kl = weight * (ops.exp(gap) - gap - 1)
+        return {"loss": loss + self.beta * kl, "kl": kl}
 
 
 @dataclass(frozen=True)
-class PreferenceLoss:
+class PreferenceLoss(FlatLoss):
     """DPO's sigmoid loss. A group is one pair: chosen rows have the advantage 1, and rejected rows -1."""
 
     beta: float = 0.1
     temperature: float = 1.0
     splits_groups: bool = False
 
-    def __call__(self, ops: ArrayOps, group: Group, logprobs: Sequence[Array]) -> dict[str, Array]:
-        """Return the loss and the metrics of one pair."""
-        margin: Array = 0.0
-        for row, new in zip(group, logprobs, strict=True):
-            assert row.reference_logprobs is not None
-            margin = margin + self.beta * row.advantage * (new - ops.asarray(row.reference_logprobs)).sum()
-        weight = group[0].weight
+    def target_terms(self, ops: ArrayOps, rows: Sequence[Row], logprobs: Array) -> dict[str, Array]:
+        """Return each target's part of its pair's margin."""
+        signs = ops.asarray(for_each_target(rows, [self.beta * row.advantage for row in rows]))
+        reference = _stored(ops, rows, [row.reference_logprobs for row in rows], logprobs)
+        return {"margin": signs * (logprobs - reference)}
+
+    def group_terms(self, ops: ArrayOps, weights: Array, sums: dict[str, Array]) -> dict[str, Array]:
+        """Return the loss and the metrics of each pair."""
+        margin = sums["margin"]
         return {
-            "loss": -weight * ops.log_sigmoid(margin),
-            "margin": weight * margin,
-            "preferred": weight * (margin > 0),
+            "loss": -weights * ops.log_sigmoid(margin),
+            "margin": weights * margin,
+            "preferred": weights * (margin > 0),
         }
+
+
+def _stored(ops: ArrayOps, rows: Sequence[Row], stored: Sequence[Floats | None], logprobs: Array) -> Array:
+    """The rows' stored log-probabilities. A row that has none takes the present ones, as constants."""
+    lacking = for_each_target(rows, [values is None for values in stored])
+    known = np.zeros_like(lacking)
+    known[lacking == 0] = np.concatenate([[], *(values for values in stored if values is not None)])
+    return ops.asarray(known) + ops.asarray(lacking) * ops.stop_gradient(logprobs)

@@ -3,8 +3,10 @@
 import ctypes
 import hashlib
 import logging
+import os
 import subprocess
 import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -34,13 +36,17 @@ class Kernels:
         # Machines that share a home folder need not have the same processor.
         inputs = repr([command, texts, sorted(torch.cpu.get_capabilities().items())])
         path = cache_folder("kernels") / f"{hashlib.sha256(inputs.encode()).hexdigest()[:32]}.so"
-        if not path.exists():
-            log.info("Compiling kernels for this processor. This is done once.")
-            with tempfile.TemporaryDirectory() as scratch:
-                built = Path(scratch) / path.name
-                subprocess.run([*command, *sources, "-o", built], check=True, capture_output=True)
-                write_atomic(path, built.read_bytes())
-        self._library = ctypes.CDLL(str(path))
+        if _is_whole(path):
+            self._library = ctypes.CDLL(str(path))
+            return
+        log.info("Compiling kernels for this processor.")
+        with tempfile.TemporaryDirectory() as scratch:
+            built = Path(scratch) / path.name
+            subprocess.run([*command, *sources, "-o", built], check=True, capture_output=True)
+            code = built.read_bytes()
+            with suppress(OSError):  # a read-only cache costs only the time of compiling again
+                write_atomic(path, code + hashlib.sha256(code).digest())
+            self._library = ctypes.CDLL(str(path if _is_whole(path) else built))
 
     def __call__(self, name: str, *arguments: Any) -> None:
         """Run a kernel. It takes the layout and the type of each tensor on trust."""
@@ -48,6 +54,12 @@ class Kernels:
         if kernel.argtypes is None:  # declared once, since a decoding step makes hundreds of calls
             kernel.argtypes, kernel.restype = [_c_type(value) for value in arguments], None
         kernel(*[value.data_ptr() if type(value) is Tensor else value for value in arguments])
+
+
+def _is_whole(path: Path) -> bool:
+    """Whether a cached library ends with its checksum. Loading a damaged one would kill the process."""
+    stored = path.read_bytes() if os.access(path, os.R_OK) else b""
+    return hashlib.sha256(stored[:-32]).digest() == stored[-32:]
 
 
 def _c_type(value: Any) -> Any:

@@ -21,7 +21,12 @@ using float32 = float;
 using Stored = DTYPE;  // set on the compiler's command line
 
 // Declared by hand, since math.h offers glibc's vector version only under -ffast-math.
+// On ARM it has one from version 2.38 on.
+#if defined(__GLIBC__) && (defined(__x86_64__) || (defined(__aarch64__) && __GLIBC_MINOR__ >= 38))
 extern "C" __attribute__((simd("notinbranch"), const)) float expf(float) noexcept;
+#else
+#include <math.h>
+#endif
 
 // Outside these bounds expf takes a slow path, and its results make slow subnormal products.
 inline float bounded_exp(float x) {
