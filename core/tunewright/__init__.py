@@ -29,8 +29,7 @@ from tunewright.host.publisher import Publisher
 from tunewright.host.registry import Registry
 from tunewright.host.tracker import Tracker
 from tunewright.judging.client import JudgeClient
-from tunewright.judging.grader import Grader
-from tunewright.judging.rubric import load_rubric
+from tunewright.judging.grader import Grader, load_rubric
 from tunewright.operations.calibrate import calibrate_adapter
 from tunewright.operations.data_files import check_data, convert_data
 from tunewright.operations.draft import draft_recipe

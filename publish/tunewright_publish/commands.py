@@ -8,7 +8,7 @@ import click
 
 from tunewright import Registry
 from tunewright.base.terminal import print_json, printable
-from tunewright.cli.flags import json_flag, model_flags, options_flag
+from tunewright.cli.flags import json_flag, model_flags, options_flag, server_flags
 from tunewright_publish.export import DTYPES, export_adapter
 from tunewright_publish.release import publish_adapter
 from tunewright_publish.serve import serve_adapters
@@ -94,15 +94,7 @@ def export(registry: Registry, /, adapter: str, out: str, as_json: bool, **value
 @click.command()
 @click.argument("adapters", nargs=-1, metavar="[NAME=]ADAPTER...")
 @model_flags
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option(
-    "--port",
-    type=click.IntRange(0, 65535),
-    default=8000,
-    show_default=True,
-    help="The port to listen on. 0 picks a free one.",
-)
-@click.option("--api-key", envvar="TUNEWRIGHT_API_KEY", show_envvar=True, help="Require this bearer token.")
+@server_flags
 @click.option("--greedy", is_flag=True, help="Ignore the temperature and penalties that clients ask for.")
 @click.option("--max-body-bytes", type=int, help="Refuse larger requests. Default 1 MiB.")
 @click.option("--max-requests", type=int, help="Refuse requests beyond this many at once. Default 256.")

@@ -8,7 +8,7 @@ import pytest
 
 from tests.judge_server import KEY, PROVIDERS, Answer, every_provider_on, judge_server
 from tunewright import Context, Grader, InputError, Settings, evaluate_models, train_adapter
-from tunewright.judging.rubric import Rubric
+from tunewright.judging.grader import Rubric
 from tunewright.judging.transcript import Transcript
 
 GOOD = '{"reasoning": "Right.", "score": 0.8}'

@@ -137,7 +137,7 @@ def test_32_clients_share_a_batch_and_each_gets_its_own_reply(server, client, mo
 def open_request(server, request):
     address, body = urlsplit(server.url), json.dumps(request)
     connection = socket.create_connection((address.hostname, address.port))
-    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n"
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
     connection.sendall((head + body).encode())
     return connection
 
@@ -314,11 +314,41 @@ def test_a_failure_of_the_model_is_an_error_and_the_server_goes_on(client, monke
 def test_the_key_is_required_and_greedy_overrules_the_client(echo_run):
     with serve_adapters([echo_run], port=0, api_key="sesame", greedy=True) as server:
         assert httpx2.get(f"{server.url}/models").status_code == 401
+        proxied = {"Host": "models.example", "Authorization": "Bearer sesame"}
+        assert httpx2.get(f"{server.url}/models", headers=proxied).status_code == 200
         with pytest.raises(openai.AuthenticationError):
             whole(openai.OpenAI(base_url=server.url, api_key="sesam"), asking())
         client = openai.OpenAI(base_url=server.url, api_key="sesame")
         reply = whole(client, asking(temperature=2, presence_penalty=0.7, n=8))
         assert {choice.message.content for choice in reply.choices} == {"b"}
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": "https://other.example"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Origin": "http://localhost:3000"}, 403),
+        ({"Host": "other.example", "Origin": "http://other.example"}, 403),
+        ({"Host": "127.0.0.1.other.example:8000"}, 403),
+        ({"Host": "localhost:8000"}, 200),
+        ({"Host": "[::1]:8000"}, 200),
+    ],
+)
+def test_a_strangers_page_is_refused(server, headers, status):
+    headers = headers | {"Content-Type": "text/plain"}
+    response = httpx2.post(f"{server.url}/chat/completions", content=json.dumps(asking()), headers=headers)
+    assert response.status_code == status
+
+
+def test_other_machines_need_a_key_or_a_flag_that_declines_one(cli, echo_run, monkeypatch):
+    bind = socket.create_server
+    monkeypatch.setattr(socket, "create_server", lambda address, family: bind(("127.0.0.1", 0)))
+    monkeypatch.setattr(Server, "wait", lambda server: None)
+    command = "serve", echo_run, "--host", "0.0.0.0"
+    outcome = cli(*command)
+    assert outcome.code == 2 and "--no-api-key" in outcome.err
+    assert [cli(*command, flag).code for flag in ("--no-api-key", "--api-key=sesame")] == [0, 0]
 
 
 def test_bad_arguments_stop_the_command(cli, server, echo_run, tiny_models, tmp_path):

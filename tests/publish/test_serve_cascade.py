@@ -1,3 +1,4 @@
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -94,6 +95,27 @@ def test_the_caller_is_told_when_the_fallback_is_down(cascade, large, ask):
         large.answers("first")
         assert ask(client, asking("501 b", "sorter")).answered_by == LARGE
         assert figures(server)["fallback_errors"] == 2
+
+
+def test_a_slow_lookup_of_the_fallbacks_host_stalls_no_local_reply(cascade, large, monkeypatch):
+    look_up, asked, released = socket.getaddrinfo, threading.Event(), threading.Event()
+
+    def slowly(host, *rest, **keywords):
+        if host in ("localhost", b"localhost"):
+            asked.set()
+            released.wait()
+        return look_up(host, *rest, **keywords)
+
+    monkeypatch.setattr(socket, "getaddrinfo", slowly)
+    url = large.url.replace("127.0.0.1", "localhost")
+    with cascade(1.1, fallback_url=url) as (_, client), ThreadPoolExecutor(1) as pool:
+        deferred = pool.submit(whole, client, asking("501 b", "sorter"))
+        try:
+            assert asked.wait(60)
+            assert whole(client, asking("501 b", "base", max_tokens=1, timeout=30)).answered_by == "base"
+        finally:
+            released.set()
+        assert deferred.result().answered_by == LARGE
 
 
 def test_nothing_is_kept_without_the_flag(cascade, large, tmp_path, monkeypatch):

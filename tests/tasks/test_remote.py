@@ -12,6 +12,9 @@ import pytest
 
 pytest.importorskip("openenv")
 
+from contextlib import nullcontext
+
+import httpx2
 import uvicorn
 from fastmcp import FastMCP
 from openenv.core import GenericEnvClient
@@ -22,10 +25,13 @@ from openenv.core.harness.capture.sessions import evaluation_sampling
 from openenv.harbor import rollout as harbor_rollout
 from openenv.harbor.environment import HarborEnvironment
 from openenv.harbor.models import HarborConversation, HarborRolloutResult
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
 from tunewright import Context, Job, Plugin, RunError, Settings, evaluate_models, train_adapter
+from tunewright.base.access import Listener
 from tunewright.testing import EchoTask
-from tunewright_tasks.remote.served import build_app
+from tunewright_tasks.remote.served import build_app, guarded
 
 MODEL_URL = "http://llm.invalid/v1"
 KEY = "sk-test-0123456789"
@@ -371,6 +377,30 @@ def test_serve_env_answers_on_the_port_that_it_prints(cli, monkeypatch):
     outcome = cli("serve-env", "sales", "--port", 0)
     assert (outcome.code, outcome.out) == (0, f"Serving sales at {seen['url']}\n")
     assert seen["url"].startswith("http://127.0.0.1:") and "ACTION" in seen["first"]["system_prompt"]
+
+
+def test_serve_env_lets_other_machines_in_only_with_a_key(cli):
+    outcome = cli("serve-env", "sales", "--host", "0.0.0.0", "--port", 0)
+    assert outcome.code == 2 and "--no-api-key" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("key", "headers", "status"),
+    [
+        (None, {}, 200),
+        (None, {"Origin": "https://other.example"}, 403),
+        ("sesame", {}, 401),
+        ("sesame", {"Authorization": "Bearer sesame"}, 200),
+    ],
+)
+def test_a_served_task_answers_only_those_whom_its_owner_meant(serve, registry, key, headers, status):
+    listener = Listener("127.0.0.1", 0, key, False)
+    with listener.socket, Context(Settings(task="echo"), registry) as context:
+        url = serve(guarded(build_app(Job(context), 8), listener))
+        assert httpx2.get(f"{url}/schema", headers=headers).status_code == status
+        refused = nullcontext() if status == 200 else pytest.raises(InvalidStatus)
+        with refused, connect(f"ws{url[4:]}/ws", additional_headers=headers, proxy=None):
+            pass
 
 
 def test_serve_env_names_a_port_that_is_taken(cli):

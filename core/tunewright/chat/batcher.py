@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from concurrent.futures import Executor
 
 from tunewright.compute.policy import Event, Policy, Request
 
@@ -12,7 +13,9 @@ SETTLE = 8
 class Batcher:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self.threaded = False  # a server sets this, to keep answering while the model computes
+        self.executor: Executor | None = (
+            None  # a server sets this, to keep answering while the model computes
+        )
         self._joining: list[tuple[Request, asyncio.Queue[Event | Exception]]] = []
         self._active: dict[int, asyncio.Queue[Event | Exception]] = {}
         self._listening: set[asyncio.Queue[Event | Exception]] = set()
@@ -62,7 +65,8 @@ class Batcher:
 
     async def _step(self) -> None:
         try:
-            events = await asyncio.to_thread(self.policy.step) if self.threaded else self.policy.step()
+            step = self.policy.step
+            events = await asyncio.wrap_future(self.executor.submit(step)) if self.executor else step()
         except Exception as error:
             failed, self._active = self._active, {}
             for queue in failed.values():

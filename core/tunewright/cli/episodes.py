@@ -27,7 +27,7 @@ from tunewright.cli.person import Person
 from tunewright.cli.tables import print_line
 from tunewright.host.job import Job
 from tunewright.host.registry import Registry
-from tunewright.judging.rubric import NAMED
+from tunewright.judging.grader import NAMED
 from tunewright.operations.episodes import rank_file, roll_out
 from tunewright.operations.keywords import open_context
 from tunewright.play.player import Player

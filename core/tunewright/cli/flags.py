@@ -77,6 +77,21 @@ judge_flags = combine(
 )
 """A click decorator that adds `--judge` and `--judge-url`."""
 
+server_flags = combine(
+    click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on."),
+    click.option(
+        "--port",
+        type=click.IntRange(0, 65535),
+        default=8000,
+        show_default=True,
+        help="The port to listen on. 0 picks a free one.",
+    ),
+    click.option(
+        "--api-key", envvar="TUNEWRIGHT_API_KEY", show_envvar=True, help="Require this bearer token."
+    ),
+    click.option("--no-api-key", is_flag=True, help="Let other machines in without a key."),
+)
+
 
 def _read_prompt(path: str) -> str:
     if not (prompt := read_text(path).strip()):

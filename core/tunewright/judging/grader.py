@@ -1,22 +1,27 @@
-"""The questions put to a judge: one score, a group's scores, and the better of two."""
+"""Rubrics, and the questions put to a judge: a score, a group's scores, the better of two, and a label."""
 
 import asyncio
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from string import ascii_uppercase
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tunewright.base.cache import digest
 from tunewright.base.episodes import Message, Score
-from tunewright.base.errors import Ungraded
+from tunewright.base.errors import InputError, Ungraded, suggest
+from tunewright.base.options import Options
+from tunewright.base.text import as_text
+from tunewright.data.text import read_text
 from tunewright.judging.client import JudgeClient
 from tunewright.judging.replies import read_option, read_score, read_scores
-from tunewright.judging.rubric import Rubric
-from tunewright.judging.transcript import DATA_NOTICE, Transcript, show_candidates
+from tunewright.judging.transcript import DATA_NOTICE, Transcript, fence, show_candidates
 
 T = TypeVar("T")
 
 LARGEST_GROUP = 8
+NAMED = {path.stem: path for path in sorted(Path(__file__).with_name("rubrics").glob("*.md"))}
 
 SCORE = """Score the assistant from 0 (fails the rubric) to 1 (meets it fully).
 Reply with one JSON object and nothing else: {"reasoning": "one or two sentences", "score": NUMBER}"""
@@ -28,6 +33,36 @@ Reply with one JSON object and nothing else: {"reasoning": "one or two sentences
 "tie"}"""
 CHOOSE_SCORE = "Is the assistant's reply good, by the rubric? Answer Yes or No."
 CHOOSE_BETTER = "Which candidate is better, by the rubric? Answer A or B."
+
+
+@dataclass(frozen=True)
+class Rubric:
+    """A text that tells a judge what a good reply does, and the name under which it is reported."""
+
+    name: str
+    text: str
+
+
+def load_rubric(source: str | Path = "default", folder: Path | None = None) -> Rubric:
+    """Load a built-in rubric by its name, or a text file by its path relative to `folder`."""
+    path = NAMED.get(str(source)) or (folder or Path()) / Path(source).expanduser()
+    if not path.is_file():
+        raise InputError(
+            f"The rubric '{source}' is not a file or a built-in name. {suggest(path.stem, NAMED)}"
+        )
+    text = "\n".join(read_text(path).strip().splitlines())
+    if not text:
+        raise InputError(f"The rubric {source} is empty. Write in it what a good reply does.")
+    return Rubric(str(source) if str(source) in NAMED else path.name, text)
+
+
+class RubricOptions(Options):
+    """The options of every reward and stage that grades against a rubric."""
+
+    rubric: str = "default"
+    """A text file, or one of default, correct, concise, support, safety and trader."""
+    reference: bool = True
+    """Show the judge the example's known answer, where it has one."""
 
 
 def even_parts(items: Sequence[T], largest: int = LARGEST_GROUP) -> list[Sequence[T]]:
@@ -114,3 +149,34 @@ class Grader:
         # The rubric goes first, where providers and local backends can reuse its computation.
         system = f"You judge an AI assistant's work. {DATA_NOTICE}\n\nRubric:\n{self.rubric.text}"
         return [{"role": "system", "content": system}, {"role": "user", "content": f"{shown}\n\n{request}"}]
+
+
+def show_row(row: Mapping[str, Any]) -> str:
+    """The row as text, with a `name: value` line for each field."""
+    return "\n".join(f"{name}: {as_text(value)}" for name, value in row.items())
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """The labels that a judge may give a row, and their rules.
+
+    A task works with `data label --task` if it has a `labelling()` method that returns one of these.
+    """
+
+    labels: Sequence[str]
+    instructions: str  # what each label means
+    field: str = "label"  # where a row keeps its label
+    show: Callable[[Mapping[str, Any]], str] = show_row  # a row without its label, as text; may raise BadRow
+
+    async def ask(self, judge: JudgeClient, shown: str) -> tuple[str, str]:
+        """The label that the judge gives the text from `show`, and its reasoning. Raises Ungraded."""
+        labels = list(self.labels)
+        system = f"You label rows of data. {DATA_NOTICE}\n\n{self.instructions}\n\nLabels: {as_text(labels)}"
+        form = 'one JSON object and nothing else: {"reasoning": "one sentence", "label": LABEL}'
+        request = f"Which label fits this row? Reply with {'the label alone.' if judge.chooses else form}"
+        user = f"{fence('row', shown)}\n\n{request}"
+        question = [{"role": "system", "content": system}, {"role": "user", "content": user}]
+        if not judge.chooses:
+            return await judge.ask(question, lambda text: read_option(text, "label", labels))
+        probability, label = max(zip(await judge.choose(question, labels), labels, strict=True))
+        return label, f"The judge gives this label {probability:.0%}."

@@ -1,11 +1,12 @@
-"""The rows that `rank` reads: elizaOS trajectories, our own episodes, and plain chats."""
+"""The rows that `rank` reads (trajectories, episodes and chats), and a judge's agreement with them."""
 
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 from tunewright.base.cache import digest
@@ -18,6 +19,7 @@ from tunewright.judging.transcript import Transcript
 SHAPES = "Give trajectories (`steps` or `stepsJson`), chats (`messages`), or `prompt` and `completion`."
 # Earlier grades would sway the judge, and spoil the measure of its agreement with them.
 GRADES = ("score", "reward", "judge")
+PASS_MARK = 0.5
 
 
 @dataclass(frozen=True)
@@ -123,3 +125,29 @@ def _nested(value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except ValueError:
         return value
+
+
+def agreement(known: Sequence[float], judged: Sequence[float]) -> dict[str, Any] | None:
+    """Rank correlation, AUC, accuracy and mean error of the `judged` scores against the `known` ones.
+
+    A figure is None where it is undefined, as a correlation is when one side is constant.
+    """
+    if not known:
+        return None
+    from scipy import stats
+
+    pairs = list(zip(known, judged, strict=True))
+    result: dict[str, Any] = {"n": len(pairs)}
+    result |= dict.fromkeys(["spearman", "p_value", "auc", "accuracy", "majority", "mean_error"])
+    if len(pairs) > 2 and len(set(known)) > 1 and len(set(judged)) > 1:
+        correlation = stats.spearmanr(known, judged)
+        result |= {"spearman": float(correlation.statistic), "p_value": float(correlation.pvalue)}
+    if len(set(known)) == 2:
+        good, bad = ([score for k, score in pairs if k == side] for side in (max(known), min(known)))
+        result["auc"] = float(stats.mannwhitneyu(good, bad).statistic) / (len(good) * len(bad))
+    if min(known) >= 0 and max(known) <= 1:
+        passing = fmean(k >= PASS_MARK for k in known)
+        result["accuracy"] = fmean((k >= PASS_MARK) == (score >= PASS_MARK) for k, score in pairs)
+        result["majority"] = max(passing, 1 - passing)
+        result["mean_error"] = fmean(abs(k - score) for k, score in pairs)
+    return result

@@ -15,9 +15,8 @@ from tunewright.data.rows import BadRow
 from tunewright.host.context import Context
 from tunewright.host.registry import Registry
 from tunewright.judging.client import JudgeClient
+from tunewright.judging.grader import Labelling, load_rubric
 from tunewright.judging.judged_file import JudgedFile, Outcome, Record, check_apart
-from tunewright.judging.labelling import Labelling
-from tunewright.judging.rubric import load_rubric
 from tunewright.operations.keywords import judge_settings
 
 SPEAKER = ("speaker", "author", "username", "user", "name", "from")

@@ -12,11 +12,9 @@ from pydantic import Field
 from tunewright.base.errors import InputError
 from tunewright.data.reader import read_rows
 from tunewright.host.context import Context
-from tunewright.judging.agreement import agreement
-from tunewright.judging.grader import Grader
+from tunewright.judging.grader import Grader, RubricOptions, load_rubric
 from tunewright.judging.judged_file import JudgedFile, Outcome, check_apart
-from tunewright.judging.rows import Judged, parse_row
-from tunewright.judging.rubric import RubricOptions, load_rubric
+from tunewright.judging.rows import Judged, agreement, parse_row
 from tunewright.run.episodes import EPISODES, episodes_file
 from tunewright.run.run import Run, StageResult
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tunewright import Plugin, hookimpl
-from tunewright.judging.rubric import RubricOptions
+from tunewright.judging.grader import RubricOptions
 from tunewright.providers.provider import HttpOptions
 
 

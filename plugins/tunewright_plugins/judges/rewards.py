@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tunewright import Context, Episode, Grader, Score, load_rubric
-from tunewright.judging.rubric import RubricOptions
+from tunewright.judging.grader import RubricOptions
 from tunewright.judging.transcript import Transcript
 
 

@@ -13,12 +13,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, TypeAdapter
 from starlette.exceptions import HTTPException
 
+from tunewright.base.access import Listener
 from tunewright_publish.serve.cascade import Cascade
 from tunewright_publish.serve.completion import ChatCompletion, Json
 from tunewright_publish.serve.errors import Refusal, as_refusal, event
 from tunewright_publish.serve.gate import HEALTH, Gate
 from tunewright_publish.serve.models import BASE
-from tunewright_publish.serve.options import ServeOptions
 from tunewright_publish.serve.responses import chat_request, response, response_events
 
 JSON_OBJECT = TypeAdapter(Json)
@@ -28,10 +28,11 @@ class Swap(BaseModel):
     adapter: str
 
 
-def make_app(cascade: Cascade, options: ServeOptions, stopping: asyncio.Event) -> FastAPI:
+def make_app(cascade: Cascade, listener: Listener, stopping: asyncio.Event) -> FastAPI:
     app, models, started = FastAPI(openapi_url=None), cascade.models, int(time.time())
-    app.add_middleware(Gate, options=options, stopping=stopping)
-    if origins := [origin.rstrip("/") for origin in options.allow_origins]:
+    options = cascade.options
+    app.add_middleware(Gate, options=options, listener=listener, stopping=stopping)
+    if origins := options.allow_origins:
         # Added last, so that it runs first: a browser's preflight carries no key.
         app.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"]
@@ -72,7 +73,10 @@ def make_app(cascade: Cascade, options: ServeOptions, stopping: asyncio.Event) -
         if not options.allow_swap:
             raise Refusal(403, "swap_not_allowed", "To swap adapters, start the server with --allow-swap.")
         with _refusing():
-            await asyncio.to_thread(models.put, name, Swap.model_validate_json(await request.body()).adapter)
+            adapter = Swap.model_validate_json(await request.body()).adapter
+            await asyncio.get_running_loop().run_in_executor(
+                models.local.batcher.executor, models.put, name, adapter
+            )
         return await show_model(name)
 
     @app.post("/v1/chat/completions")

@@ -6,6 +6,7 @@ import json
 import logging
 import re
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -56,10 +57,10 @@ class Fallback:
         if options.record:
             _open_record(options.record)
 
-    def load(self) -> None:
+    def load(self, model_thread: Executor) -> None:
         """Load a local model, in the thread that runs models."""
         if isinstance(model := getattr(self._provider, "model", None), LocalModel):
-            model.batcher.threaded = True
+            model.batcher.executor = model_thread
 
     async def answer(self, messages: Sequence[Message], constraint: Constraint | None) -> Answer:
         asked = list(map(plain_message, messages))

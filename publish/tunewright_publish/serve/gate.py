@@ -1,12 +1,12 @@
-"""What every request passes through: the key, the limits, and a watch for either side's leaving."""
+"""What every request passes through: who may ask, the limits, and a watch for either side's leaving."""
 
 import asyncio
-import secrets
 from collections.abc import Awaitable
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tunewright.base.access import Listener
 from tunewright_publish.serve.errors import Refusal, event
 from tunewright_publish.serve.options import ServeOptions
 
@@ -14,13 +14,19 @@ HEALTH = "/health"
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, options: ServeOptions, stopping: asyncio.Event) -> None:
+    def __init__(
+        self, app: ASGIApp, options: ServeOptions, listener: Listener, stopping: asyncio.Event
+    ) -> None:
         self.app = app
         self.options = options
+        self.listener = listener
         self.stopping = stopping
         self.open_requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if cause := self.listener.foreign(Request(scope).headers):
+            await Refusal(403, "foreign_request", cause).response()(scope, receive, send)
+            return
         if scope["path"] == HEALTH:
             await self.app(scope, receive, send)
             return
@@ -42,7 +48,8 @@ class Gate:
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            self._check_key(request)
+            if not self.listener.has_key(request.headers):
+                raise Refusal(401, "invalid_api_key", "Send the server's key as `Authorization: Bearer KEY`.")
             body = await self._read(request)
             if self.open_requests >= self.options.max_requests:
                 raise Refusal(429, "server_busy", "The server is full. Try again, or raise --max-requests.")
@@ -60,14 +67,6 @@ class Gate:
             await _finishes_first(self.app(scope, inbox.get, send), receive())
         finally:
             self.open_requests -= 1
-
-    def _check_key(self, request: Request) -> None:
-        if (key := self.options.api_key) is not None:
-            scheme, _, given = request.headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not secrets.compare_digest(
-                given.encode("latin-1"), key.encode()
-            ):
-                raise Refusal(401, "invalid_api_key", "Send the server's key as `Authorization: Bearer KEY`.")
 
     async def _read(self, request: Request) -> bytes:
         body, limit = bytearray(), self.options.max_body_bytes

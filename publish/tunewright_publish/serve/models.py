@@ -63,7 +63,6 @@ class Models:
         model = context.load_model() if context.backend().local else None
         if not isinstance(model, LocalModel):
             raise InputError("This backend does not run models here. Serve with --backend torch or mlx.")
-        model.batcher.threaded = True
         self.context, self.local, self.need_thresholds = context, model, need_thresholds
         self._served = {BASE: Served()}
         self._free_slots: list[str] = []

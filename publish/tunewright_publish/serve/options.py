@@ -13,6 +13,8 @@ class ServeOptions(Options):
     """0 picks a free one."""
     api_key: str | None = Field(default=None, min_length=1)
     """Require this bearer token."""
+    no_api_key: bool = False
+    """Let other machines in without a key."""
     greedy: bool = False
     """Ignore the temperature and penalties that clients ask for."""
     max_body_bytes: PositiveInt = 1 << 20
@@ -40,4 +42,5 @@ class ServeOptions(Options):
                 raise ValueError(
                     f"'{origin}' is not an origin. Write it as https://example.com, with no path"
                 )
+        self.allow_origins = [origin.rstrip("/") for origin in self.allow_origins]
         return self

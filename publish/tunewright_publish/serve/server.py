@@ -1,9 +1,6 @@
 """The socket and two threads: one answers requests while the other runs the model."""
 
 import asyncio
-import ipaddress
-import logging
-import socket
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -12,14 +9,13 @@ from typing import Self
 
 import uvicorn
 
-from tunewright import InputError, RunError
+from tunewright import RunError
+from tunewright.base.access import Listener
 from tunewright_publish.serve.app import make_app
 from tunewright_publish.serve.cascade import Cascade
 from tunewright_publish.serve.fallback import Fallback
 from tunewright_publish.serve.models import Models
 from tunewright_publish.serve.options import ServeOptions
-
-log = logging.getLogger(__name__)
 
 GRACE_SECONDS = 5  # for the replies in flight when the server stops
 
@@ -29,11 +25,10 @@ class Server:
 
     def __init__(self, options: ServeOptions) -> None:
         self.options = options
-        self._socket = _listen(options.host, options.port)
-        address, port = self._socket.getsockname()[:2]
-        self.url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-        if options.api_key is None and not ipaddress.ip_address(address).is_loopback:
-            log.warning(f"Anyone who can reach {self.url} can use the models. Set TUNEWRIGHT_API_KEY.")
+        self._listener = Listener(
+            options.host, options.port, options.api_key, options.no_api_key, options.allow_origins
+        )
+        self.url = f"{self._listener.url}/v1"
         self._web_thread = ThreadPoolExecutor(1, "web")
         # MLX ties arrays that are not yet computed to their thread, so the model loads where it will run.
         self._model_thread = ThreadPoolExecutor(1, "model")
@@ -54,11 +49,13 @@ class Server:
 
     def start(self, load: Callable[[], Models], fallback: Fallback | None = None) -> None:
         self._models = self._model_thread.submit(load).result()
+        # A thread of its own: asyncio looks up host names in the default executor, and that can be slow.
+        self._models.local.batcher.executor = self._model_thread
         if fallback:
-            self._model_thread.submit(fallback.load).result()
+            self._model_thread.submit(fallback.load, self._model_thread).result()
         cascade = Cascade(self._models, self.options, fallback)
         config = uvicorn.Config(
-            make_app(cascade, self.options, self._stopping),
+            make_app(cascade, self._listener, self._stopping),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -72,9 +69,8 @@ class Server:
             raise RunError(f"The server did not start: {self._serving.exception()}")
 
     async def _serve(self, server: uvicorn.Server, cascade: Cascade) -> None:
-        asyncio.get_running_loop().set_default_executor(self._model_thread)
         ending = asyncio.create_task(self._end_late_replies(server))
-        await server.serve([self._socket])
+        await server.serve([self._listener.socket])
         ending.cancel()
         await cascade.close(GRACE_SECONDS)
 
@@ -99,19 +95,4 @@ class Server:
             self._uvicorn.should_exit = True
         self._web_thread.shutdown()
         self._model_thread.shutdown()
-        self._socket.close()
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
-    except OSError as error:
-        cause = error.strerror or error
-        raise InputError(
-            f"Cannot listen on {host}:{port}: {cause}. Pick another --port or --host."
-        ) from error
-    # Connections inherit this. Without it, each small reply waits 40 ms for an acknowledgement.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+        self._listener.socket.close()

@@ -1,30 +1,18 @@
 """`serve-env`."""
 
-import socket
 from typing import Any
 
 import click
 
-from tunewright import Context, InputError, Job, Registry, Settings
+from tunewright import Context, Job, Registry, Settings
+from tunewright.base.access import Listener
 from tunewright.base.terminal import stdout
-from tunewright.cli.flags import judge_flags, options_flag
+from tunewright.cli.flags import judge_flags, options_flag, server_flags
 
 
 @click.command()
 @click.argument("task")
-@click.option(
-    "--host",
-    default="127.0.0.1",
-    show_default=True,
-    help="The address to listen on. The server has no login.",
-)
-@click.option(
-    "--port",
-    type=click.IntRange(0, 65535),
-    default=8000,
-    show_default=True,
-    help="The port to listen on. 0 picks a free one.",
-)
+@server_flags
 @click.option(
     "--sessions",
     type=click.IntRange(1),
@@ -37,25 +25,27 @@ from tunewright.cli.flags import judge_flags, options_flag
 @judge_flags
 @options_flag
 @click.pass_obj
-def command(registry: Registry, /, host: str, port: int, sessions: int, **values: Any) -> None:
+def command(
+    registry: Registry,
+    /,
+    host: str,
+    port: int,
+    api_key: str | None,
+    no_api_key: bool,
+    sessions: int,
+    **values: Any,
+) -> None:
     """Serve TASK, such as sales, as an OpenEnv environment, until interrupted."""
-    with Context(Settings(**values), registry) as context, _listen(host, port) as listener:
+    listener = Listener(host, port, api_key, no_api_key)
+    with listener.socket, Context(Settings(**values), registry) as context:
         job = Job(context)
         job.prepare()
 
         import uvicorn
 
-        from tunewright_tasks.remote.served import build_app, check_servable
+        from tunewright_tasks.remote.served import build_app, check_servable, guarded
 
         context.wait(check_servable(job))
-        server = uvicorn.Server(uvicorn.Config(build_app(job, sessions), log_level="warning"))
-        address = f"[{host}]" if ":" in host else host
-        stdout.print(f"Serving {job.name} at http://{address}:{listener.getsockname()[1]}", soft_wrap=True)
-        context.wait(server.serve([listener]))
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise InputError(f"Cannot listen on {host}:{port} ({error.strerror}). Pick another --port.") from None
+        app = guarded(build_app(job, sessions), listener)
+        stdout.print(f"Serving {job.name} at {listener.url}", soft_wrap=True)
+        context.wait(uvicorn.Server(uvicorn.Config(app, log_level="warning")).serve([listener.socket]))

@@ -7,8 +7,13 @@ from typing import Any
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
 from openenv.core.env_server.types import EnvironmentMetadata
 from pydantic import Field
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
 
 from tunewright import Episode, InputError, Job, Message, Split
+from tunewright.base.access import Listener
 from tunewright.chat.model import ChatRequest, Completion, Sampling
 from tunewright.play.player import Player
 from tunewright_tasks.remote.environment import SPLITS
@@ -145,3 +150,19 @@ def build_app(job: Job, sessions: int) -> Any:
     return create_fastapi_app(
         lambda: TaskEnvironment(job), TextAction, TextObservation, sessions, env_name=job.name
     )
+
+
+def guarded(app: ASGIApp, listener: Listener) -> ASGIApp:
+    """The app, for the requests and WebSockets that the listener lets in."""
+
+    async def admit(scope: Scope, receive: Receive, send: Send) -> None:
+        answer, headers = app, Headers(raw=scope.get("headers", []))
+        if cause := listener.foreign(headers):
+            answer = JSONResponse({"detail": cause}, 403)
+        elif not listener.has_key(headers) and scope.get("path", "/health") != "/health":
+            answer = JSONResponse({"detail": "Send the server's key as `Authorization: Bearer KEY`."}, 401)
+        if answer is not app and scope["type"] == "websocket":
+            answer = WebSocketClose()
+        await answer(scope, receive, send)
+
+    return admit

@@ -31,7 +31,7 @@ from tunewright import (
     per_episode,
 )
 from tunewright.data.examples import ExampleFile
-from tunewright.judging.labelling import Labelling
+from tunewright.judging.grader import Labelling
 from tunewright_tasks.shares import ShareOptions
 from tunewright_tasks.should_respond.conversation import Conversation
 from tunewright_tasks.should_respond.eliza import find_conversation, is_live_prompt, read_template

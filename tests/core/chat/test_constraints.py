@@ -3,6 +3,7 @@ import itertools
 import json
 import math
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import jsonschema
@@ -135,7 +136,7 @@ def test_a_matcher_that_fails_midway_fails_its_own_request_alone(context, monkey
     if nested:  # then it fails inside the backend's step, after a sampled token
         wide = {"type": "array", "prefixItems": [{"enum": [1, 2]}, wide], "minItems": 2}
     model, messages = context.load_model(), [{"role": "user", "content": "Row 0"}]
-    monkeypatch.setattr(model.batcher, "threaded", threaded)
+    monkeypatch.setattr(model.batcher, "executor", ThreadPoolExecutor(1) if threaded else None)
 
     async def both():
         requests = (ChatRequest(messages, constraint=c) for c in (JsonSchema(wide), Regex("[ab]{60}")))
