@@ -1,6 +1,7 @@
 """The remote tasks, against servers made with the real openenv package, on loopback."""
 
 import asyncio
+import itertools
 import json
 import math
 import socket
@@ -299,14 +300,18 @@ def test_an_outage_is_ungraded_and_too_many_end_the_run(fault, cause, serve, eva
         released.set()
 
 
-def test_a_server_that_ignores_seeds_is_flagged(serve, evaluate, model, caplog):
-    class Constant(GuessingGame):
+@pytest.mark.parametrize("fault", ["same episode", "different problems"])
+def test_a_server_that_ignores_seeds_gets_no_verdict(serve, evaluate, model, fault):
+    openings = itertools.count()
+
+    class Careless(GuessingGame):
         def reset(self, **_):
-            return super().reset(0)
+            hint = super().reset(0)
+            return hint if fault == "same episode" else hint.model_copy(update={"hint": str(next(openings))})
 
     model.script = count_up
-    evaluate("openenv", {"url": serve(create_fastapi_app(Constant, Guess, Hint)), "test_seeds": 3})
-    assert "Every seed gave the same episode" in caplog.text
+    found = evaluate("openenv", {"url": serve(create_fastapi_app(Careless, Guess, Hint)), "test_seeds": 3})
+    assert fault in found.withheld[0]
 
 
 @pytest.mark.parametrize("task", ["openenv", "harbor"])

@@ -16,7 +16,7 @@ from tunewright.cli.flags import (
 )
 from tunewright.cli.launch import processes_flag
 from tunewright.cli.tables import print_evaluation, print_line, print_table
-from tunewright.evaluate.conclusion import check_requirement
+from tunewright.evaluate.conclusion import check_bar, check_requirement
 from tunewright.evaluate.learning_curve import curve_sentence, curve_table
 from tunewright.host.registry import Registry
 from tunewright.operations.runs import evaluate_models, learning_curve
@@ -63,7 +63,9 @@ from tunewright.operations.runs import evaluate_models, learning_curve
 @click.option(
     "--margin", type=click.FloatRange(0), help="How far behind still counts as not-worse. Default 0.02."
 )
-@click.option("--against", metavar="NAME", help="Apply --require to this model or rival, not the strongest.")
+@click.option("--against", metavar="NAME", help="Apply --require to this model or rival, not to all.")
+@click.option("--at-least", type=float, metavar="VALUE", help="Exit with 1 if the headline metric is lower.")
+@click.option("--at-most", type=float, metavar="VALUE", help="The same, for a metric where lower is better.")
 @click.option("--cache/--no-cache", default=None, help="Reuse the base model's replies. On by default.")
 @click.option("--out", type=Path, metavar="DIR", help="Keep eval.json, the episodes and the report here.")
 @resume_flag
@@ -77,16 +79,21 @@ def eval_command(
     require: Any,
     margin: float | None,
     against: str | None,
+    at_least: float | None,
+    at_most: float | None,
     **values: Any,
 ) -> None:
     """Compare adapters with their base model and rivals, on the same examples. --data is evaluated whole."""
     if (margin is not None or against) and not require:
         raise click.UsageError("--margin and --against need --require.")
+    if at_least is not None and at_most is not None:
+        raise click.UsageError("Give --at-least or --at-most, not both.")
     result = evaluate_models(registry=registry, **values)
     if as_json:
         print_json(result)
     else:
         print_evaluation(result, values["out"])
+    check_bar(result, at_least, at_most)
     if require:
         check_requirement(result, require, 0.02 if margin is None else margin, against)
 

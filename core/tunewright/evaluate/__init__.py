@@ -1,8 +1,8 @@
 """Episodes to metrics, verdicts and the report. These names are public."""
 
-from tunewright.evaluate.conclusion import check_requirement, conclusion_of
+from tunewright.evaluate.conclusion import check_bar, check_requirement, conclusion_of
 from tunewright.evaluate.coverage import CALIBRATION_ASSUMPTIONS, calibration_sentence, coverage_table
-from tunewright.evaluate.display import conclusion_sentence
+from tunewright.evaluate.display import conclusion_sentence, metric_name
 from tunewright.evaluate.metrics import Metric
 from tunewright.evaluate.rival import Rival, TextClassifier, TrainingData, prompt_text
 from tunewright.evaluate.threshold import certify
@@ -10,5 +10,5 @@ from tunewright.evaluate.threshold import certify
 __all__ = [
     "TrainingData", "Metric", "Rival", "TextClassifier", "check_requirement", "conclusion_of",
     "conclusion_sentence", "prompt_text", "CALIBRATION_ASSUMPTIONS", "calibration_sentence", "certify",
-    "coverage_table",
+    "coverage_table", "check_bar", "metric_name",
 ]  # fmt: skip

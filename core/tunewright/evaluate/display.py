@@ -6,13 +6,17 @@ from typing import Any
 
 from tunewright.base.terminal import duration
 from tunewright.evaluate.conclusion import Result as Result
-from tunewright.evaluate.conclusion import conclusion_of, rival_comparisons
+from tunewright.evaluate.conclusion import conclusion_of, rival_comparisons, sign_of
 
 FEWEST_TO_DECIDE = 30
 WIDEST_USEFUL_INTERVAL = 0.1
 NONE = "-"
 # With more labels than this, recall is left to eval.json, and the report lists the commonest mistakes.
 MOST_LABELS = 12
+LEFT_OUT = {
+    "trained_on": "a compared adapter was trained on them, or on rows related to them",
+    "chose_checkpoint": "they chose a compared adapter's checkpoint or prompt",
+}
 
 
 @dataclass(frozen=True)
@@ -42,11 +46,22 @@ def score(result: Result, entry: Mapping[str, Any]) -> float | None:
     return value
 
 
+def metric_name(result: Result, quote: Callable[[str], str] = str) -> str:
+    """What the headline measures. Where a model decided what is right, that is agreement with that model."""
+    metric, agreement = quote(result["metric"]), result.get("agreement")
+    if not agreement:
+        return metric
+    named = f"agreement with {quote(agreement['with'])}"
+    if agreement["rows"] < result["models"][0]["n"]:
+        return f"{metric} (in part {named})"
+    return named if result["metric"] in ("accuracy", "reward") else f"{named} ({metric})"
+
+
 def subject(result: Result) -> str:
     count, samples = result["models"][0]["n"], result.get("samples", 1)
     examples = f"{count:,} {result.get('split', 'test')} example{'s' * (count != 1)}"
     each = f", {samples} samples each" if samples > 1 else ""
-    return f"{result['task']}: {result['metric']} on {examples}{each}"
+    return f"{result['task']}: {metric_name(result)} on {examples}{each}"
 
 
 def main_comparison(result: Result) -> Mapping[str, Any] | None:
@@ -62,11 +77,13 @@ def conclusion_sentence(result: Result, subject: str | None = None, quote: Calla
         entry["name"]: number(score(result, entry)) for entry in [*result["baselines"], *result["models"]]
     }
     name, rival = subject or quote(found["candidate"]), found["rival"]
-    scored = f"{quote(result['metric'])} {scores[found['candidate']]}"
+    scored = f"{metric_name(result, quote)} {scores[found['candidate']]}"
     if rival is None:
         return f"{name} has {scored}."
     against = rival_comparisons(result, found["candidate"])
     scored += f" against {scores[rival]}"
+    if result.get("withheld"):
+        return f"{name} has {scored} for {quote(rival)}, but the comparison is unfair and has no verdict."
     if found["verdict"] == "unclear" and against[rival]["verdict"] == "better":
         failed = " and ".join(map(quote, result.get("failed_rivals", ())))
         close = " and ".join(quote(other) for other, c in against.items() if c["verdict"] != "better")
@@ -80,11 +97,13 @@ def conclusion_sentence(result: Result, subject: str | None = None, quote: Calla
 def advice(result: Result) -> str | None:
     """What to try when a rival is ahead."""
     found = conclusion_of(result)
-    if found["delta"] is None or found["delta"] >= 0 or len(result["models"]) == 1:
+    if found["delta"] is None or sign_of(result) * found["delta"] >= 0 or len(result["models"]) == 1:
         return None
     rival, base = found["rival"], result["models"][0]["name"]
     if rival in (base, "prompted"):
         use = "a prompt may be all that this job needs"
+    elif any(model["name"] == rival for model in result["models"]):
+        use = f"keep {rival}"
     elif any(entry["name"] == rival and entry.get("learned") for entry in result["baselines"]):
         use = f"{rival} may be all that this job needs"
     else:
@@ -97,13 +116,17 @@ def advice(result: Result) -> str | None:
 
 def cautions(result: Result) -> list[str]:
     """Reasons to distrust the figures."""
-    notes = []
+    notes = [f"No verdict holds, as {reason}." for reason in result.get("withheld", ())]
+    for reason, count in result.get("left_out", {}).items():
+        notes.append(f"{count:,} rows are left out: {LEFT_OUT[reason]}.")
+    if agreement := result.get("agreement"):
+        role = "trained the adapter and grades" if agreement["judge"] else "labelled"
+        notes.append(
+            f"{agreement['with']} {role} {agreement['rows']:,} of these examples. "
+            "Where it errs, the same error counts as right."
+        )
     for model in result["models"]:
         name = model["name"]
-        if model.get("trained_on"):
-            notes.append(
-                f"{name} was trained on {model['trained_on']} of these examples: its score is too high."
-            )
         if model.get("same_as_base"):
             notes.append(f"{name} answered exactly as the base model did.")
         if model.get("errors"):
@@ -126,6 +149,7 @@ def cautions(result: Result) -> list[str]:
     if (
         found["rival"]
         and found["verdict"] == "unclear"
+        and not result.get("withheld")
         and (count < FEWEST_TO_DECIDE or shares and width > WIDEST_USEFUL_INTERVAL)
     ):
         notes.append(
@@ -135,7 +159,7 @@ def cautions(result: Result) -> list[str]:
         )
     main = main_comparison(result)
     if main and main.get("clusters", main["pairs"]) <= main["pairs"] / 2:
-        notes.append(f"The {main['pairs']} examples pose only {main['clusters']} distinct problems.")
+        notes.append(f"The {main['pairs']} examples form {main['clusters']} groups, and each counts once.")
     return notes
 
 
@@ -145,9 +169,10 @@ def metrics_table(result: Result) -> Table:
     if any(len(model["confusion"]) > MOST_LABELS for model in models):
         names = [name for name in names if not name.startswith("recall_")]
     rows = [[name, *(number(model["metrics"].get(name)) for model in models)] for name in [metric, *names]]
+    rows[0][0] = metric_name(result)
     if any("unconstrained" in model for model in models):
         free = (number(score(result, model.get("unconstrained", {}))) for model in models)
-        rows.insert(1, [f"{metric}, unconstrained", *free])
+        rows.insert(1, [f"{rows[0][0]}, unconstrained", *free])
     for rate in ("truncated_rate", "ungraded_rate"):
         if any(model[rate] for model in models):
             rows.append([rate.removesuffix("_rate"), *(number(model[rate]) for model in models)])
@@ -157,7 +182,7 @@ def metrics_table(result: Result) -> Table:
 
 def rivals_table(result: Result) -> Table:
     rows = [[e["name"], number(score(result, e)), interval(e.get("ci95"))] for e in result["baselines"]]
-    return Table(["Rival", result["metric"], "95% interval"], rows)
+    return Table(["Rival", metric_name(result), "95% interval"], rows)
 
 
 def fields_table(result: Result) -> Table:

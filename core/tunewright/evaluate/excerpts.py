@@ -1,6 +1,5 @@
 """The examples that a report shows: the last model's mistakes, and what got better or worse."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -38,7 +37,7 @@ class Listing:
     cases: list[Case]
 
 
-def list_changes(played: Mapping[str, Sequence[Episode]], metric: str) -> list[Listing]:
+def list_changes(played: Mapping[str, Sequence[Episode]], metric: str, sign: int) -> list[Listing]:
     """The last model against the first and against the one before it, the largest changes first."""
     means = {model: example_means(episodes, metric) for model, episodes in played.items()}
     *earlier, last = played
@@ -50,10 +49,10 @@ def list_changes(played: Mapping[str, Sequence[Episode]], metric: str) -> list[L
 
     listings = []
     for other in dict.fromkeys(earlier[:1] + earlier[-1:]):
-        gains = {key: after[key] - before for key, before in means[other].items() if key in after}
+        gains = {key: sign * (after[key] - before) for key, before in means[other].items() if key in after}
         ranked = sorted(gains, key=lambda key: -abs(gains[key]))
-        for word, sign in (("better", 1), ("worse", -1)):
-            keys = [key for key in ranked if sign * gains[key] > 0]
+        for word, side in (("better", 1), ("worse", -1)):
+            keys = [key for key in ranked if side * gains[key] > 0]
             listings.append(listing(f"{last} did {word} than {other}", keys, [other, last]))
     return listings
 
@@ -107,22 +106,31 @@ class Mistake:
 
 
 def list_mistakes(
-    episodes: Sequence[Episode], metric: str, task: Task | None, rivals: Mapping[str, Sequence[Episode]]
+    episodes: Sequence[Episode],
+    metric: str,
+    sign: int,
+    task: Task | None,
+    rivals: Mapping[str, Sequence[Episode]],
 ) -> list[Mistake]:
-    """The lowest scores first. An example counts as wrong when it falls short of 1, or of the best score."""
+    """The worst first. An example is wrong when it falls short of the perfect score, or of the best."""
     means = example_means(episodes, metric)
-    best = max([1.0, *means.values()])
+    best = max([1.0, *means.values()]) if sign > 0 else min([0.0, *means.values()])
     theirs = {name: example_means(played, metric) for name, played in rivals.items()}
     graded = sorted(
-        (e for e in episodes if headline(e, metric) is not None), key=lambda e: -(headline(e, metric) or 0)
+        (e for e in episodes if headline(e, metric) is not None),
+        key=lambda e: -sign * (headline(e, metric) or 0),
     )
     worst = {episode.example.id: episode for episode in graded}
     mistakes = []
-    for key in sorted((key for key in means if means[key] < best), key=means.__getitem__):
+    for key in sorted((key for key in means if means[key] != best), key=lambda key: sign * means[key]):
         episode, example = worst[key], worst[key].example
         tags = [
             *_tags(episode, task),
-            *(f"{name} did better" for name in theirs if theirs[name].get(key, -math.inf) > means[key]),
+            *(
+                f"{name} did better"
+                for name in theirs
+                if sign * (theirs[name].get(key, means[key]) - means[key]) > 0
+            ),
         ]
         predicted = "\n".join(
             text for _, text in turns_of(episode.messages)[len(turns_of(example.messages)) :]

@@ -15,6 +15,7 @@ from tunewright.base.journal import Journal
 from tunewright.compute.world import World
 from tunewright.evaluate import display
 from tunewright.evaluate.arms import Arm
+from tunewright.evaluate.conclusion import sign_of
 from tunewright.evaluate.report import render_page
 from tunewright.evaluate.results import summarize_evaluation
 from tunewright.evaluate.runner import EvalRunner
@@ -105,7 +106,7 @@ def _gain(evaluation: display.Result, before: str, after: str) -> dict[str, Any]
     return {
         "delta": found["delta"],
         "ci95": found["ci95"],
-        "verdict": verdict(found["delta"], found["p_value"]),
+        "verdict": verdict(found["delta"] and sign_of(evaluation) * found["delta"], found["p_value"]),
     }
 
 

@@ -17,7 +17,7 @@ class Metric(Protocol):
         """What one graded episode adds to the totals, or None if the metric does not apply to it."""
 
     def value(self, totals: Mapping[Any, float]) -> float:
-        """The figure for some episodes' totals. Higher is better."""
+        """The figure for some episodes' totals. Higher is better, unless the task says otherwise."""
 
 
 @dataclass(frozen=True)

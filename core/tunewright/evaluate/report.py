@@ -15,7 +15,7 @@ from tunewright.evaluate import chart, coverage, display
 from tunewright.evaluate.conclusion import conclusion_of
 from tunewright.evaluate.curves import read_curves, read_samples
 from tunewright.evaluate.excerpts import clip, list_changes, list_mistakes
-from tunewright.evaluate.results import Played
+from tunewright.evaluate.results import Played, direction
 from tunewright.evaluate.rival import prompt_text
 from tunewright.play.task import Task
 from tunewright.records.adapter import Calibration
@@ -34,7 +34,8 @@ def write_report(
 ) -> None:
     """Write both into a run folder. Training curves come from its metrics.jsonl, if it has one."""
     curves, metric = read_curves(folder), result.get("example_metric", result["metric"])
-    mistakes = list_mistakes(played[list(played)[-1]], metric, task, rivals or {})
+    sign = direction(task, metric) if task else 1
+    mistakes = list_mistakes(played[list(played)[-1]], metric, sign, task, rivals or {})
     tags = Counter(tag for mistake in mistakes for tag in mistake.tags)
     calibration = result["models"][-1].get("calibration")
     page = render_page(
@@ -46,7 +47,7 @@ def write_report(
         curves=curves,
         samples=read_samples(folder),
         matrices=[_matrix(model) for model in result["models"] if model["confusion"]],
-        listings=list_changes(played, metric),
+        listings=list_changes(played, metric, sign),
         metric=metric,
         verdict=conclusion_of(result)["verdict"],
         mistakes=mistakes,

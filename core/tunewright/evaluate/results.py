@@ -2,16 +2,17 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import combinations
 from statistics import fmean
 from typing import Any
 
-from tunewright.base.episodes import Episode, Example
+from tunewright.base.episodes import Episode, Example, Score
 from tunewright.base.errors import InputError, suggest
 from tunewright.evaluate.conclusion import conclude
 from tunewright.evaluate.metrics import BUILT_IN, Metric, added, example_counts, field_table
 from tunewright.evaluate.statistics import (
+    PairedTest,
     counts_interval,
     holm,
     mean_interval,
@@ -33,43 +34,56 @@ def summarize_evaluation(
     *,
     rivals: Played | None = None,
     failed_rivals: Mapping[str, str] | None = None,
+    earlier_stages: Collection[str] = (),
+    withheld: Sequence[str] = (),
     metric: str | None = None,
     metrics: Mapping[str, Metric] = BUILT_IN,
 ) -> dict[str, Any]:
     """Compute each model's metrics, the paired comparisons and the conclusion, as eval.json holds them.
 
     `played` holds each model's episodes on the same examples, with the base model first, and `rivals` those
-    of the rivals. `metric` is the headline: one of `metrics`, or one that the rewards report.
+    of the rivals. The last model must also beat the other models, but for its own `earlier_stages`.
+    `withheld` gives reasons why no verdict holds. `metric` is the headline: one of `metrics`, or one that
+    the rewards report.
     """
     everything = [episode for episodes in played.values() for episode in episodes]
     examples = {episode.example.id: episode.example for episode in everything}
-    scorer = Scorer(task, examples, *choose_headline(task, everything, metric, metrics), metrics)
-    models = {model: scorer.side(model, episodes) for model, episodes in played.items()}
-    others = {rival: scorer.side(rival, episodes) for rival, episodes in (rivals or {}).items()}
-    others = {rival: side for rival, side in others.items() if side.means}
-    rules = [
-        Side(rule, dict(zip(examples, map(float, scores), strict=True)))
-        for rule, scores in (
-            task.baselines(list(examples.values())) if scorer.metric == task.metric else {}
-        ).items()
-    ]
-    last = models[list(played)[-1]]
+    groups = {key: example.cluster or example.prompt_key() for key, example in examples.items()}
+    scorer = Scorer(task, examples, groups, *choose_headline(task, everything, metric, metrics), metrics)
+    models = [scorer.scores(model, episodes) for model, episodes in played.items()]
+    learned = [scorer.scores(rival, episodes) for rival, episodes in (rivals or {}).items()]
+    rules = task.baselines(list(examples.values())) if scorer.metric == task.metric else {}
+    baselines = [Scores(rule, dict(zip(examples, map(float, rules[rule]), strict=True))) for rule in rules]
+    baselines += [rival for rival in learned if rival.means]
+    last, worst = models[-1], scorer.worst([*models, *baselines])
+    unfair = list(filter(None, [*withheld, task.unfairness(played)]))
+
+    def compare(pairs: Iterable[tuple[Scores, Scores]]) -> list[dict[str, Any]]:
+        found = [scorer.compare(baseline, candidate, worst) for baseline, candidate in pairs]
+        for each, p_value in zip(found, holm([each["p_value"] for each in found]), strict=True):
+            gain = None if unfair or each["delta"] is None else scorer.sign * each["delta"]
+            each |= {"p_adjusted": p_value, "verdict": verdict(gain, p_value)}
+        return found
+
     result = {
         "format_version": FORMAT_VERSION,
         "task": name,
         "metric": scorer.metric,
+        "lower_is_better": scorer.sign < 0,
         "example_metric": scorer.example_metric,
         "slice_metrics": [shown for shown in task.slice_metrics if shown != scorer.metric],
-        "models": [scorer.entry(side) | _details(task, side.episodes) for side in models.values()],
-        "comparisons": _with_verdicts([scorer.compare(a, b) for a, b in combinations(models.values(), 2)]),
-        "baselines": [
-            *(_baseline(rule.name, rule.means, scorer.metric, examples) for rule in rules),
-            *(scorer.entry(side) | {"learned": True} for side in others.values()),
+        "models": [
+            scorer.entry(model)
+            | _details(task, model.episodes)
+            | {"rival": model is not last and model.name not in earlier_stages}
+            | {"worst_case": scorer.value(scorer.worst_case(model, worst))}
+            for model in models
         ],
-        "baseline_comparisons": _with_verdicts(
-            [scorer.compare(side, last) for side in [*rules, *others.values()]]
-        ),
+        "comparisons": compare(combinations(models, 2)),
+        "baselines": [scorer.entry(rival) | {"learned": bool(rival.episodes)} for rival in baselines],
+        "baseline_comparisons": compare((rival, last) for rival in baselines),
         "failed_rivals": dict(failed_rivals or {}),
+        "withheld": unfair,
     }
     return result | {"conclusion": conclude(result)}
 
@@ -79,10 +93,10 @@ def choose_headline(
 ) -> tuple[str, str]:
     """The headline metric, and the one that scores a single example. They differ for one like macro-F1."""
     reported = {"reward", *(name for episode in episodes if episode.score for name in episode.score.metrics)}
-    own = (
-        task.metric if task.metric in reported else "reward"
-    )  # the user's rewards need not report the task's
+    # The user's rewards need not report the task's metric.
+    own = task.metric if task.metric in reported else "reward"
     counted = {name for name, metric in metrics.items() if example_counts(metric, task, episodes[:100])}
+    asked = asked or (task.metric if task.metric in counted else None)
     if asked is None or all(episode.value is None for episode in episodes):
         return own, own
     if asked not in reported | counted:
@@ -102,29 +116,9 @@ def _details(task: Task, episodes: Sequence[Episode]) -> dict[str, Any]:
     }
 
 
-def _baseline(
-    name: str, scores: Mapping[str, float], metric: str, examples: Mapping[str, Example]
-) -> dict[str, Any]:
-    slices: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for key, score in scores.items():
-        for dimension, value in examples[key].slices.items():
-            slices[dimension][value].append(score)
-
-    def counts(values: Sequence[float]) -> dict[str, Any]:
-        return {"n": len(values), "metrics": {metric: fmean(values)}}
-
-    by_slice = {
-        name: {v: counts(part) for v, part in sorted(parts.items())} for name, parts in slices.items()
-    }
-    return {"name": name, **counts(list(scores.values())), "slices": by_slice}
-
-
-def _with_verdicts(comparisons: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    adjusted = holm([comparison["p_value"] for comparison in comparisons])
-    return [
-        comparison | {"p_adjusted": p, "verdict": verdict(comparison["delta"], p)}
-        for comparison, p in zip(comparisons, adjusted, strict=True)
-    ]
+def direction(task: Task, metric: str) -> int:
+    """1 where a higher value of the metric is better, and -1 where a lower one is."""
+    return -1 if metric in task.lower_is_better else 1
 
 
 def headline(episode: Episode, metric: str) -> float | None:
@@ -143,19 +137,20 @@ def example_means(episodes: Sequence[Episode], metric: str) -> dict[str, float]:
 
 
 @dataclass(frozen=True)
-class Side:
+class Scores:
     """One model's, rival's or rule's results, by example."""
 
     name: str
     means: Mapping[str, float]
     counts: Mapping[str, Mapping[Any, float]] = field(default_factory=dict)  # for a headline like macro-F1
-    episodes: Sequence[Episode] = ()
+    episodes: Sequence[Episode] = ()  # a rule has none
 
 
 @dataclass(frozen=True)
 class Scorer:
     task: Task
     examples: Mapping[str, Example]
+    groups: Mapping[str, str]  # of related rows, by example
     metric: str
     example_metric: str
     metrics: Mapping[str, Metric]
@@ -164,29 +159,65 @@ class Scorer:
     def counted(self) -> Metric | None:
         return self.metrics[self.metric] if self.metric != self.example_metric else None
 
-    def side(self, name: str, episodes: Sequence[Episode]) -> Side:
+    @property
+    def sign(self) -> int:
+        return direction(self.task, self.metric)
+
+    def scores(self, name: str, episodes: Sequence[Episode]) -> Scores:
         means = example_means(episodes, self.example_metric)
         if self.counted is None:
-            return Side(name, means, episodes=episodes)
+            return Scores(name, means, episodes=episodes)
         counts = example_counts(self.counted, self.task, episodes)
-        return Side(name, {key: means[key] for key in counts if key in means}, counts, episodes)
+        return Scores(name, {key: means[key] for key in counts if key in means}, counts, episodes)
 
-    def entry(self, side: Side) -> dict[str, Any]:
-        slices: dict[str, dict[str, list[Episode]]] = defaultdict(lambda: defaultdict(list))
-        for episode in side.episodes:
-            for dimension, value in episode.example.slices.items():
-                slices[dimension][value].append(episode)
-        interval = None
-        if side.means and self.counted:
-            interval = counts_interval(self._by_cluster(side, side.means), self.counted.value)
-        elif side.means:
-            interval = mean_interval(list(side.means.values()), self._clusters(side.means))
+    def value(self, scores: Scores) -> float | None:
+        """The headline metric."""
+        if not scores.means:
+            return None
+        if self.counted:
+            return self.counted.value(added(scores.counts.values()))
+        return fmean(scores.means.values())
+
+    def worst(self, everyone: Iterable[Scores]) -> float:
+        """The worst score of an example: 0 or 1 for shares, and otherwise the worst that anyone got."""
+        values = [value for scores in everyone for value in scores.means.values()]
+        values += [0.0, 1.0] if all(0 <= value <= 1 for value in values) else []
+        return min(values) if direction(self.task, self.example_metric) > 0 else max(values)
+
+    def worst_case(self, scores: Scores, worst: float) -> Scores:
+        """The scores, had each ungraded episode been an empty reply with the worst score."""
+        if all(episode.value is not None for episode in scores.episodes):
+            return scores
+        failed, empty = Score(worst, {self.example_metric: worst}), {"role": "assistant", "content": ""}
+        episodes = [
+            replace(e, messages=[*e.example.messages, empty], score=failed) if e.value is None else e
+            for e in scores.episodes
+        ]
+        return self.scores(scores.name, episodes)
+
+    def entry(self, scores: Scores) -> dict[str, Any]:
+        slices: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+        for key, example in self.examples.items():
+            for dimension, value in example.slices.items():
+                slices[dimension][value].add(key)
+
+        def figures(keys: Collection[str]) -> dict[str, Any]:
+            if scores.episodes:
+                return self.figures([episode for episode in scores.episodes if episode.example.id in keys])
+            return {"n": len(keys), "metrics": {self.metric: fmean(scores.means[key] for key in keys)}}
+
+        interval, groups = None, [self.groups[key] for key in scores.means]
+        if scores.means and self.counted:
+            sizes = list(Counter(groups).values())
+            interval = counts_interval(self._by_group(scores, scores.means), self.counted.value, sizes)
+        elif scores.means:
+            interval = mean_interval(list(scores.means.values()), groups)
         return {
-            "name": side.name,
-            **self.figures(side.episodes),
-            "ci95": list(interval) if interval else None,
+            "name": scores.name,
+            **figures(self.examples),
+            "ci95": interval and list(interval),
             "slices": {
-                dimension: {value: self.figures(part) for value, part in sorted(parts.items())}
+                dimension: {value: figures(keys) for value, keys in sorted(parts.items())}
                 for dimension, parts in slices.items()
             },
         }
@@ -217,41 +248,50 @@ class Scorer:
             "metrics": figures,
         }
 
-    def compare(self, baseline: Side, candidate: Side) -> dict[str, Any]:
-        joint = [key for key in self.examples if key in baseline.means and key in candidate.means]
+    def compare(self, baseline: Scores, candidate: Scores, worst: float) -> dict[str, Any]:
+        """The difference is that on the examples graded for both.
+
+        So that an ungraded episode never helps the candidate, its interval and the p-value of a gain also
+        allow for the worst case.
+        """
+        joint = [key for key in candidate.means if key in baseline.means]
         pairs = [(baseline.means[key], candidate.means[key]) for key in joint]
-        result: dict[str, Any] = {
-            "baseline": baseline.name,
-            "candidate": candidate.name,
-            "metric": self.metric,
-        }
-        result |= {"pairs": len(joint), "coverage": len(joint) / len(self.examples)}
-        result |= {"delta": None, "ci95": None, "p_value": 1.0, "method": None}
+        result = {"baseline": baseline.name, "candidate": candidate.name, "metric": self.metric}
+        figures: dict[str, Any] = {"delta": None, "ci95": None, "p_value": 1.0, "method": None}
         if joint:
-            clusters = self._clusters(joint)
-            if self.counted:
-                before, after = (self._by_cluster(side, joint) for side in (baseline, candidate))
-                test = paired_counts_test(before, after, self.counted.value)
-            else:
-                test = paired_test([a for a, _ in pairs], [b for _, b in pairs], clusters)
-            result |= {"delta": test.delta, "ci95": list(test.ci95) if test.ci95 else None}
-            result |= {"p_value": test.p_value, "method": test.method, "clusters": len(set(clusters))}
-        # For scores other than 0 and 1, "only" counts who scored higher, and ties are split at zero.
+            test = self._test(baseline, candidate)
+            lowered = self.worst_case(candidate, worst)
+            bound = test if lowered is candidate else self._test(baseline, lowered)
+            figures = asdict(test) | {"clusters": len({self.groups[key] for key in joint})}
+            ends = [*test.ci95, *bound.ci95] if test.ci95 and bound.ci95 else []
+            figures["ci95"] = [min(ends), max(ends)] if ends else None
+            if self.sign * test.delta > 0:
+                figures["p_value"] = max(test.p_value, bound.p_value) if self.sign * bound.delta > 0 else 1.0
+        # For scores other than 0 and 1, "only" counts who did better, and ties are split at zero.
+        sign = direction(self.task, self.example_metric)
         return result | {
+            "pairs": len(joint),
+            "coverage": len(joint) / len(self.examples),
+            **figures,
             "both": sum(a == b > 0 for a, b in pairs),
-            "only_candidate": sum(b > a for a, b in pairs),
-            "only_baseline": sum(a > b for a, b in pairs),
+            "only_candidate": sum(sign * b > sign * a for a, b in pairs),
+            "only_baseline": sum(sign * a > sign * b for a, b in pairs),
             "neither": sum(a == b <= 0 for a, b in pairs),
         }
 
-    def _clusters(self, keys: Iterable[str]) -> list[str]:
-        return [self.examples[key].cluster or self.examples[key].prompt_key() for key in keys]
+    def _test(self, baseline: Scores, candidate: Scores) -> PairedTest:
+        joint = [key for key in candidate.means if key in baseline.means]
+        groups = [self.groups[key] for key in joint]
+        if self.counted:
+            before, after = (self._by_group(scores, joint) for scores in (baseline, candidate))
+            return paired_counts_test(before, after, self.counted.value, list(Counter(groups).values()))
+        return paired_test([baseline.means[k] for k in joint], [candidate.means[k] for k in joint], groups)
 
-    def _by_cluster(self, side: Side, keys: Collection[str]) -> list[Counter[Any]]:
-        clusters: dict[str, Counter[Any]] = defaultdict(Counter)
-        for key, cluster in zip(keys, self._clusters(keys), strict=True):
-            clusters[cluster].update(side.counts[key])
-        return list(clusters.values())
+    def _by_group(self, scores: Scores, keys: Iterable[str]) -> list[Counter[Any]]:
+        groups: dict[str, Counter[Any]] = defaultdict(Counter)
+        for key in keys:
+            groups[self.groups[key]].update(scores.counts[key])
+        return list(groups.values())
 
 
 def confusion(task: Task, graded: Sequence[Episode]) -> dict[str, dict[str, int]]:

@@ -149,7 +149,8 @@ class EvalStage:
         )
 
         summarize = partial(summarize_evaluation, job.name, job.task, metric=options.metric, metrics=metrics)
-        result = summarize(played, rivals=rivals, failed_rivals=failed)
+        own = [arm.name for arm in arms if arm.adapter and arm.name not in options.adapters]
+        result = summarize(played, rivals=rivals, failed_rivals=failed, earlier_stages=own)
         result |= {"base_model": arms[0].model, "split": options.split, "seed": job.settings.seed}
         sampling = asdict(options.sampling(job.task)) | {"constraint": write_constraint(arms[0].constraint)}
         result |= {"samples": options.samples, "sampling": sampling, "rival_rows": len(training.examples)}

@@ -1,7 +1,7 @@
 """The base class of tasks. One definition drives SFT, RL, prompt optimisation and evaluation."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tunewright.base.episodes import Demonstration, Episode, Example, Message, Preference, Split
@@ -17,6 +17,7 @@ class Task(ABC):
     """
 
     metric: str = "reward"  # the headline: "reward", or a metric that the rewards report
+    lower_is_better: Collection[str] = ()  # the metrics, such as an error, of which less is better
     uses_judge: bool = False  # whether its own rewards ask the judge; if not, --judge takes their place
     slice_metrics: Sequence[str] = ()  # shown for each slice, besides the headline
     max_tokens: int = 256  # for one reply, unless the user says otherwise
@@ -106,6 +107,10 @@ class Task(ABC):
     def summarize(self, episodes: Sequence[Episode]) -> Mapping[str, float]:
         """Metrics of one model's graded episodes that are not plain means, such as pass@k."""
         return {}
+
+    def unfairness(self, played: Mapping[str, Sequence[Episode]]) -> str | None:
+        """Why these models' episodes cannot be compared, if so. No verdict is then given."""
+        return None
 
     async def prepare(self) -> None:
         """Check what playing needs, such as a sandbox or a server. Runs before any weights load."""

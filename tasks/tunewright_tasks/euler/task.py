@@ -88,6 +88,7 @@ def _known(names: list[str], known: Collection[str], kind: str) -> list[str]:
 
 class EulerTask(Task):
     metric = "hidden_all_passed"
+    lower_is_better = ("submission_error", "infrastructure_error")
 
     def __init__(self, options: EulerOptions, context: Context) -> None:
         self.options = options

@@ -59,6 +59,7 @@ class OpenEnvTask(Task):
         self.slice_metrics = (*self.observed, "reward", "turns") if self.observed else ()
         self._paths = {term.path for metric in self.observed.values() for term in metric.terms}
         self._paths_found: set[str] | None = None  # None until an episode has ended
+        self._repeats = True
         self.options = options
         self.metric = options.metric
         self.seed = context.settings.seed
@@ -86,8 +87,7 @@ class OpenEnvTask(Task):
             raise InputError(f"The server's observation has no field '{name}'. {suggest(name, measurable)}")
         with self._checking():
             again = self.sessions.peek(self._first_reset).observation
-        if self._show(again) != self._show(first):
-            log.warning("The server starts differently for the same seed, so models meet different problems.")
+        self._repeats = self._show(again) == self._show(first)
 
     async def play(self, example: Example, chat: Chat) -> None:
         rewards: list[float] = []
@@ -135,12 +135,14 @@ class OpenEnvTask(Task):
             metrics[metric] = 0.0  # leaving out the episodes that a model cannot finish would flatter it
         return Score(earned + self.options.invalid_action * info["invalid"], metrics, info["feedback"])
 
-    def summarize(self, episodes: Sequence[Episode]) -> Mapping[str, float]:
-        """Seeds that all give one episode are one example, however many the statistics count."""
-        distinct = {json.dumps(episode.messages) for episode in episodes}
-        if len(distinct) == 1 and len({episode.example.id for episode in episodes}) > 1:
-            log.warning("Every seed gave the same episode. If the server ignores seeds, no verdict holds.")
-        return {}
+    def unfairness(self, played: Mapping[str, Sequence[Episode]]) -> str | None:
+        if not self._repeats:
+            return "the server starts differently for the same seed, so models meet different problems"
+        # One model may do the same whatever the problem. If all do, the seeds are one problem.
+        alike = all(len({json.dumps(e.messages) for e in episodes}) == 1 for episodes in played.values())
+        if alike and len({e.example.id for episodes in played.values() for e in episodes}) > 1:
+            return "every seed gave the same episode, so the server seems to ignore seeds"
+        return None
 
     async def close(self) -> None:
         self.sessions.close()

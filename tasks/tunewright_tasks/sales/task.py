@@ -67,6 +67,7 @@ class SalesOptions(Options):
 
 class SalesTask(Task):
     metric = "success"
+    lower_is_better = ("violations", "turns")
     max_tokens = 64
 
     def __init__(self, options: SalesOptions, context: Context) -> None:

@@ -108,6 +108,7 @@ class ShouldRespondOptions(ShareOptions):
 
 class ShouldRespond(Task):
     metric = "accuracy"
+    lower_is_better = ("rename_flip",)
     max_tokens = 64
 
     def __init__(self, options: ShouldRespondOptions, context: Context) -> None:
@@ -288,7 +289,8 @@ class ShouldRespond(Task):
         if is_eliza_row(row):
             messages, action = eliza_row(row, aliases, needs_label)
             label = {"action": action} if len(messages) == len(row["messages"]) else {}
-            row = {"messages": row["messages"], **label, **slices}
+            source = {key: row[key] for key in ("label_source", "labelled_by") if key in row}
+            row = {"messages": row["messages"], **label, **source, **slices}
         else:
             row = native_row(row, aliases, needs_label)
             messages, action = self._messages(row), row["action"]

@@ -1,10 +1,12 @@
 import random
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 from tunewright import Episode, Example, InputError, RunError, Score, Task
-from tunewright.evaluate import check_requirement, conclusion_sentence, display
+from tunewright.evaluate import check_bar, check_requirement, conclusion_sentence, display
 from tunewright.evaluate.results import summarize_evaluation
 
 
@@ -127,3 +129,86 @@ def test_the_conclusion_is_wrongly_better_at_most_one_time_in_twenty():
 @pytest.mark.slow
 def test_so_is_that_on_macro_f1():
     assert 0 < wrongly_better(400, "macro_f1") <= 0.05
+
+
+def test_agreement_on_ten_rows_leaves_an_interval_for_macro_f1():
+    played = {"base": right(10, 10), "tuned": right(10, 10)}
+    with pytest.raises(RunError, match="may be behind by"):
+        check_requirement(summarize_evaluation("job", Labelled(), played, metric="macro_f1"), "not-worse")
+
+
+def test_another_model_is_a_rival_unless_it_is_an_earlier_stage():
+    played = {"base": right(10), "live": right(87), "new": right(60)}
+    result = summarize_evaluation("job", Labelled(), played)
+    assert conclusion_sentence(result).startswith("new is worse than live, its strongest rival")
+    for require in ("better", "not-worse"):
+        pytest.raises(RunError, check_requirement, result, require).match("against 'live'")
+    check_requirement(summarize_evaluation("job", Labelled(), played, earlier_stages=["live"]), "better")
+
+
+def test_not_worse_must_hold_against_every_rival():
+    played = {"base": right(100, 1000), "tuned": right(800, 1000)}
+    noisy = episodes(["b"] * 201 + ["a"] * 799)
+    result = summarize_evaluation(
+        "job", Labelled(), played, rivals={"twin": right(801, 1000), "noisy": noisy}
+    )
+    assert result["conclusion"]["rival"] == "twin"
+    pytest.raises(RunError, check_requirement, result, "not-worse").match("against 'noisy'")
+
+
+@pytest.mark.parametrize("metric", [None, "macro_f1"])
+def test_ungraded_episodes_never_help(metric):
+    """It is right wherever it is graded, and ungraded on ten rows that the base model gets right."""
+    due = ["a", "c"] * 50
+    base, tuned = episodes(due[:90] + ["b"] * 10, due), episodes(due, due)
+    summarize = partial(
+        summarize_evaluation, "job", Labelled(), {"base": base, "tuned": tuned}, metric=metric
+    )
+    assert summarize()["conclusion"]["verdict"] == "better"
+    for episode in tuned[:10]:
+        episode.score = Score(error="the reward raised")
+    result = summarize()
+    assert result["conclusion"]["verdict"] == "unclear" and result["conclusion"]["delta"] > 0
+    pytest.raises(RunError, check_requirement, result, "not-worse")
+    check_bar(result, at_least=0.9)
+    pytest.raises(RunError, check_bar, result, at_least=0.96).match("ungraded episodes as failures")
+
+
+def test_an_unfair_comparison_has_no_verdict_and_passes_no_gate():
+    result = summarize_evaluation(
+        "job", Labelled(), {"base": right(0), "tuned": right(100)}, withheld=["why"]
+    )
+    assert {result["conclusion"]["verdict"], result["comparisons"][0]["verdict"]} == {"unclear"}
+    assert "has no verdict" in conclusion_sentence(result) and "as why" in display.cautions(result)[0]
+    pytest.raises(RunError, check_requirement, result, "not-worse", 1, "base").match("as why")
+    pytest.raises(RunError, check_bar, result, 0.5).match("as why")
+
+
+def test_where_lower_is_better_every_judgement_turns_round():
+    class Scored(Labelled):
+        metric, lower_is_better = "mae", ["mae"]
+
+    def erring(error):
+        scores = [Score(-error, {"mae": error + n / 1000}) for n in range(100)]
+        return [replace(episode, score=score) for episode, score in zip(right(0), scores, strict=True)]
+
+    played, rivals = {"base": erring(3), "tuned": erring(1)}, {"mean": erring(2)}
+    result = summarize_evaluation("job", Scored(), played, rivals=rivals)
+    found = result["conclusion"]
+    assert (found["verdict"], found["rival"], found["delta"]) == ("better", "mean", pytest.approx(-1))
+    assert display.advice(result) is None
+    check_bar(result, at_most=1.1)
+    pytest.raises(RunError, check_bar, result, at_most=1).match("its mae is 1.0")
+    pytest.raises(InputError, check_bar, result, at_least=1).match("--at-most")
+    behind = summarize_evaluation("job", Scored(), played, rivals={"svm": erring(0.5)})
+    assert behind["conclusion"]["verdict"] == "worse"
+    pytest.raises(RunError, check_requirement, behind, "not-worse").match("may be behind")
+
+
+def test_a_tasks_own_headline_need_be_no_mean():
+    class ByF1(Labelled):
+        metric = "macro_f1"
+
+    result = summarize_evaluation("job", ByF1(), {"base": right(20), "tuned": right(80)})
+    low, high = result["conclusion"]["ci95"]
+    assert result["metric"] == "macro_f1" and low < 160 / 180 - 40 / 120 < high < 0.8

@@ -78,3 +78,18 @@ def test_repeating_one_problem_adds_no_evidence():
 
 def test_holm():
     assert holm([0.04, 0.01, 0.03]) == pytest.approx([0.06, 0.03, 0.06])
+
+
+@pytest.mark.parametrize("score", [1, 0.5])
+def test_one_repeated_prompt_does_not_make_agreement_a_proof(score):
+    clusters = [*range(10), 0]
+    low, high = paired_test([score] * 11, [score] * 11, clusters).ci95
+    assert low == -high < -0.27
+    assert mean_interval([1] * 11, clusters) == pytest.approx((0.71, 1), abs=0.01)
+
+
+@pytest.mark.parametrize("samples", [1, 2])
+def test_a_model_five_points_worse_rarely_passes_on_thirty_rows(samples):
+    random, clusters = np.random.default_rng(0), [*range(29), 0]
+    worse = (random.random((300, 30, samples)) > 0.05).mean(2)
+    assert np.mean([paired_test(np.ones(30), scores, clusters).ci95[0] > -0.02 for scores in worse]) <= 0.05
