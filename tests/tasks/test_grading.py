@@ -9,8 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tunewright import Context, Episode, Example, Job, Settings, Ungraded, check_data
-from tunewright.data.splits import split_examples
+from tunewright import Context, Episode, Example, Job, Settings, Ungraded, check_data, file_splits
 from tunewright.evaluate.results import summarize_evaluation
 from tunewright_plugins.rewards.formulas import FormulaChecker
 
@@ -116,8 +115,9 @@ def test_a_stray_full_stop_makes_no_label_and_moves_no_row(job_of):
     [model] = summarize_evaluation("dataset", job.task, {"base": episodes})["models"]
     assert set(model["confusion"]) == {"billing", "bug", "other"} and set(model["metrics"].values()) == {1}
     assert set(check_data(FILES / "stray-stop.csv")["labels"]) == {"billing", "bug", "other"}
-    as_written = split_examples(job.examples("test"), 0, lambda example: example.row["label"])
-    held_out = Job(Context(Settings(data=str(FILES / "stray-stop.csv")))).examples("test")
+    settings = Settings(data=str(FILES / "stray-stop.csv"))
+    as_written = file_splits(settings, lambda _: job.examples("test"), lambda example: example.row["label"])
+    held_out = Job(Context(settings)).examples("test")
     assert held_out == as_written["test"]
 
 

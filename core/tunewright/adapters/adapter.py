@@ -10,8 +10,8 @@ import numpy as np
 
 from tunewright.base.arrays import Floats
 from tunewright.base.episodes import Example
+from tunewright.base.related import is_related
 from tunewright.base.seeds import derive_seed
-from tunewright.base.text import short_hash
 from tunewright.records.adapter import AdapterRecord
 
 PREFIX = "base_model.model."
@@ -37,7 +37,7 @@ class Adapter:
     trained_rows: frozenset[str] = frozenset()  # fingerprints of the examples that it has seen
     # Given a model's layers, those that the adapter's config file promises weights for.
     promised: Callable[[list[str]], list[str]] | None = None
-    trained_prompts: frozenset[str] = frozenset()  # hashes of the same examples' prompt keys
+    trained_keys: frozenset[str] = frozenset()  # the same examples' `related_keys`
     tokenizer: Path | None = None  # the folder of its own tokenizer or chat template, if it has one
 
     @property
@@ -56,9 +56,8 @@ class Adapter:
         return self.record.base_full_precision or self.base_model
 
     def has_seen(self, example: Example) -> bool:
-        """Whether it was trained on that prompt. Older adapters know only their prompts' exact spelling."""
-        folded = short_hash(example.prompt_key())
-        return folded in self.trained_prompts or example.fingerprint() in self.trained_rows
+        """Whether it was trained on that row or a related one. Older adapters know only their own prompts."""
+        return is_related(example, self.trained_keys or self.trained_rows)
 
     def digest(self) -> str:
         """Return a hash of what the adapter computes. An evaluation is valid only for this hash."""

@@ -20,7 +20,7 @@ from tunewright.base.moves import enclosing_run, follow_move, recorded_folders
 from tunewright.records.adapter import AdapterRecord
 
 CONFIG, RECORD, TRAINED_ROWS = "adapter_config.json", "tunewright.json", "trained_rows.txt"
-TRAINED_PROMPTS = "trained_prompts.txt"
+TRAINED_KEYS, TRAINED_PROMPTS = "trained_keys.txt", "trained_prompts.txt"  # the second is no longer written
 HUB_ID = re.compile(r"(?P<repo>(?P<user>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 TOKENIZER_FILES = (
     *("tokenizer_config.json", "chat_template.jinja", "tokenizer.json", "tokenizer.model", "vocab.json"),
@@ -88,13 +88,14 @@ def load_adapter(source: str | Path) -> Adapter:
         raise InputError(
             f"The adapter {source} has a faulty {CONFIG} ({_fault(error)}). Use the one it was saved with."
         ) from error
-    rows, prompts = (
+    rows, keys, prompts = (
         frozenset(path.read_text(errors="replace").split() if path.exists() else ())
-        for path in (folder / TRAINED_ROWS, folder / TRAINED_PROMPTS)
+        for path in (folder / TRAINED_ROWS, folder / TRAINED_KEYS, folder / TRAINED_PROMPTS)
     )
+    keys = keys or rows | prompts
     record = _read_record(folder, adapter.base_model)
     own = folder if any((folder / name).is_file() for name in TOKENIZER_FILES[:2]) else None
-    seen: dict[str, Any] = {"trained_rows": rows, "trained_prompts": prompts}
+    seen: dict[str, Any] = {"trained_rows": rows, "trained_keys": keys}
     return replace(adapter, base_model=record.base_model, record=record, tokenizer=own, **seen)
 
 
@@ -115,7 +116,7 @@ def save_adapter(adapter: Adapter, folder: Path, format: AdapterFormat = "peft")
                 write_atomic(partial / file, (adapter.tokenizer / file).read_bytes())
         if adapter.trained_rows:
             write_atomic(partial / TRAINED_ROWS, "\n".join(sorted(adapter.trained_rows)) + "\n")
-            write_atomic(partial / TRAINED_PROMPTS, "\n".join(sorted(adapter.trained_prompts)) + "\n")
+            write_atomic(partial / TRAINED_KEYS, "\n".join(sorted(adapter.trained_keys)) + "\n")
 
 
 def convert_adapter(source: str | Path, out: str | Path, format: AdapterFormat) -> Adapter:

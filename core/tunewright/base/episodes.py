@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from tunewright.base.errors import InputError
-from tunewright.base.text import fold_text, fold_value, short_hash
+from tunewright.base.text import fold_value, short_hash
 
 Message = dict[str, Any]
 """A chat message in OpenAI's format, with a `role` and a `content`."""
@@ -30,17 +30,25 @@ class Example:
     slices: Mapping[str, str] = field(default_factory=dict)  # results are also reported by each of these
     cluster: str | None = None  # examples that share a problem count as one in the statistics
     tools: Sequence[Mapping[str, Any]] = ()  # OpenAI-style schemas
+    # Ids that it shares with related rows, by column. None: only its cluster or a repeat is related to it.
+    group_ids: Mapping[str, str] | None = field(default_factory=dict)
+
+    def asked(self) -> list[Any]:
+        """Return what each message but the system prompt says or, for plain text, the text."""
+        asked = [m.get("content") or m.get("tool_calls") for m in self.messages if m["role"] != "system"]
+        return asked or ([self.target] if isinstance(self.target, str) else [])
+
+    def system_text(self) -> str:
+        """Return the system prompt, folded for comparison. It is empty if there is none."""
+        return "".join(fold_value(m.get("content")) for m in self.messages if m["role"] == "system")
 
     def prompt_key(self) -> str:
-        """Return a key that is equal for examples that ask the same thing.
+        """Return a key that is equal for the same prompt, whatever its case, spacing and system prompt."""
+        return "\0".join(map(fold_value, asked)) if (asked := self.asked()) else self.fingerprint()
 
-        Letter case, spacing and the system prompt are ignored. Splits, `data check`, the statistics and the
-        check for leaks all use this key.
-        """
-        asked = [m.get("content") or m.get("tool_calls") for m in self.messages if m["role"] != "system"]
-        if not asked and isinstance(self.target, str):  # plain text
-            return fold_text(self.target)
-        return "\0".join(map(fold_value, asked)) if asked else self.fingerprint()
+    def exact_key(self) -> str:
+        """Return a hash of `prompt_key` and the system prompt."""
+        return short_hash(self.prompt_key() + self.system_text())
 
     def fingerprint(self) -> str:
         """A hash of the prompt exactly as it is written. Checkpoints and adapters store it."""

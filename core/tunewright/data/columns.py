@@ -1,5 +1,7 @@
 """The column names that people use, folded. They tell a header from a title, and an input from a target."""
 
+import re
+
 INPUTS = (
     *("prompt", "instruction", "question", "query", "input", "inputs", "problem", "text", "sentence"),
     *("utterance", "message", "review", "comment", "request", "user", "human", "document", "article"),
@@ -17,7 +19,7 @@ PAIRS = {
 }
 METADATA = (
     *("id", "idx", "index", "uuid", "url", "source", "title", "meta", "metadata", "date", "timestamp"),
-    *("language", "lang", "license", "split", "slice", "column_1", "label_source"),
+    *("language", "lang", "license", "split", "slice", "column_1", "label_source", "label_model"),
 )
 FAMILIAR = frozenset({*INPUTS, *TARGETS, *CONVERSATIONS, *PAIRS, *PAIRS.values(), "id", "system", "history"})
 
@@ -35,4 +37,11 @@ MARKS = ("label", "desirable", "is_good", "good", "thumbs_up", "feedback", "rati
 SYSTEM = ("system", "system_prompt", "systeminstruction", "system_instruction")
 TOOLS = ("tools", "functions", "toolconfig.tools")
 MEDIA = ("images", "image", "videos", "audios")
+HOLDERS = ("metadata", "meta", "info", "extra", "request", "body")  # of ids, among other things
 REQUESTS = ("input", "request", "body", "request.body")  # where a log keeps what was sent
+
+# The id of something that several rows can be about. Without its ending, the name may be that of a text.
+GROUP_ID = re.compile(
+    r"(?:\w+_)?(?:conv(?:o|ersation)?|chat|dialog(?:ue)?|session|thread|ticket|case|customer|client|user|account"
+    r"|patient|group)(_?(?:id|uuid|guid|key|no|nr|num|number|ref|ts|email|#))?"
+)

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -13,7 +13,7 @@ from tunewright.base.errors import InputError, suggest
 from tunewright.data import columns
 from tunewright.data.cells import Row, cell, is_blank, nested
 from tunewright.data.choices import Choices, fit_choices, option_columns
-from tunewright.data.layout import MARKS, Layout, column_of, with_roles
+from tunewright.data.layout import MARKS, Layout, column_of, group_id, id_name, with_roles
 from tunewright.data.markup import END_ONLY, MARKUPS, calls_in, has_end
 from tunewright.data.messages import REPLY_PATHS, is_message, read_messages
 from tunewright.data.reader import sound_rows
@@ -53,6 +53,7 @@ def find_layout(
     score: str | None = None,
     choices: Sequence[str] = (),
     unused: Sequence[str] = (),
+    group: Sequence[str] = (),
     strict: bool = True,
     options: ReadOptions = DETECT,
     rows: Sequence[Row] | None = None,
@@ -63,12 +64,15 @@ def find_layout(
     is not the custom. Without `strict`, columns and cells that are in doubt are taken as they stand.
     `rows` are the file's first rows, for a caller that has read them already.
     """
-    if rows is None:
-        rows = list(islice(sound_rows(source, lambda row, _: row, options), SAMPLE_ROWS))
-    sample = _Sample(source, rows, unused, strict)
+
+    def every_row() -> Iterable[Row]:
+        return sound_rows(source, lambda row, _: row, options) if rows is None else rows
+
+    sample = _Sample(source, list(islice(every_row(), SAMPLE_ROWS)), unused, strict)
     if not sample.rows:
         return Layout("unknown")  # every row is bad, which reading them reports
-    for name in filter(None, [*inputs, text, target, rejected, reasoning, system, score, *choices, *unused]):
+    named = [*inputs, text, target, rejected, reasoning, system, score, *choices, *unused, *group]
+    for name in filter(None, named):
         if name != NO_TARGET and not (fold_name(name) in sample.every_name or sample.values(name)):
             raise InputError(
                 f"{source} has no column '{name}'. {suggest(fold_name(name), sample.every_name)}"
@@ -94,7 +98,15 @@ def find_layout(
     layout = replace(
         layout, score=score or (None if "score" in used else sample.score_column(layout, scored))
     )
-    return with_roles(layout, sample.every_name, unused)
+    # An id that every row shares, such as the user's own account, tells no rows apart.
+    ids = group or [path for path in sample.id_paths(layout.target) if _has_two_ids(every_row(), path)]
+    return with_roles(replace(layout, groups=None if NO_TARGET in ids else ids), sample.every_name, unused)
+
+
+def _has_two_ids(rows: Iterable[Row], path: str) -> bool:
+    ids = filter(None, (group_id(row, path) for row in rows))
+    first = next(ids, None)
+    return any(id != first for id in ids)
 
 
 class _Sample:
@@ -188,6 +200,21 @@ class _Sample:
         return replace(
             layout, structured=not talk and self.mostly(target, lambda v: isinstance(v, dict | list))
         )
+
+    def id_paths(self, target: str | None) -> list[str]:
+        """The columns, and the keys within them, that name a conversation, a customer or the like."""
+        paths = [name for name in self.names if name != fold_name(target or "")]
+        for name in self.names:
+            for value in self.values(name)[:20] if name in columns.HOLDERS else ():
+                with suppress(BadRow):
+                    inner = nested(value, name)
+                    paths += [f"{name}.{fold_name(key)}" for key in inner] if isinstance(inner, dict) else []
+        return [
+            path
+            for path in dict.fromkeys(paths)
+            if (named := columns.GROUP_ID.fullmatch(id_name(path)))
+            and (named[1] or self.mostly(path, lambda value: re.fullmatch(r"\S*[\d@]\S*", str(value))))
+        ]
 
     def score_column(self, layout: Layout, demanded: bool) -> str | None:
         if "kto_tag" in self.names:
@@ -386,7 +413,10 @@ class _Sample:
 
     def _others(self, *besides: str | None) -> list[str]:
         skipped = {*columns.METADATA, *ROW_NUMBERS, *EXTRAS, *(fold_name(name) for name in besides if name)}
-        return [name for name in self.common if name not in skipped]
+        ids = {
+            name for name in self.common if (named := columns.GROUP_ID.fullmatch(id_name(name))) and named[1]
+        }
+        return [name for name in self.common if name not in skipped | ids]
 
     def _text_path(self, name: str) -> str:
         """The path to the answer in a column such as SQuAD's `answers`, which holds more than that."""

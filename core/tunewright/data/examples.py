@@ -147,7 +147,7 @@ class Survey:
     def warnings(self, labels: Counter[str]) -> list[str]:
         found = []
         if duplicates := self.duplicates():
-            found.append(f"{duplicates:,} of {len(self):,} rows are duplicates. A split keeps them together.")
+            found.append(f"{duplicates:,} of {len(self):,} rows are duplicates.")
         if near := self.near_duplicates():
             found.append(f"Rows that repeat another but for letter case, spacing or system prompt: {near:,}.")
         if not labels:

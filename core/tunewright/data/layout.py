@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from typing import Any
@@ -24,15 +25,19 @@ SHEET_ERRORS = frozenset(
     {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"}
 )
 NULLS = frozenset({"NULL", "NaN", "<NA>", "\\N"})  # as databases and pandas export an empty cell
+NO_IDS = frozenset(map(str.casefold, NULLS | SHEET_ERRORS)).union(
+    ("", "-", "-1", "none", "na", "n/a", "unknown", "anonymous", "guest")
+)
 MARKS = {
     **dict.fromkeys(("true", "yes", "good", "desirable", "up", "thumbs_up", "like", "positive"), 1.0),
     **dict.fromkeys(("false", "no", "bad", "undesirable", "down", "thumbs_down", "dislike", "negative"), 0.0),
 }
 UNUSED = "unused"
+GROUP_ROLE = "keeps rows in one split"
 TRAJECTORY = {
     **dict.fromkeys(("metadata", "metadatajson", "metadata_json"), "input (its task)"),
     **dict.fromkeys(("steps", "stepsjson", "steps_json"), "target (the last step)"),
-    **dict.fromkeys(("scenarioid", "scenario_id"), "keeps rows in one split"),
+    **dict.fromkeys(("scenarioid", "scenario_id"), GROUP_ROLE),
 }
 
 
@@ -71,6 +76,7 @@ class Layout:
     reply_path: str | None = None  # where the reply is, if the target is a provider's whole response
     calls: bool = False  # whether the targets are tool calls
     strict: bool = True  # whether a cell such as #N/A makes a bad row
+    groups: Sequence[str] | None = ()  # the columns of ids that relate rows; None for -o group=none
     roles: Mapping[str, str] = field(default_factory=dict, compare=False)  # of every column, in words
 
     def parse(self, row: Row) -> ParsedRow:
@@ -100,6 +106,12 @@ class Layout:
         if all(message["role"] != "user" for message in asked):
             raise BadRow(self.conversation, "there is no user message to answer", "Add one.")
         return replace(parsed, prompt=[{k: v for k, v in m.items() if k != "weight"} for m in asked])
+
+    def group_ids(self, row: Row) -> dict[str, str] | None:
+        """The row's `Example.group_ids`."""
+        if self.groups is None:
+            return None
+        return {id_name(path): id for path in self.groups if (id := group_id(row, path))}
 
     def to_json(self) -> dict[str, Any]:
         """The part of the layout that makes the prompt, as an adapter stores it."""
@@ -286,6 +298,19 @@ def _present(extras: frozenset[str], keys: tuple[str, ...]) -> list[str]:
     return sorted(name for name in extras if name.partition(".")[0] in folded)
 
 
+def id_name(path: str) -> str:
+    """What a column of ids is called, in whichever object it lies."""
+    return fold_name(path.rstrip(".").rpartition(".")[2])
+
+
+def group_id(row: Row, path: str) -> str | None:
+    """The id in a cell, if it holds one. pandas writes 17 as 17.0 in a column where a value is missing."""
+    with suppress(BadRow):
+        if (id := str(cell(row, path)).strip().casefold().removesuffix(".0")) not in NO_IDS:
+            return id
+    return None
+
+
 def is_false(value: Any) -> bool:
     return str(value).strip().lower() in ("false", "0", "no")
 
@@ -375,6 +400,7 @@ def with_roles(layout: Layout, names: Sequence[str], unwanted: Sequence[str]) ->
         (layout.rejected, "rejected reply"),
         (layout.reasoning, "reasoning before the target"),
         (layout.score, "picks the rows that are used"),
+        *((name, GROUP_ROLE) for name in layout.groups or ()),
         ("isscored" if layout.score else None, "picks the rows that are used"),
         *(
             (name, _extra_role(name, layout))

@@ -1,84 +1,35 @@
-"""Which rows teach, which choose, and which are only reported."""
+"""Which rows teach, which choose, and which are only reported. A row keeps the side that a run gave it."""
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+from tunewright.base.earlier_split import EarlierSplit
 from tunewright.base.episodes import Example, Split
 from tunewright.base.errors import InputError
+from tunewright.base.files import file_hash
+from tunewright.base.related import find_groups, is_related, related_keys
 from tunewright.base.seeds import derive_seed
 from tunewright.base.settings import Settings
+from tunewright.base.text import short_hash
 from tunewright.data.examples import Survey
-from tunewright.data.growth import Shares, Sides, earlier_sides, with_new_rows
 from tunewright.data.reader import own_splits
+from tunewright.data.sources import source_files
 
 log = logging.getLogger(__name__)
 
 Splits = dict[Split, list[Example]]
+Sides = dict[int, Split]  # by a row's place in its file
+Shares = dict[Split, float]  # of the sides that are held out of a file
 Label = Callable[[Example], str | None]
+
 TEST_SHARE = 0.1
 VALIDATION_SHARE = 0.05
-
-
-def split_examples(
-    examples: Sequence[Example],
-    seed: int,
-    label: Label | None = None,
-    *,
-    test_share: float = TEST_SHARE,
-    validation_share: float = VALIDATION_SHARE,
-) -> Splits:
-    """A seeded split, stratified by `label`, that keeps duplicates and clusters on one side.
-
-    It depends on what the rows say and not on their order. Every label keeps a row in `train`.
-    """
-    strata: dict[str, list[list[int]]] = defaultdict(list)
-    for _, group in sorted((derive_seed(seed, key), group) for key, group in _groups(examples).items()):
-        strata[min(label(examples[index]) or "" for index in group) if label else ""].append(group)
-    shares: dict[Split, float] = {"test": test_share, "validation": validation_share}
-    sides: dict[Split, list[int]] = {"train": [], "validation": [], "test": []}
-    spare: list[list[int]] = []
-    seen = 0
-    for _, (kept, *groups) in sorted(strata.items()):
-        sides["train"] += kept
-        seen += len(kept)
-        for group in groups:
-            seen += len(group)
-            due = (
-                side for side, share in shares.items() if len(sides[side]) + len(group) / 2 <= share * seen
-            )
-            if side := next(due, None):
-                sides[side] += group
-            else:
-                spare.append(group)
-    spare.sort(key=len, reverse=True)
-    for side, share in shares.items():
-        if share and spare and not sides[side]:  # a small file still gets something to evaluate on
-            sides[side] += spare.pop()
-    sides["train"] += [index for group in spare for index in group]
-    return {side: [examples[index] for index in sorted(indices)] for side, indices in sides.items()}
-
-
-def _groups(examples: Sequence[Example]) -> dict[str, list[int]]:
-    """The examples that a shared prompt or cluster ties together, under the least of their keys."""
-    parent: dict[str, str] = {}
-
-    def root(key: str) -> str:
-        while (above := parent.get(key, key)) != key:
-            parent[key] = parent.get(above, above)
-            key = above
-        return key
-
-    keys = [example.prompt_key() for example in examples]
-    for key, example in zip(keys, examples, strict=True):
-        if example.cluster is not None:
-            low, high = sorted((root(key), root(f"\0cluster {example.cluster}")))
-            parent[high] = low
-    groups = defaultdict(list)
-    for index, key in enumerate(keys):
-        groups[root(key)].append(index)
-    return groups
+SIDES: tuple[Split, ...] = ("train", "validation", "test")
+LONGEST_HELD_OUT_TAIL = 12  # rows; with the usual shares, one file in billions ends on more
+OVERRIDE = "-o group=COLUMN names the column of ids, and -o group=none relates only repeated prompts."
 
 
 def file_splits(
@@ -91,43 +42,31 @@ def file_splits(
 ) -> Splits:
     """The splits that the user's files supply, each file read with `read`. Empty if there is no file.
 
-    It warns of what `data check` would, and keeps prompts that are evaluated out of training.
+    It warns of what `data check` would, and keeps related rows on one side.
     """
     sources = split_sources(settings)
     splits: Splits = {side: list(read(source)) for side, source in sources.items()}
-    surveys = {side: Survey(examples) for side, examples in splits.items()}
     for side, examples in splits.items():
         labels = Counter(name for example in examples if label and (name := label(example)))
-        for warning in surveys[side].warnings(labels):
+        for warning in Survey(examples).warnings(labels):
             log.warning(f"{Path(sources[side]).name}: {warning}")
+        if side != "train":
+            _groups(examples, sources[side])
     if "train" not in splits:
         return splits
+    splitter = Splitter(settings.split_seed, label or (lambda _: None), settings.earlier_split)
     for side, other in (("train", "test"), ("train", "validation"), ("validation", "test")):
         if side in splits and other in splits:
-            splits[side] = _without(splits[side], surveys[other], sources[side], sources[other])
+            splits[side] = splitter.unrelated(splits[side], splits[other], sources[side], sources[other])
     wanted: Shares = {"test": test_share, "validation": validation_share}
     shares = {side: share for side, share in wanted.items() if share and side not in splits}
-    rows, earlier = splits.pop("train"), settings.earlier_split
-
-    def divide(places: Sequence[int], shares: Shares) -> Sides:
-        test, validation = shares.get("test", 0), shares.get("validation", 0)
-        place = {id(rows[at]): at for at in places}
-        chosen = [rows[at] for at in places]
-        parts = split_examples(
-            chosen, settings.split_seed, label, test_share=test, validation_share=validation
-        )
-        return {place[id(row)]: side for side, part in parts.items() for row in part}
-
-    sides = earlier_sides(earlier, rows, sources["train"], divide, shares) if earlier else {}
-    if earlier and sides:
-        sides = with_new_rows(earlier, sides, _groups(rows).values(), divide, shares)
-    parts: Splits = {"train": [], "validation": [], "test": []}
-    for at, side in sorted((sides or divide(range(len(rows)), shares)).items()):
-        parts[side].append(rows[at])
-    parts |= splits
+    rows = splits.pop("train")
+    parts = _parts(rows, splitter.first_file(rows, sources["train"], shares)) | splits
     for source in map(settings.locate, settings.more_data):
-        held_out = Survey([*parts["validation"], *parts["test"]])
-        parts["train"] += _without(list(read(source)), held_out, source, "the held-out rows")
+        for side, added in splitter.added_file(read(source), source, parts, wanted).items():
+            parts[side] += added
+    if splitter.fixed:
+        parts["test"] = _unseen(parts)
     log.info("Rows: " + ", ".join(f"{len(examples):,} {side}" for side, examples in parts.items()))
     return parts
 
@@ -145,10 +84,172 @@ def split_sources(settings: Settings) -> dict[Split, str]:
     return sources
 
 
-def _without(examples: list[Example], held_out: Survey, source: str, other: str) -> list[Example]:
-    leaked = Survey(examples).shared_with(held_out)
-    if examples and leaked.all():
-        raise InputError(f"Every prompt of {source} is also in {other}. Evaluate on other rows.")
-    if leaked.any():
-        log.warning(f"{leaked.sum():,} rows of {source} are left out, as their prompts are also in {other}.")
-    return [example for example, shared in zip(examples, leaked, strict=True) if not shared]
+@dataclass(frozen=True)
+class Splitter:
+    """Gives groups of related rows their sides."""
+
+    seed: int
+    label: Label
+    earlier: EarlierSplit | None = None
+
+    @property
+    def fixed(self) -> bool:
+        """Whether the split is a stored run's own, in which no row may change its side."""
+        return self.earlier is not None and not self.earlier.grows
+
+    def divide(self, rows: Sequence[Example], groups: Iterable[list[int]], shares: Shares) -> Sides:
+        """A seeded split, stratified by label, in which every label keeps a group in `train`.
+
+        It depends on what the rows say and not on their order.
+        """
+
+        def order(group: list[int]) -> tuple[int, str]:
+            name = min(_sort_key(rows[at]) for at in group)
+            return derive_seed(self.seed, name), min(rows[at].system_text() for at in group)
+
+        strata = defaultdict(list)
+        for group in sorted(groups, key=order):
+            strata[min(self.label(rows[at]) or "" for at in group)].append(group)
+        places: dict[Split, list[int]] = {side: [] for side in SIDES}
+        spare: list[list[int]] = []
+        seen = 0
+        for _, (kept, *others) in sorted(strata.items()):
+            places["train"] += kept
+            seen += len(kept)
+            for group in others:
+                seen += len(group)
+                due = (s for s, share in shares.items() if len(places[s]) + len(group) / 2 <= share * seen)
+                if side := next(due, None):
+                    places[side] += group
+                else:
+                    spare.append(group)
+        spare.sort(key=len, reverse=True)
+        for side, share in shares.items():
+            if share and spare and not places[side]:  # a small file still gets something to evaluate on
+                places[side] += spare.pop()
+        places["train"] += [at for group in spare for at in group]
+        return {at: side for side in SIDES for at in places[side]}
+
+    def first_file(self, rows: Sequence[Example], source: str, shares: Shares) -> Sides:
+        """The side of every row. New rows fill what the earlier run's held-out sides lack."""
+        groups, earlier = _groups(rows, source), self.earlier
+        if earlier is None:
+            return self.divide(rows, groups, shares)
+        old = self._recorded(rows) if earlier.sides else self._rebuilt(earlier, rows, source, shares)
+        if not old:
+            if self.fixed:
+                log.warning(f"{source} has none of the rows that {earlier.run} had, so it is split anew.")
+            return self.divide(rows, groups, shares)
+        sides, new = self._kept({at: s if s in shares else "train" for at, s in old.items()}, groups)
+        if not (count := sum(map(len, new))):
+            return sides
+        fate = "divided among the splits" if earlier.grows else "not held out"
+        log.info(f"The rows that {earlier.run} held out stay held out. New rows ({count:,}) are {fate}.")
+        had = Counter(sides.values())
+        lacking = {side: share * len(rows) - had[side] for side, share in shares.items() if earlier.grows}
+        return sides | self.divide(rows, new, {side: n / count for side, n in lacking.items() if n >= 1})
+
+    def added_file(self, examples: Sequence[Example], source: str, parts: Splits, shares: Shares) -> Splits:
+        """A further file is trained on, but for held-out rows of the labels that no other file has."""
+        rows = self.unrelated(examples, [*parts["validation"], *parts["test"]], source, "the held-out rows")
+        sides, new = self._kept(self._recorded(rows), _groups(rows, source))
+        known = {None, *(self.label(example) for part in parts.values() for example in part)}
+        by_label = defaultdict(list)
+        for group in new:
+            sides |= dict.fromkeys(group, "train")
+            if not self.fixed and (labels := {self.label(rows[at]) for at in group} - known):
+                by_label[min(map(str, labels))].append(group)
+        trained = related_keys(parts["train"]) if by_label else frozenset()
+        for groups in by_label.values():
+            unseen = [group for group in groups if not any(is_related(rows[at], trained) for at in group)]
+            sides |= self.divide(rows, unseen, shares)
+        return _parts(rows, sides)
+
+    def unrelated(
+        self, rows: Sequence[Example], held_out: Sequence[Example], source: str, other: str
+    ) -> list[Example]:
+        """The rows that have no relative among the held-out ones, or that a stored run used all the same."""
+        view = _prompt_only if self.fixed and self.earlier and not self.earlier.sides else lambda row: row
+        keys = related_keys(list(map(view, held_out)))
+        used = {at for at, side in self._recorded(rows).items() if side != "test"} if self.fixed else set()
+        kept = [row for at, row in enumerate(rows) if at in used or not is_related(view(row), keys)]
+        if rows and not kept:
+            raise InputError(
+                f"Every row of {source} is in {other} too, or related to a row there. "
+                f"Evaluate on other rows. {OVERRIDE}"
+            )
+        if count := len(rows) - len(kept):
+            log.warning(f"{count:,} rows of {source} are left out, as they or related rows are in {other}.")
+        return kept
+
+    def _recorded(self, rows: Sequence[Example]) -> Sides:
+        earlier = self.earlier
+        return {at: side for at, row in enumerate(rows) if earlier and (side := earlier.side_of(row))}
+
+    def _kept(self, old: Sides, groups: Iterable[list[int]]) -> tuple[Sides, list[list[int]]]:
+        """The sides of the groups that hold old rows, and the other groups."""
+        sides: Sides = {}
+        new = []
+        for group in groups:
+            known = {old[at] for at in group if at in old}
+            # A group may span two sides. It is then placed anew, unless its rows have been learned.
+            if len(known) == 1 or (known and self.earlier and self.earlier.learned):
+                sides |= dict.fromkeys(group, min(known, key=SIDES.index))
+            else:
+                new.append(group)
+        return sides | old if self.fixed else sides, new
+
+    def _rebuilt(self, earlier: EarlierSplit, rows: Sequence[Example], source: str, shares: Shares) -> Sides:
+        """The sides that a run of the first release gave. It recorded at most the rows that it trained on."""
+
+        def divided(places: Sequence[int], shares: Shares) -> Sides:
+            groups = find_groups([_prompt_only(rows[at]) for at in places]).members
+            return self.divide(rows, ([places[at] for at in group] for group in groups), shares)
+
+        if not earlier.trained_rows:
+            return divided(range(len(rows)), shares)
+        if not (trained := {at for at, row in enumerate(rows) if row.fingerprint() in earlier.trained_rows}):
+            return {}
+        if all(file_hash(file) in earlier.data_hashes for file in source_files(source)):
+            return divided(range(len(rows)), shares)
+        # If rows were only appended, some start of the file is split just as the run split it.
+        for length in range(max(trained) + 1, min(max(trained) + 1 + LONGEST_HELD_OUT_TAIL, len(rows)) + 1):
+            sides = divided(range(length), shares)
+            if all(sides[at] == "train" for at in trained):
+                return sides
+        # Otherwise the held-out rows are drawn from those that it was not trained on.
+        unseen = [at for at in range(len(rows)) if at not in trained]
+        raised = {side: share * len(rows) / max(len(unseen), 1) for side, share in shares.items()}
+        return divided(unseen, raised) | dict.fromkeys(trained, "train")
+
+
+def _groups(rows: Sequence[Example], source: str) -> list[list[int]]:
+    groups = find_groups(rows)
+    if groups.reasons:
+        log.info(f"{Path(source).name}: related rows stay together. {groups}. {OVERRIDE}")
+    return groups.members
+
+
+def _parts(rows: Sequence[Example], sides: Sides) -> Splits:
+    return {side: [row for at, row in enumerate(rows) if sides[at] == side] for side in SIDES}
+
+
+def _sort_key(example: Example) -> str:
+    return example.prompt_key() if example.cluster is None else f"\0cluster {example.cluster}"
+
+
+def _prompt_only(example: Example) -> Example:
+    """The example as the first release related it to others: by its very prompt, or its cluster."""
+    return Example(example.id, target=short_hash(example.prompt_key()), cluster=example.cluster)
+
+
+def _unseen(parts: Splits) -> list[Example]:
+    """The test rows of a stored split, which may date from before related rows were kept together."""
+    seen = related_keys([*parts["train"], *parts["validation"]])
+    kept = [example for example in parts["test"] if not is_related(example, seen)]
+    if count := len(parts["test"]) - len(kept):
+        log.warning(
+            f"{count:,} of the stored split's {len(parts['test']):,} test rows are left out, as related rows "
+            "were trained or validated on. A new run keeps related rows on one side."
+        )
+    return kept

@@ -16,6 +16,7 @@ from typing import Any
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.models import find_model
 from tunewright.adapters.store import load_adapter
+from tunewright.base.earlier_split import EarlierSplit
 from tunewright.base.errors import DiskFull, InputError, is_disk_full, suggest
 from tunewright.base.files import atomic_folder, locked
 from tunewright.base.options import parse_options
@@ -146,7 +147,7 @@ def _with_split(recipe: Recipe, out: Path, resumed: bool, registry: Registry, wo
     learns = any(s.kind == "optimize-prompt" or trains(registry.get("stage", s.kind)) for s in recipe.stages)
     split = recipe.earlier_split
     if resumed:
-        split = read_split(out)
+        split = read_split(out) or EarlierSplit(str(out))
     elif learns and not world.rank:
         split = split_to_extend(recipe, out)
     return recipe.model_copy(update={"earlier_split": world.broadcast(split)})

@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.store import find_adapter, load_adapter
-from tunewright.base.earlier_split import EarlierSplit, row_key
+from tunewright.base.earlier_split import EarlierSplit, row_keys
 from tunewright.base.episodes import Split
 from tunewright.base.errors import InputError
 from tunewright.base.files import write_atomic
@@ -34,7 +34,7 @@ def save_split(job: Job, folder: Path) -> None:
     record: dict[str, Any] = {"format_version": FORMAT_VERSION}
     for side in get_args(Split):
         with suppress(InputError):  # a side may be empty
-            record[side] = sorted(set(map(row_key, job.examples(side))))
+            record[side] = row_keys(job.examples(side))
     write_atomic(folder / SPLIT, json.dumps(record) + "\n")
 
 
@@ -79,7 +79,7 @@ def split_to_extend(settings: Settings, out: Path) -> EarlierSplit | None:
             except (InputError, OSError, LookupError, TypeError) as error:
                 log.debug(f"{folder} is passed over: {error}")  # it may be another program's, or unfinished
             if found:
-                break
+                return replace(found, grows=True, learned=False)
     return found and replace(found, grows=True)
 
 

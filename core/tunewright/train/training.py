@@ -17,8 +17,8 @@ from tunewright.adapters.bases import base_record
 from tunewright.adapters.checks import check_fit
 from tunewright.base.episodes import Example
 from tunewright.base.journal import Journal
+from tunewright.base.related import related_keys
 from tunewright.base.seeds import derive_seed
-from tunewright.base.text import short_hash
 from tunewright.chat.constraints import ConstraintSetting, write_constraint
 from tunewright.compute.policy import Adam, Row
 from tunewright.compute.world import World
@@ -189,10 +189,10 @@ class Training:
     @cached_property
     def _seen(self) -> dict[str, Any]:
         rows = frozenset(example.fingerprint() for example in self.examples)
-        prompts = frozenset(short_hash(example.prompt_key()) for example in self.examples)
+        keys = related_keys(self.examples)
         if self.start:
-            rows, prompts = rows | self.start.trained_rows, prompts | self.start.trained_prompts
-        return {"trained_rows": rows, "trained_prompts": prompts}
+            rows, keys = rows | self.start.trained_rows, keys | self.start.trained_keys
+        return {"trained_rows": rows, "trained_keys": keys}
 
     def _journal(self, name: str) -> Journal:
         return Journal(self.run.folder / name)

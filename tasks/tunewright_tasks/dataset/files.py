@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from tunewright import Example, InputError, Message, Settings, Split
+from tunewright.base.related import is_related, related_keys
 from tunewright.base.text import fold_text
 from tunewright.chat.chat import with_system_prompt
 from tunewright.data.detection import find_layout
 from tunewright.data.examples import ExampleFile, LeftOut
-from tunewright.data.layout import Layout, ParsedRow
+from tunewright.data.layout import Layout, ParsedRow, column_of
 from tunewright.data.reader import sound_rows
 from tunewright.data.rows import BadRow, ReadOptions
 from tunewright.data.splits import split_sources
@@ -26,8 +27,8 @@ WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
 class Files:
     """The files that the task has opened."""
 
-    def __init__(self, options: DatasetOptions) -> None:
-        self.options = options
+    def __init__(self, options: DatasetOptions, settings: Settings) -> None:
+        self.options, self.settings = options, settings
         self.labels: dict[str, str] = {}  # by their folded form
         self._reading = ReadOptions(options.encoding, options.sheet, options.class_names)
         self._files: dict[str, ExampleFile] = {}
@@ -72,21 +73,19 @@ class Files:
         finally:
             self._keeping = False
 
-    def counterexamples(
-        self, split: Split, splits: Mapping[Split, Sequence[Example]], settings: Settings
-    ) -> list[Example]:
-        """The rows marked bad. Those of a held-out file stay with it, and others follow their prompt."""
-        bad = {
-            side: list(self._marked_bad[source].values()) for side, source in split_sources(settings).items()
-        }
-        for source in map(settings.locate, settings.more_data if "train" in bad else ()):
+    def counterexamples(self, split: Split, splits: Mapping[Split, Sequence[Example]]) -> list[Example]:
+        """The rows marked bad. Those of a held-out file stay with it, and others follow their relatives."""
+        sources = split_sources(self.settings)
+        bad = {side: list(self._marked_bad[source].values()) for side, source in sources.items()}
+        for source in map(self.settings.locate, self.settings.more_data if "train" in bad else ()):
             bad["train"] += self._marked_bad[source].values()
-        held_out: tuple[Split, ...] = ("validation", "test")
-        sides = {
-            e.prompt_key(): side for side in held_out for e in (*splits.get(side, ()), *bad.get(side, ()))
-        }
-        own = bad.get(split, []) if split in held_out else []
-        return own + [e for e in bad.get("train", ()) if sides.get(e.prompt_key(), "train") == split]
+        rest = bad.get("train", [])
+        for side in ("test", "validation"):
+            keys = related_keys([*splits.get(side, ()), *bad.get(side, ())])
+            if side == split:
+                return bad.get(side, []) + [example for example in rest if is_related(example, keys)]
+            rest = [example for example in rest if not is_related(example, keys)]
+        return rest
 
     def parse(self, example: Example) -> ParsedRow:
         if kept := self._parsed.get(id(example.row)):
@@ -99,9 +98,12 @@ class Files:
     def _find_layout(self, source: str) -> Layout:
         options = self.options
         first = next(sound_rows(source, lambda row, _: row, self._reading), {})
+        # Only the training file must have the column that -o group names.
+        trains = source == split_sources(self.settings).get("train")
+        group = [name for name in options.group if trains or name == "none" or column_of(name) in first]
         if "label_source" in first and "messages" in first and "messages" not in options.input:
             # What `serve --record` wrote, whichever columns the file of the first training had.
-            return find_layout(source, scored="min_score" in options.model_fields_set)
+            return find_layout(source, scored="min_score" in options.model_fields_set, group=group)
         return find_layout(
             source,
             options.input,
@@ -114,6 +116,7 @@ class Files:
             score=options.score,
             choices=options.choices,
             unused=options.unused,
+            group=group,
             strict=options.strict,
             options=self._reading,
         )
@@ -151,7 +154,9 @@ class Files:
             target = self._usual.get(target) or self._label(target)
         messages = [_without_weight(message) for message in self.prompt(parsed)]
         slices = {column: _slice(row, column) for column in self.options.slices}
-        example = Example(f"{name}:{number}", messages, target, row, slices, parsed.cluster, parsed.tools)
+        ids = layout.group_ids(row)
+        cluster = None if ids is None else parsed.cluster
+        example = Example(f"{name}:{number}", messages, target, row, slices, cluster, parsed.tools, ids)
         if self._keeping:
             self._parsed[id(row)] = row, parsed
         if parsed.score is None:

@@ -26,6 +26,9 @@ class DatasetOptions(ShareOptions):
     """The column that holds each row's system prompt, if it is not called `system`."""
     score: str | None = None
     """The column that picks the rows to learn from: a number, or a mark such as true or false."""
+    group: list[str] = []
+    """The columns whose ids keep rows in one split, or `none` to relate only repeated prompts. By default
+    they are those that name a conversation, thread, ticket or customer."""
     unused: list[str] = []
     """Columns that get no role, whatever their names suggest."""
     system_prompt: str | None = Field(default=None, validation_alias=AliasChoices("system_prompt", "system"))

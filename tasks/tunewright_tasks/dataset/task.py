@@ -56,7 +56,7 @@ class Dataset(Task):
         self.settings = context.settings
         self.context = context
         self.labels = Labels()
-        self._files = Files(options)
+        self._files = Files(options, context.settings)
         self._checked = False
 
     def open_file(self, source: str) -> ExampleFile:
@@ -77,7 +77,7 @@ class Dataset(Task):
             remedy = {
                 "train": "Name a file with --data.",
                 "validation": f"Give more rows with different prompts, or raise -o {split}_share.",
-                "test": "Evaluate on a file of its own, with --data or a recipe's `test_data`.",
+                "test": "Evaluate on other rows, with --data or a recipe's `test_data`, or see -o group.",
             }
             raise InputError(f"There are no {split} rows. {remedy[split]}")
         self._check_grading()
@@ -156,7 +156,7 @@ class Dataset(Task):
         return Preference(self._files.prompt(parsed), parsed.reply, parsed.rejected, parsed.tools)
 
     def counterexamples(self, split: Split) -> Sequence[Example]:
-        return self._files.counterexamples(split, self._splits, self.settings)
+        return self._files.counterexamples(split, self._splits)
 
     def classify(self, episode: Episode) -> tuple[str, str] | None:
         if not self.labels or "exact" not in self._reward_names:

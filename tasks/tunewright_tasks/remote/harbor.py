@@ -153,7 +153,8 @@ class HarborTask(Task):
                 f"{task.index}-{task.task_name}",
                 [{"role": "user", "content": task.instruction}],
                 row={"split": split, "index": task.index},
-                cluster=str(task.index),  # tasks may share an instruction and differ in their files
+                cluster=f"{split} {task.index}",
+                group_ids=None,  # tasks may share an instruction and differ in their files
             )
             for task in tasks
             if not options.tasks or task.index in options.tasks

@@ -2,7 +2,10 @@ import random
 from collections import Counter
 
 from tunewright import Example, Settings, file_splits
-from tunewright.data.splits import split_examples
+
+
+def split_examples(examples, seed, label=None):
+    return file_splits(Settings(data=__file__, split_seed=seed), lambda _: examples, label)
 
 
 def example(number, text, label="x"):
