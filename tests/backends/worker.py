@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.backends.runs import METHODS, talk_registry, train
 from tunewright import InputError, Plugin, StageResult, evaluate_models, run_recipe
-from tunewright.run.recipe import Recipe
+from tunewright.records.run import Recipe
 
 
 class Announce:

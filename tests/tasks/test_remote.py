@@ -525,8 +525,7 @@ def test_a_harbor_run_from_before_the_threshold_resumes_under_one_rule(harbor, e
     harbor.outcome = lambda index, model: {"ok": False, "error": "no sandbox"}
     pytest.raises(RunError, evaluate, "harbor", options, out=tmp_path)
     stored = json.loads((tmp_path / "run.json").read_text())
-    del stored["config"]["options"]["solved_at"]
-    (tmp_path / "run.json").write_text(json.dumps(stored))
+    (tmp_path / "run.json").write_text(json.dumps(stored | {"format_version": 1}))
     harbor.outcome = lambda index, model: {"reward": 0.5}
     [entry] = evaluate("harbor", options, out=tmp_path, resume=True).models
     assert entry["metrics"]["solved"] == 1 and "any reward above 0" in caplog.text

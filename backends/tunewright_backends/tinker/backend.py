@@ -50,10 +50,10 @@ class TinkerBackend(Backend):
 
     def check_run(self, run: Run) -> None:
         """Refuse what Tinker cannot do, and say how many tokens the rest will use."""
-        pending = {s["name"]: s["kind"] for s in run.record["stages"] if s["status"] == "pending"}
+        pending = {stage.name: stage.kind for stage in run.record.stages if stage.status == "pending"}
         if not pending:
             return
-        for source in run.record["adapter_hashes"]:
+        for source in run.record.adapter_hashes:
             hosted_path(load_adapter(source), source)
         for name in pending:
             if isinstance(stage := run.stages[name], TrainStage):

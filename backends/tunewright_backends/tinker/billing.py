@@ -98,7 +98,7 @@ def _training(run: Run, name: str, stage: TrainStage[Any]) -> Forecast:
     examples, rows = stage.gather(run)
     if not examples:
         return Forecast(unknown="the tokens of the episodes that it imitates")
-    options = stage.fitted_options(run)
+    options = stage.fitted_options(run, name)
     training = Training(name, stage.name, options, run, examples, rows, None, run.system_prompt())
     first, every = max(Checkpointer(training).checkpoints.steps(), default=0), options.validate_every
     steps = range(first, training.steps)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -16,8 +17,9 @@ from tunewright.adapters.checks import check_complete
 from tunewright.adapters.tensors import Unusable
 from tunewright.base.errors import InputError
 from tunewright.base.files import atomic_folder, write_atomic, write_json
-from tunewright.base.moves import enclosing_run, follow_move, recorded_folders
+from tunewright.base.moves import enclosing_run, follow_move
 from tunewright.records.adapter import AdapterRecord
+from tunewright.records.run import RUN_FILE, RunRecord
 
 CONFIG, RECORD, TRAINED_ROWS = "adapter_config.json", "tunewright.json", "trained_rows.txt"
 TRAINED_KEYS, TRAINED_PROMPTS = "trained_keys.txt", "trained_prompts.txt"  # the second is no longer written
@@ -55,7 +57,7 @@ def find_adapter(source: str | Path) -> Path:
     for folder in (path, path / "adapter"):
         if (folder / CONFIG).is_file():
             return folder
-    if (path / "run.json").is_file():
+    if (path / RUN_FILE).is_file():
         raise InputError(f"The run '{source}' has made no adapter. If it was cut short, finish it: --resume.")
     if (path / "config.json").is_file():
         raise InputError(f"'{source}' is a whole model, not an adapter. Pass it as --model or --candidate.")
@@ -159,7 +161,8 @@ def _read_record(folder: Path, base: str | None) -> AdapterRecord:
     paths = record.model_dump(include={"settings", "data_hashes", "base_quantized", "base_full_precision"})
     paths |= {"train": record.train, "base_model": record.base_quantized or base}
     if run := enclosing_run(folder):
-        paths = follow_move(paths, recorded_folders(run), run)
+        with suppress(InputError):  # the adapter works without its run
+            paths = follow_move(paths, RunRecord.read(run / RUN_FILE).folders, run)
     return record.model_copy(update=paths)
 
 

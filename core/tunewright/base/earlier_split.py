@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from tunewright.base.episodes import Example, Split
 from tunewright.base.text import short_hash
 
+TEST_SHARE, VALIDATION_SHARE = 0.1, 0.05
+
 
 @dataclass(frozen=True)
 class EarlierSplit:
@@ -13,9 +15,7 @@ class EarlierSplit:
 
     run: str
     sides: Mapping[str, Split] = field(default_factory=dict, repr=False)  # by `row_key`
-    trained_rows: frozenset[str] = field(
-        default=frozenset(), repr=False
-    )  # fingerprints, where `sides` is unknown
+    trained_rows: frozenset[str] = field(default=frozenset(), repr=False)  # where `sides` is unknown
     data_hashes: frozenset[str] = frozenset()  # of the files that those rows came from
     grows: bool = False  # whether rows added since are held out too, as in a new run
     learned: bool = True  # whether the weights in use have learned from its training rows

@@ -1,6 +1,5 @@
 """Finding the files that a run names after its project folder has been moved or copied."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,14 +20,6 @@ def enclosing_run(adapter: Path) -> Path | None:
     ):
         around.append(folder.parents[DEEPEST_ADAPTER - 1])
     return next((run for run in around if (run / "run.json").is_file()), None)
-
-
-def recorded_folders(run: Path) -> list[str]:
-    """Where a run has worked, as its run.json has it. Runs of the first release do not say."""
-    try:
-        return list(json.loads((run / "run.json").read_bytes())["folders"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return []
 
 
 def follow_move(value: T, folders: Sequence[str], run: Path) -> T:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from datetime import date
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -62,8 +62,6 @@ class Settings(Options):
     """The split of an earlier run, whose rows keep their sides. Tunewright fills this in."""
     folder: Path | None = Field(default=None, exclude=True)
     """The folder from which relative paths are resolved."""
-
-    earlier_defaults: ClassVar[Mapping[str, Any]] = {"constraint": "none", "thinking": "template"}
 
     @field_validator("constraint", mode="before")
     @classmethod

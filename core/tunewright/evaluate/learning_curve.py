@@ -43,8 +43,10 @@ class CurveStage:
         self.context = context
 
     def check(self, run: Run, name: str) -> None:
-        earlier = run.record["config"]["stages"][: list(run.stages).index(name)]
-        scored = [(stage["split"], stage["limit"]) for stage in earlier if stage["kind"] == "eval"]
+        earlier = run.record.config.stages[: list(run.stages).index(name)]
+        scored = [
+            (stage.options["split"], stage.options["limit"]) for stage in earlier if stage.kind == "eval"
+        ]
         if len(run.planned_adapters(before=name)) < 2 or scored[-1:] != [
             (self.options.split, self.options.limit)
         ]:
@@ -62,7 +64,7 @@ class CurveStage:
             evaluations["tfidf"] = summarize_evaluation(
                 run.job.name, run.job.task, played, metric=result["metric"]
             )
-        rows = {stage["name"]: stage.get("examples") for stage in run.record["stages"]}
+        rows = {stage.name: stage.details.get("examples") for stage in run.record.stages}
         curve = {
             "format_version": FORMAT_VERSION,
             "metric": result["metric"],

@@ -16,7 +16,7 @@ from tunewright.chat.constraints import Choices, ConstraintSetting
 from tunewright.evaluate.rival import TrainingData, answered
 from tunewright.host.context import Context
 from tunewright.host.interface import settled
-from tunewright.host.job import Job, earlier_task_options
+from tunewright.host.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +43,7 @@ def training_job(job: Job, adapter: Adapter | None, train_data: str | None) -> J
 
 def adapter_task_options(job: Job, adapter: Adapter | None) -> dict[str, Any]:
     recorded = adapter.record.settings if adapter else {}
-    options = Settings(options=recorded.get("options", {})).task_options()
-    return options | earlier_task_options(recorded, job.context.registry)
+    return Settings(options=recorded.get("options", {})).task_options()
 
 
 def with_task_options(settings: Settings, options: Mapping[str, Any]) -> dict[str, Any]:

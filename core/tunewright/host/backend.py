@@ -9,10 +9,7 @@ from tunewright.compute.world import World
 
 
 class Backend(ABC):
-    """The base class of backends. A backend runs models, with a local library or on a server.
-
-    One with a `check_run(run)` method is shown each run after its stages' checks, before any work.
-    """
+    """The base class of backends. A backend runs models, with a local library or on a server."""
 
     local: bool = True  # False where models and adapters are names on a server, not files
     hosted: bool = False  # True where they are files, but a service does the computing
@@ -34,6 +31,9 @@ class Backend(ABC):
     def peak_memory(self) -> int | None:
         """Return the most bytes that the device has held, or None if it uses the process's own memory."""
         return None
+
+    def check_run(self, run: Any) -> None:  # noqa: B027 - overriding it is optional
+        """Refuse a run that this backend cannot do. This follows the stages' checks, before any work."""
 
     def world(self) -> World:
         """Return the group of processes that share the run. By default this process is alone."""

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -19,21 +19,11 @@ from tunewright.data.sources import source_files
 from tunewright.data.splits import split_sources
 from tunewright.host.context import Context, default_backend
 from tunewright.host.interface import EXAMPLES_ASKED
-from tunewright.host.registry import Registry
 from tunewright.host.template_defaults import suits_thinking
 from tunewright.play.groups import play_groups
 from tunewright.play.player import Player
 from tunewright.play.rewards import RewardMix, Weighted
 from tunewright.play.task import Task
-
-
-def earlier_task_options(recorded: Mapping[str, Any], registry: Registry) -> dict[str, Any]:
-    """Of recorded settings, the task's options that have their earlier default, or that came only later."""
-    defaults: Mapping[str, Any] = {}
-    with suppress(InputError, ImportError):  # the task may not be installed here
-        defaults = registry.find("task", recorded.get("task") or "").plugin.options_model().earlier_defaults
-    options = recorded.get("options", {})
-    return {key: value for key, value in defaults.items() if options.get(key, value) == value}
 
 
 class Job:
@@ -115,10 +105,6 @@ class Job:
         """The settings as JSON, with defaults chosen and paths absolute, so that they hold anywhere."""
         settings = self.settings
         task_options = self.task_options.model_dump(mode="json", exclude_unset=True, by_alias=True)
-        # A record that lacks one of these is taken for one from before the option was there.
-        task_options |= self.task_options.model_dump(
-            mode="json", include=set(self.task_options.earlier_defaults)
-        )
         others = {key: value for key, value in settings.options.items() if key not in settings.task_options()}
         return settings.model_dump(mode="json", include=set(Settings.model_fields)) | {
             "task": settings.locate_in_file(self.name),

@@ -5,16 +5,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunewright.adapters.store import load_adapter
+from tunewright.adapters.store import find_adapter, load_adapter
 from tunewright.base.errors import InputError, suggest
 from tunewright.base.options import Options, OptionsT, parse_options
 from tunewright.base.settings import Settings
 from tunewright.base.user_code import is_in_file
 from tunewright.host.context import Context
-from tunewright.host.job import earlier_task_options
 from tunewright.host.registry import Registry
 from tunewright.host.task_file import task_from_file
-from tunewright.run.held_out import adapter_split
+from tunewright.records.split import adapter_split
 
 log = logging.getLogger(__name__)
 Sources = Mapping[str, str | Path] | Sequence[str | Path]
@@ -43,7 +42,7 @@ def read_keywords(
         return settings, given
     registry = registry or Registry.discover()
     if adapter and ("backend" not in typed or registry.get("backend", typed["backend"]).load().local):
-        settings = inherit_settings(typed, adapter, keep_prompt=keep_prompt, registry=registry)
+        settings = inherit_settings(typed, adapter, keep_prompt=keep_prompt)
     return graded_by_judge(settings, typed, registry) if judge_grades else settings, given
 
 
@@ -90,7 +89,6 @@ def inherit_settings(
     adapter_source: str | Path,
     *,
     keep_prompt: bool = True,
-    registry: Registry | None = None,
 ) -> dict[str, Any]:
     """Complete the `given` settings with the base model, task and options of an adapter's training."""
     adapter = load_adapter(adapter_source)
@@ -109,9 +107,8 @@ def inherit_settings(
             prefixes += ("reward.", "judge.", "sandbox")
         inherited |= {key: recorded[key] for key in keys if key in recorded}
         options = {k: v for k, v in recorded.get("options", {}).items() if not k.startswith(prefixes)}
-        options |= earlier_task_options(recorded, registry or Registry.discover())
         settings = inherited | dict(given) | {"options": options | given.get("options", {})}
-        if split := adapter_split(adapter, adapter_source, settings):
+        if split := adapter_split(find_adapter(adapter_source), adapter.record, settings):
             settings.setdefault("earlier_split", split)
         return settings
     return inherited | dict(given)

@@ -1,7 +1,7 @@
 """`runs`: the runs in a folder, and how they differ."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,11 @@ from filelock import FileLock, Timeout
 from tunewright.adapters.store import load_adapter
 from tunewright.base.errors import InputError
 from tunewright.evaluate.conclusion import conclusion_of
-from tunewright.run.folder import LOCK, read_record
-from tunewright.run.record import RunRecord
+from tunewright.records.run import RUN_FILE, Recipe, RunRecord
+from tunewright.run.folder import LOCK
 
 DAMAGE = (InputError, OSError, ValueError, LookupError, TypeError, AttributeError)
-SHOWN_APART = ("data", "more_data", "test_data", "options", "stages")
+SHOWN_APART = {"data", "more_data", "test_data", "options", "stages"}
 Entry = dict[str, Any]
 
 
@@ -28,7 +28,7 @@ def list_runs(folder: str | Path = "runs") -> list[Entry]:
     root = Path(folder).expanduser()
     if not root.is_dir():
         raise InputError(f"There is no folder {folder}. Name the folder that holds your runs.")
-    found = [path.parent for depth in range(3) for path in root.glob("*/" * depth + "run.json")]
+    found = [path.parent for depth in range(3) for path in root.glob("*/" * depth + RUN_FILE)]
     visible = [run for run in found if not any(part[0] == "." for part in run.relative_to(root).parts)]
     entries = sorted((_entry(run, root) for run in visible), key=lambda run: (run["started"], run["name"]))
     measured = {digest: run["conclusion"] for run in entries if (digest := run.pop("measured", None))}
@@ -45,16 +45,13 @@ def _entry(run: Path, root: Path) -> Entry:
     entry: Entry = {"name": name, "folder": str(run), "state": "damaged", "started": "", "stages": []}
     entry |= {"task": None, "data": [], "conclusion": None, "settings": {}}
     with suppress(*DAMAGE):
-        record = read_record(run)
+        record = RunRecord.find(run)
         assert record is not None
-        config = record["config"]
-        files = [config["data"], *config.get("more_data", ()), config["test_data"]]
-        entry |= {"task": config["task"], "data": list(filter(None, files)), "settings": _settings(config)}
-        entry |= {
-            "stages": [stage["kind"] for stage in config["stages"]],
-            "started": record.get("started", ""),
-        }
-        entry["options"] = {k: v for k, v in config["options"].items() if not k.startswith("train.")}
+        config = record.config
+        files = [config.data, *config.more_data, config.test_data]
+        entry |= {"task": config.task, "data": list(filter(None, files)), "settings": _settings(config)}
+        entry |= {"stages": [stage.kind for stage in config.stages], "started": record.started}
+        entry["options"] = {k: v for k, v in config.options.items() if not k.startswith("train.")}
         if (run / "eval.json").is_file():
             result = json.loads((run / "eval.json").read_bytes())
             entry |= {
@@ -66,8 +63,8 @@ def _entry(run: Path, root: Path) -> Entry:
 
 
 def _state(run: Path, record: RunRecord) -> str:
-    if record["status"] != "running":
-        return record["status"]
+    if record.status != "running":
+        return record.status
     try:
         with FileLock(run / LOCK, blocking=False):
             return "killed"  # its process had no time to say that it stopped
@@ -75,13 +72,12 @@ def _state(run: Path, record: RunRecord) -> str:
         return "running"
 
 
-def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {key: value for key, value in config.items() if key not in SHOWN_APART}
-    for stage in config["stages"]:
-        # Its length, batch size, rank and rate are listed only where the user set them.
-        fitted = ["kind", "name", "from_data", "fit_lr", "adapters", *(stage.get("from_data") or ())]
-        fitted += ["lr"] if stage.get("fit_lr") else []
-        settings |= {f"{stage['name']}.{k}": None if k in fitted else v for k, v in stage.items()}
+def _settings(config: Recipe) -> dict[str, Any]:
+    settings = config.model_dump(mode="json", exclude=SHOWN_APART)
+    for stage in config.stages:
+        settings |= {
+            f"{stage.name}.{key}": value for key, value in stage.options.items() if key != "adapters"
+        }
     return settings
 
 

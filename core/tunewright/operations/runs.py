@@ -17,9 +17,10 @@ from tunewright.host.job import Job
 from tunewright.host.registry import Registry
 from tunewright.operations.keywords import Sources, name_sources, read_keywords, whole_file
 from tunewright.operations.notebook import stored_inputs
+from tunewright.records.run import RUN_FILE, Recipe
 from tunewright.run.execute import advising_resume, execute, trains
-from tunewright.run.folder import overwriting, read_record
-from tunewright.run.recipe import Recipe, load_recipe
+from tunewright.run.folder import overwriting
+from tunewright.run.recipe import load_recipe
 from tunewright.run.run import RunResult
 
 
@@ -41,7 +42,7 @@ def run_recipe(
     registry = registry or Registry.discover()
     name = "run" if isinstance(recipe, Recipe) else Path(recipe).stem
     if not isinstance(recipe, Recipe):
-        if resume and (Path(recipe) / "run.json").is_file():
+        if resume and (Path(recipe) / RUN_FILE).is_file():
             out = out or recipe
         recipe = load_recipe(recipe, overrides, registry)
     folder = Path(out) if out else _default_folder(name, resume)
@@ -66,7 +67,7 @@ def train_adapter(
     """
     with overwriting(Path(out), overwrite, resume), stored_inputs(values, out, registry, resume) as given:
         values, registry = given
-        if resume and not (any(read_keywords(values)) or method or start) and read_record(Path(out)):
+        if resume and not (any(read_keywords(values)) or method or start) and Path(out, RUN_FILE).is_file():
             return run_recipe(out, resume=True, registry=registry)
         adapter = None if str(start) == "base" else start
         settings, stage = read_keywords(values, registry, adapter, judge_grades=method == "grpo")

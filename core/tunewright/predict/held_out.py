@@ -13,8 +13,8 @@ from tunewright.base.moves import enclosing_run
 from tunewright.evaluate.training_data import quietly, training_job
 from tunewright.host.job import Job
 from tunewright.predict.answerer import Answerer
-from tunewright.run.folder import read_record
-from tunewright.run.held_out import read_split
+from tunewright.records.run import RunRecord
+from tunewright.records.split import read_split
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +57,10 @@ def fair_rows(
 
 def _validation_keys(answerer: Answerer, job: Job) -> set[str]:
     run = enclosing_run(find_adapter(answerer.source))
-    record = read_record(run) if run else None
-    stages = record["config"]["stages"] if record else [answerer.adapter.record.train]
+    record = RunRecord.find(run) if run else None
+    stages = (
+        [spec.model_dump() for spec in record.config.stages] if record else [answerer.adapter.record.train]
+    )
     if not any(stage.get("validate_every") or stage.get("kind") == "optimize-prompt" for stage in stages):
         return set()
     if run and (split := read_split(run)):

@@ -1,9 +1,77 @@
 """Version 1 of the records, as the releases c8bfd70 and bfa7fd9 wrote them, read as version 2 in memory.
 
-This is the only module that knows an old default. Its functions take and return plain JSON values.
+This is the only module that knows an old default. Records pass through it as plain JSON values.
 """
 
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+from tunewright.base.earlier_split import EarlierSplit
+
+# What a stored run did where it has no value for an option, because the option came later.
+SETTINGS: dict[str, Any] = {"constraint": "none", "thinking": "template"}
+TASK_OPTIONS: dict[str, dict[str, Any]] = {
+    "dataset": {"class_names": False, "strict": False},
+    "harbor": {"solved_at": 1e-9},  # any reward above 0
+}
+STAGE_OPTIONS: dict[str, dict[str, Any]] = {"grpo": {"patience": None}}
+# Version 1 stored the default of each option that a stage was to fit, and named those in two further options.
+FITTING, FITTED = ("from_data", "fit_lr"), ("epochs", "batch_size", "rank", "lr")
+RATES = {"sft": 1e-3, "grpo": 1e-4}
+
+
+def run(values: dict[str, Any]) -> dict[str, Any]:
+    """A run's record. Version 1 does not say which values the user gave, so all count but the fitted ones."""
+    config = values["config"]
+    specs = {spec["name"]: stage(spec) for spec in config["stages"]}
+    options = {k: v for k, v in config["options"].items() if k.removeprefix("train.") not in FITTING}
+    pinned = _still_old(SETTINGS, config) | {"options": task_options(config)}
+    stages = []
+    for entry, stored in zip(values["stages"], config["stages"], strict=True):
+        own = {key: value for key, value in specs[entry["name"]].items() if key not in ("kind", "name")}
+        kept = STAGE_OPTIONS.get(entry["kind"], {}) | own
+        if entry["kind"] == "sft" and "epochs" in own and not (stored["steps"] or stored["epochs"]):
+            kept["epochs"] = 1
+        stages.append(entry | {"given": {k: v for k, v in own.items() if v is not None}, "pinned": kept})
+    config = config | {"options": options, "stages": list(specs.values())}
+    return values | {"config": config, "pinned": pinned, "stages": stages}
+
+
+def stage(values: dict[str, Any]) -> dict[str, Any]:
+    """A stage of a run's or a published recipe, without the values that only stood in for fitted ones."""
+    fitted = list(values["from_data"]) if isinstance(values.get("from_data"), list) else []
+    if values.get("fit_lr") and values.get("lr") == RATES.get(str(values.get("kind")), values.get("lr")):
+        fitted.append("lr")
+    return {key: value for key, value in values.items() if key not in (*FITTING, *fitted)}
+
+
+def fitted_options(run: Path, name: str) -> dict[str, Any]:
+    """The values that a stage was fitted with. Version 1 has them only in the stage's adapters."""
+    for folder in (run / "stages" / name, *run.glob(f"checkpoints/{name}-step-*")):
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            used = json.loads((folder / "adapter/tunewright.json").read_bytes())["train"]
+            return {key: used[key] for key in FITTED}
+    return {}
+
+
+def task_options(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Of stored settings, the task's options that came later or that have their old default."""
+    return _still_old(TASK_OPTIONS.get(settings.get("task") or "", {}), settings.get("options", {}))
+
+
+def _still_old(defaults: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in defaults.items() if stored.get(key, value) == value}
+
+
+def split(adapter: Path, run: Path, data_hashes: Mapping[str, str]) -> EarlierSplit | None:
+    """Of an adapter without a split's record, only the rows that it trained on are known."""
+    if not (file := adapter / "trained_rows.txt").is_file():
+        return None
+    rows = frozenset(file.read_text(errors="replace").split())
+    return EarlierSplit(str(run), trained_rows=rows, data_hashes=frozenset(data_hashes.values()))
 
 
 def adapter(values: dict[str, Any]) -> dict[str, Any]:
@@ -13,4 +81,7 @@ def adapter(values: dict[str, Any]) -> dict[str, Any]:
     plain_columns = bool(inputs) and inputs["format"] not in ("text", "trajectory", "unknown")
     plain_columns = plain_columns and not any(inputs[key] for key in ("conversation", "system", "markup"))
     plain_columns = plain_columns and not any("system" in name for name in inputs["extras"])
+    if options := task_options(settings):
+        values["settings"] = settings | {"options": settings.get("options", {}) | options}
+    values["train"] = {key: value for key, value in values.get("train", {}).items() if key not in FITTING}
     return values | {"system_prompt": prompt, "without_system_prompt": prompt is None and plain_columns}

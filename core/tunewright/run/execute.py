@@ -9,6 +9,7 @@ import uuid
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -21,25 +22,24 @@ from tunewright.base.errors import DiskFull, InputError, is_disk_full, suggest
 from tunewright.base.files import atomic_folder, locked
 from tunewright.base.options import parse_options
 from tunewright.base.process import sigterm_as_ctrl_c, uninterrupted
-from tunewright.base.settings import Settings
 from tunewright.base.terminal import duration
 from tunewright.compute.world import World
 from tunewright.host.context import Context
-from tunewright.host.job import Job, earlier_task_options
+from tunewright.host.job import Job
 from tunewright.host.plugin import Plugin
 from tunewright.host.registry import Registry
 from tunewright.host.tracker import TrackedRun, Trackers
-from tunewright.run.folder import FORMAT_VERSION, LOCK, check_same_run, earlier_run, with_earlier_defaults
-from tunewright.run.held_out import read_split, save_split, split_to_extend
+from tunewright.records import migrate
+from tunewright.records.run import RUN_FILE, Recipe, RunRecord, StageRecord, StageSpec
+from tunewright.records.split import SPLIT_FILE, read_split
+from tunewright.run.folder import LOCK, check_same_run, earlier_run
+from tunewright.run.held_out import save_split, split_to_extend
 from tunewright.run.processes import check_same_inputs, connect, own_folder, run_stage
-from tunewright.run.recipe import Recipe, StageSpec, changed_options
-from tunewright.run.record import RunRecord
 from tunewright.run.run import Run, RunResult
 
 log = logging.getLogger(__name__)
 
 PACKAGES = ("tunewright", "torch", "transformers", "peft", "mlx", "mlx-lm", "trl", "numpy")
-FINISHED = ("done", "no_signal", "skipped")
 
 
 def execute(
@@ -57,13 +57,13 @@ def execute(
     with sigterm_as_ctrl_c(), ExitStack() as lock, Context(recipe, registry) as context:
         world = connect(context)
         # A new folder is made only once the checks have passed.
-        if used := not world.rank and ((out / LOCK).exists() or (out / "run.json").exists()):
+        if used := not world.rank and ((out / LOCK).exists() or (out / RUN_FILE).exists()):
             lock.enter_context(locked(out, out / LOCK))
         earlier = None if world.rank else earlier_run(out, resume)
         earlier = world.broadcast(earlier)
         out = lock.enter_context(own_folder(world, out, bool(earlier)))
         if earlier:
-            recipe = context.settings = _as_stored(recipe, earlier, context.registry)
+            recipe = context.settings = _with_pinned(recipe, earlier, out)
         recipe = context.settings = _with_split(recipe, out, bool(earlier), context.registry, world)
         run = _plan(recipe, out, context, world)
         check_same_inputs(run)
@@ -72,19 +72,19 @@ def execute(
             run.record = _continued(earlier, run.record)
         elif resume:
             log.info(f"{out} holds no run yet, so this one starts from the beginning.")
-        if started := world.broadcast(run.record.get("started")):  # which a run of format 1 may lack
+        if started := world.broadcast(run.record.started):
             context.template_defaults.day = started[:10]
         context.template_defaults.start = _outside_start(run)
         _check_stages(run, skip)
         if not used and not world.rank:
             lock.enter_context(locked(out, out / LOCK))
             earlier_run(out, resume=False)
-        if run.record["status"] == "done":
+        if run.record.status == "done":
             log.info(f"The run in {out} is finished already.")
         else:
             _run_stages(run)
         evaluation = json.loads((out / "eval.json").read_bytes()) if (out / "eval.json").exists() else None
-        return world.broadcast(RunResult(out, run.record, evaluation))
+        return world.broadcast(RunResult(out, run.record.model_dump(mode="json"), evaluation))
 
 
 @contextmanager
@@ -94,11 +94,11 @@ def advising_resume(out: Path) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        if (out / "run.json").exists():
+        if (out / RUN_FILE).exists():
             log.warning(f"The run has stopped. To go on, {advice}")
         raise
     except Exception as error:
-        if not (is_disk_full(error) and (out / "run.json").exists()):
+        if not (is_disk_full(error) and (out / RUN_FILE).exists()):
             raise
         raise DiskFull(
             f"The disk is full. The work saved so far is kept. Make room, then {advice}"
@@ -120,26 +120,18 @@ def _stage_options(recipe: Recipe, spec: StageSpec, registry: Registry) -> dict[
         for key in shared.keys() - model.model_fields.keys():
             log.warning(f"The stage '{spec.name}' has no option '{key}', so train.{key} does not reach it.")
             del shared[key]
-    return changed_options(spec.options, shared)
+    return spec.options | shared
 
 
-def _as_stored(recipe: Recipe, earlier: RunRecord, registry: Registry) -> Recipe:
-    """The recipe with the defaults that the earlier run had. Its record gains the options that it lacks."""
-    given = recipe.model_dump(include=recipe.model_fields_set - {"stages"})
-    earlier["config"], settings = with_earlier_defaults(Settings, earlier["config"], given)
-    task_options = earlier_task_options(earlier["config"], registry)
-    earlier["config"]["options"] |= task_options
-    settings["options"] = task_options | settings.get("options", {})
-    stored, stages = {spec["name"]: spec for spec in earlier["config"]["stages"]}, []
-    for spec in recipe.stages:
-        options = spec.model_dump()
-        if (before := stored.get(spec.name)) and before["kind"] == spec.kind:
-            whole, options = with_earlier_defaults(
-                registry.get("stage", spec.kind).options_model(), before, options
-            )
-            before |= whole
-        stages.append(options)
-    return parse_options(Recipe, settings | {"stages": stages, "folder": recipe.folder}, "The stored run")
+def _with_pinned(recipe: Recipe, earlier: RunRecord, out: Path) -> Recipe:
+    """A migrated run goes on with the values that it began with, wherever the recipe gives none."""
+    for stage in earlier.stages:
+        stage.pinned = stage.pinned and migrate.fitted_options(out, stage.name) | stage.pinned
+    pinned = {(stage.kind, stage.name): stage.pinned for stage in earlier.stages}
+    values = earlier.pinned | {key: getattr(recipe, key) for key in recipe.model_fields_set}
+    values["options"] = earlier.pinned.get("options", {}) | recipe.options
+    values["stages"] = [pinned.get((s.kind, s.name), {}) | s.model_dump() for s in recipe.stages]
+    return parse_options(Recipe, values, "The stored run")
 
 
 def _with_split(recipe: Recipe, out: Path, resumed: bool, registry: Registry, world: World) -> Recipe:
@@ -162,41 +154,37 @@ def _plan(recipe: Recipe, out: Path, context: Context, world: World) -> Run:
     data_hashes, trackers = job.data_hashes(), Trackers() if world.rank else _trackers(context)
     backend = context.backend()
     model = find_model(context.model_name()) if backend.local else None
-    specs = [
-        {"kind": s.kind, "name": s.name, **options[s.name].model_dump(mode="json", by_alias=True)}
-        for s in recipe.stages
-    ]
-    config = job.resolved_settings() | {"stages": specs}
-    record: RunRecord = {
-        "format_version": FORMAT_VERSION,
-        "id": uuid.uuid4().hex[:8],
-        "status": "running",
-        "config": config,
-        "relative_to": str((recipe.folder or Path()).resolve()),
-        "folders": [str(out.resolve())],
-        "started": datetime.now(UTC).isoformat(),
-        "seed": recipe.seed,
-        "versions": _versions(),
-        "backend": backend.describe(),
-        "processes": world.size,
-        "backend_family": "local" if model and not hasattr(backend, "run_stage") else str(config["backend"]),
-        "base_model": context.model_name(),
-        "base_revision": model.revision if model else None,
-        "base_fingerprint": model.fingerprint() if model and not model.revision else None,
-        "data_hashes": data_hashes,
-        "adapter_hashes": {},
-        "stages": [
-            {"name": s.name, "kind": s.kind, "status": "pending", "seconds": 0} for s in recipe.stages
-        ],
-    }
+    specs, entries = [], []
+    for spec in recipe.stages:
+        dump = partial(options[spec.name].model_dump, mode="json", by_alias=True)
+        specs.append({"kind": spec.kind, "name": spec.name, **dump()})
+        entries.append(StageRecord(name=spec.name, kind=spec.kind, given=dump(exclude_unset=True)))
+    config = Recipe.model_validate(job.resolved_settings() | {"stages": specs})
+    record = RunRecord(
+        id=uuid.uuid4().hex[:8],
+        config=config,
+        relative_to=str((recipe.folder or Path()).resolve()),
+        folders=[str(out.resolve())],
+        started=datetime.now(UTC).isoformat(),
+        seed=recipe.seed,
+        versions=_versions(),
+        backend=backend.describe(),
+        processes=world.size,
+        backend_family="local" if model and not hasattr(backend, "run_stage") else config.backend,
+        base_model=context.model_name(),
+        base_revision=model.revision if model else None,
+        base_fingerprint=model.fingerprint() if model and not model.revision else None,
+        data_hashes=data_hashes,
+        stages=entries,
+    )
     run = Run(job, out, stages, record, trackers, world)
-    record["adapter_hashes"] = run.outside_adapters()
+    record.adapter_hashes = run.outside_adapters()
     return run
 
 
 def _outside_start(run: Run) -> Adapter | None:
     """The adapter from elsewhere that training begins with. All that the run trains keeps its template."""
-    first = next((spec["from"] for spec in run.record["config"]["stages"] if "from" in spec), None)
+    first = next((spec.options["from"] for spec in run.record.config.stages if "from" in spec.options), None)
     if first is None or first in ("base", *run.stages) or not run.job.context.backend().local:
         return None
     return load_adapter(run.job.settings.locate(first))
@@ -213,77 +201,75 @@ def _trackers(context: Context) -> Trackers:
 
 
 def _continued(earlier: RunRecord, asked: RunRecord) -> RunRecord:
-    if earlier["status"] == "done":
+    if earlier.status == "done":
         return earlier
-    for entry in earlier["stages"]:
-        if entry["status"] not in FINISHED:
-            entry["status"] = "pending"
-            entry.pop("error", None)
-    return asked | {
-        "id": earlier.get("id", asked["id"]),
-        "started": earlier.get("started", asked["started"]),
-        "folders": list(dict.fromkeys([*earlier["folders"], *asked["folders"]])),
-        "stages": earlier["stages"],
-    }
+    for index, entry in enumerate(earlier.stages):
+        if entry.is_finished:
+            asked.config.stages[index] = earlier.config.stages[index]
+        else:
+            entry.status, entry.error = "pending", None
+    asked.id, asked.started = earlier.id or asked.id, earlier.started or asked.started
+    asked.folders = list(dict.fromkeys([*earlier.folders, *asked.folders]))
+    asked.stages, asked.pinned = earlier.stages, earlier.pinned
+    return asked
 
 
 def _check_stages(run: Run, skip: Collection[str]) -> None:
-    for entry in run.record["stages"]:
-        if entry["status"] == "pending" and entry["name"] in skip:
-            entry["status"] = "skipped"
-    for entry in run.record["stages"]:
-        stage = run.stages[entry["name"]]
-        if entry["status"] == "pending" and (not run.world.rank or getattr(stage, "shares_work", False)):
-            stage.check(run, entry["name"])
-    if check_run := getattr(run.job.context.backend(), "check_run", None):
-        check_run(run)
+    for entry in run.record.stages:
+        if entry.status == "pending" and entry.name in skip:
+            entry.status = "skipped"
+    for name, stage in run.stages.items():
+        if run.status(name) == "pending" and (not run.world.rank or getattr(stage, "shares_work", False)):
+            stage.check(run, name)
+    run.job.context.backend().check_run(run)
 
 
 def _run_stages(run: Run) -> None:
     run.save()
     try:
         save_split(run.job, run.folder)
-        run.trackers.start(TrackedRun(run.record["id"], run.folder.resolve(), run.record["config"]))
-        for entry in run.record["stages"]:
-            if entry["status"] == "pending":
+        run.trackers.start(
+            TrackedRun(run.record.id, run.folder.resolve(), run.record.config.model_dump(mode="json"))
+        )
+        for entry in run.record.stages:
+            if entry.status == "pending":
                 _run_stage(run, entry)
-            log.info(f"{entry['name']}: {entry['status']} ({duration(entry['seconds'])})")
+            log.info(f"{entry.name}: {entry.status} ({duration(entry.seconds)})")
     except BaseException as error:
-        run.record["status"] = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-        for entry in run.record["stages"]:
-            if entry["status"] == "running":
-                entry |= {"status": run.record["status"], "error": str(error) or type(error).__name__}
+        run.record.status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        for entry in run.record.stages:
+            if entry.status == "running":
+                entry.status, entry.error = run.record.status, str(error) or type(error).__name__
         with suppress(OSError):  # the first error is the one to report
             run.save()
         raise
-    run.record["status"] = "done"
+    run.record.status = "done"
     run.save()
 
 
-def _run_stage(run: Run, entry: dict[str, Any]) -> None:
-    entry["status"] = "running"
+def _run_stage(run: Run, entry: StageRecord) -> None:
+    entry.status = "running"
     run.save()
     started = time.monotonic()
     try:
-        result = run_stage(run, entry["name"])
+        result = run_stage(run, entry.name)
     finally:
-        entry["seconds"] = round(entry["seconds"] + time.monotonic() - started, 3)
+        entry.seconds = round(entry.seconds + time.monotonic() - started, 3)
     with uninterrupted():
         if result.adapter is not None:
+            if (run.folder / SPLIT_FILE).exists():
+                shutil.copy(run.folder / SPLIT_FILE, result.adapter)
             with atomic_folder(run.folder / "adapter") as final:
                 shutil.copytree(result.adapter, final, dirs_exist_ok=True)
-            entry["adapter"] = result.adapter.relative_to(run.folder).as_posix()
-        if result.system_prompt is not None:
-            entry["system_prompt"] = result.system_prompt
-        entry |= {**result.details, "status": result.status}
+            entry.adapter = result.adapter.relative_to(run.folder).as_posix()
+        entry.details.update(result.details)
+        entry.status, entry.system_prompt = result.status, result.system_prompt
         run.save()
 
 
 def _versions() -> dict[str, str]:
     versions = {}
     for package in PACKAGES:
-        try:
+        with suppress(PackageNotFoundError):
             versions[package] = version(package)
-        except PackageNotFoundError:
-            continue
     return versions

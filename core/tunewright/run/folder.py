@@ -3,21 +3,16 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, cast
-
-from pydantic_core import to_jsonable_python
+from typing import Any
 
 from tunewright.base.errors import InputError
 from tunewright.base.files import locked
-from tunewright.base.moves import follow_move
-from tunewright.base.options import Options
-from tunewright.run.record import RunRecord
+from tunewright.records.run import RUN_FILE, RunRecord
 
-FORMAT_VERSION = 1
 LOCK = ".lock"
 GIVEN = "from-python"  # the tables and functions that a program passed, which are saved before the run starts
 # What changes how a run is computed or watched, and not what comes of it.
@@ -29,28 +24,14 @@ FREE_TO_CHANGE = (
 )
 
 
-def read_record(folder: Path) -> RunRecord | None:
-    """The folder's run.json, if it has one. If the run has been moved, its paths follow it."""
-    if not (path := folder / "run.json").is_file():
-        return None
-    try:
-        record = dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{path} is damaged ({error}). Start a new run with another --out.") from error
-    if record.get("format_version") != FORMAT_VERSION:
-        raise InputError(f"{path} has the format {record.get('format_version')!r}. Upgrade Tunewright.")
-    folders = record.get("folders", [])
-    return cast(RunRecord, follow_move(record, folders, folder) | {"folders": folders})
-
-
 def earlier_run(folder: Path, resume: bool) -> RunRecord | None:
     """The record of the run to go on with. A folder that holds anything else is refused."""
-    record = read_record(folder)
+    record = RunRecord.find(folder)
     if record and not resume:
-        remedy = "Pick" if record["status"] == "done" else "Add --resume to finish it, or pick"
+        remedy = "Pick" if record.status == "done" else "Add --resume to finish it, or pick"
         raise InputError(f"{folder} holds a run, which is never overwritten. {remedy} another --out.")
     others = [
-        p for p in folder.glob("*") if p.name not in (LOCK, GIVEN) and not p.name.startswith(".run.json")
+        p for p in folder.glob("*") if p.name not in (LOCK, GIVEN) and not p.name.startswith(f".{RUN_FILE}")
     ]
     if not record and (others or folder.is_file()):
         raise InputError(f"{folder} is not empty, and is never overwritten. Pick another --out.")
@@ -63,7 +44,7 @@ def overwriting(folder: Path, asked: bool, resume: bool) -> Iterator[None]:
     if asked and resume:
         raise InputError("A run is either resumed or overwritten. Ask for one of the two.")
     folder = folder.resolve()
-    if not (asked and (folder / "run.json").is_file()):
+    if not (asked and (folder / RUN_FILE).is_file()):
         yield
         return
     if Path.cwd().is_relative_to(folder):
@@ -74,20 +55,30 @@ def overwriting(folder: Path, asked: bool, resume: bool) -> Iterator[None]:
             folder.rename(old / folder.name)
         yield
     finally:
-        if (old / folder.name).exists() and not (folder / "run.json").exists():
+        if (old / folder.name).exists() and not (folder / RUN_FILE).exists():
             shutil.rmtree(folder, ignore_errors=True)
             (old / folder.name).rename(folder)
         shutil.rmtree(old)
 
 
-def check_same_run(folder: Path, earlier: Mapping[str, Any], asked: Mapping[str, Any]) -> None:
-    before, now = _facts(earlier), _facts(json.loads(json.dumps(asked)))
+def check_same_run(folder: Path, earlier: RunRecord, asked: RunRecord) -> None:
+    """Refuse to resume a run with other settings, options or files than it began with."""
+    before, now = _facts(earlier), _facts(asked)
+    for stage in earlier.stages:
+        if same := next((each for each in asked.stages if each.name == stage.name), None):
+            given = stage.pinned | stage.given
+            # What was given in the same way is the same, whatever the stage has chosen since.
+            for key in {*given, *same.given}:
+                if given.get(key) != same.given.get(key):
+                    fact = f"{stage.name}.{key}"
+                    before[fact] = (earlier.config.stage(stage.name).options | stage.pinned).get(key)
+                    now[fact] = asked.config.stage(stage.name).options.get(key)
     changes = [
         f"{key} was {_shown(before.get(key))} and is now {_shown(now.get(key))}"
-        for key in before | now
+        for key in sorted(before | now)
         if before.get(key) != now.get(key) and not any(fnmatch(key, free) for free in FREE_TO_CHANGE)
     ]
-    hashes = [record["data_hashes"] | record.get("adapter_hashes", {}) for record in (earlier, asked)]
+    hashes = [record.data_hashes | record.adapter_hashes for record in (earlier, asked)]
     changes += [f"{path} has changed" for path, old in hashes[0].items() if hashes[1].get(path, old) != old]
     if not changes:
         changes = [f"{path} has been added or removed" for path in hashes[0].keys() ^ hashes[1].keys()]
@@ -98,36 +89,19 @@ def check_same_run(folder: Path, earlier: Mapping[str, Any], asked: Mapping[str,
         )
 
 
-def _facts(record: Mapping[str, Any]) -> dict[str, Any]:
-    config = dict(record["config"])
-    stages, options = config.pop("stages"), config.pop("options")
-    facts = config | {f"options.{key}": value for key, value in options.items()}
-    facts |= {f"{stage['name']}.{key}": value for stage in stages for key, value in stage.items()}
+def _facts(record: RunRecord) -> dict[str, Any]:
+    facts = record.config.model_dump(mode="json", exclude={"stages"}) | record.pinned
+    options = record.config.options | facts.pop("options")
     return facts | {
-        "the list of stages": [stage["name"] for stage in stages],
-        "the base model's revision": record["base_revision"] or record.get("base_fingerprint"),
-        "the base model's quantisation": record["backend"].get("quantization"),
-        "the backend": record.get("backend_family"),
+        **{f"options.{key}": value for key, value in options.items()},
+        **{f"{stage.name}.kind": stage.kind for stage in record.stages},
+        "the list of stages": [stage.name for stage in record.stages],
+        "the base model's revision": record.base_revision or record.base_fingerprint,
+        "the base model's quantisation": record.backend.get("quantization"),
+        "the backend": record.backend_family,
     }
 
 
 def _shown(value: Any) -> str:
     text = "not set" if value is None else json.dumps(value, ensure_ascii=False)
     return text if len(text) < 200 else f"{text[:200]}..."
-
-
-def with_earlier_defaults(
-    model: type[Options], stored: Mapping[str, Any], given: Mapping[str, Any]
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A stored run's options with those that came later, and the options with which it is resumed.
-
-    An option that the run lacks means what Tunewright did before it had that option, and a default that has
-    changed since stays as the run had it.
-    """
-    fields = {
-        f.alias or name: f for name, f in model.model_fields.items() if not (f.is_required() or f.exclude)
-    }
-    defaults = {name: field.get_default(call_default_factory=True) for name, field in fields.items()}
-    whole = to_jsonable_python(defaults, fallback=str) | dict(model.earlier_defaults) | dict(stored)
-    kept = {key: value for key, value in model.earlier_defaults.items() if whole[key] == value}
-    return whole, kept | dict(given)

@@ -43,11 +43,11 @@ def check_same_inputs(run: Run) -> None:
     """Check that all processes have the same data and model, since each machine reads its own copy."""
     record = run.record
     inputs = {
-        "data": sorted(record["data_hashes"].values()),
-        "adapters": sorted(record["adapter_hashes"].values()),
-        "base model": record["base_revision"] or record["base_fingerprint"],
-        "seed": record["seed"],
-        "version of Tunewright": record["versions"].get("tunewright"),
+        "data": sorted(record.data_hashes.values()),
+        "adapters": sorted(record.adapter_hashes.values()),
+        "base model": record.base_revision or record.base_fingerprint,
+        "seed": record.seed,
+        "version of Tunewright": record.versions.get("tunewright"),
     }
     first, *others = run.world.gather(inputs)
     for name in (name for other in others for name in first if other[name] != first[name]):

@@ -4,9 +4,7 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
-
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from typing import Any
 
 from tunewright.base.errors import InputError, suggest
 from tunewright.base.options import parse_options
@@ -14,7 +12,8 @@ from tunewright.base.settings import Settings
 from tunewright.data.rows import fold_name
 from tunewright.data.text import read_text
 from tunewright.host.registry import Registry
-from tunewright.run.folder import read_record
+from tunewright.records import migrate
+from tunewright.records.run import Recipe, RunRecord
 
 TOML_SLIPS = (
     ("^```", "Remove the Markdown fence around the recipe."),
@@ -26,41 +25,6 @@ TOML_SLIPS = (
 )
 
 
-class StageSpec(BaseModel):
-    """A stage's kind and name. Its other keys are options, which its plugin validates."""
-
-    model_config = ConfigDict(extra="allow")
-
-    kind: str
-    name: str = Field(pattern=r"^\w[\w+-]*$")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _name_after_kind(cls, values: Any) -> Any:
-        return {"name": values.get("kind", "stage"), **values} if isinstance(values, dict) else values
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
-
-
-class Recipe(Settings):
-    """Settings together with a list of stages to run in order, as a TOML recipe holds them."""
-
-    format_version: Literal[1] = 1
-    """The version of the recipe format."""
-    stages: list[StageSpec] = Field(min_length=1)
-    """The stages, each with its kind, its name and its options."""
-
-    @model_validator(mode="after")
-    def _distinct_names(self) -> Self:
-        names = ["base", *(stage.name for stage in self.stages)]
-        for name in names:
-            if names.count(name) > 1:
-                raise ValueError(f"the stage name '{name}' is taken; give the stage another `name`")
-        return self
-
-
 def load_recipe(
     source: str | Path, overrides: Mapping[str, Any] | None = None, registry: Registry | None = None
 ) -> Recipe:
@@ -69,8 +33,8 @@ def load_recipe(
     A key of `overrides` is a setting, STAGE.KEY or options.KEY, as for `run --set`.
     """
     path = Path(source).expanduser()
-    if record := read_record(path):
-        values, folder = record["config"], Path(record.get("relative_to", "."))
+    if record := RunRecord.find(path):
+        values, folder = record.given_recipe(), Path(record.relative_to)
     elif path.is_file():
         values, folder = _read_toml(path), path.resolve().parent
     elif path.suffix or len(path.parts) > 1:
@@ -97,7 +61,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
     values = _folded_keys(values, path)
     if isinstance(stages := values.get("stages"), list):
         values["stages"] = [
-            _folded_keys(stage, path) if isinstance(stage, dict) else stage for stage in stages
+            migrate.stage(_folded_keys(stage, path)) if isinstance(stage, dict) else stage for stage in stages
         ]
     return values
 
@@ -108,16 +72,6 @@ def _folded_keys(table: dict[str, Any], path: Path) -> dict[str, Any]:
     if len(folded) < len(table):
         raise InputError(f"{path} gives a key twice, in two spellings: {', '.join(table)}. Keep one.")
     return folded
-
-
-def changed_options(options: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A stage's options with the user's changes. What the user sets is no longer chosen for them."""
-    kept = dict(options)
-    if isinstance(fitted := kept.get("from_data"), list):
-        kept["from_data"] = [] if changes.get("steps") else [key for key in fitted if str(key) not in changes]
-    if kept.get("fit_lr") and "lr" in changes:
-        kept["fit_lr"] = False
-    return kept | dict(changes)
 
 
 def _override(values: dict[str, Any], key: str, value: Any) -> None:
@@ -131,7 +85,7 @@ def _override(values: dict[str, Any], key: str, value: Any) -> None:
         values[key] = value
     elif head in stages:
         stages[head].pop({"steps": "epochs", "epochs": "steps"}.get(rest), None)
-        stages[head].update(changed_options(stages[head], {rest: value}))
+        stages[head][rest] = value
     elif head == "options" or head in ("train", "backend", "judge", "sandbox", "reward", "rival", "tracker"):
         values.setdefault("options", {})[key.removeprefix("options.")] = value
     else:

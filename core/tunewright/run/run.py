@@ -7,11 +7,10 @@ from typing import Any, Literal, Protocol
 
 from tunewright.adapters.store import load_adapter
 from tunewright.base.errors import InputError
-from tunewright.base.files import write_json
 from tunewright.compute.world import World
 from tunewright.host.job import Job
 from tunewright.host.tracker import Trackers
-from tunewright.run.record import RunRecord
+from tunewright.records.run import RUN_FILE, RunRecord, Status
 
 
 @dataclass(frozen=True)
@@ -44,8 +43,8 @@ class RunResult:
     """A finished run: its folder, the contents of run.json and, if it evaluated, those of eval.json."""
 
     folder: Path
-    record: RunRecord
-    evaluation: dict[str, Any] | None  # eval.json
+    record: dict[str, Any]
+    evaluation: dict[str, Any] | None
 
     @property
     def adapter(self) -> Path | None:
@@ -76,11 +75,11 @@ class Run:
 
     def adapters(self) -> dict[str, Path]:
         """The adapters made so far, by stage, the newest last."""
-        return {s["name"]: self.folder / s["adapter"] for s in self.record["stages"] if s.get("adapter")}
+        return {stage.name: self.folder / stage.adapter for stage in self.record.stages if stage.adapter}
 
-    def status(self, name: str) -> str:
+    def status(self, name: str) -> Status:
         """Return a stage's status, such as "pending" or "done"."""
-        return str(next(entry["status"] for entry in self.record["stages"] if entry["name"] == name))
+        return self.record.stage(name).status
 
     def find_adapter(self, name: str | None) -> str | None:
         """Return the location of an adapter, given the name of a stage, a folder or a Hub id.
@@ -97,7 +96,7 @@ class Run:
 
     def prompts(self) -> dict[str, str]:
         """The system prompts found so far, by stage, the newest last."""
-        return {s["name"]: s["system_prompt"] for s in self.record["stages"] if "system_prompt" in s}
+        return {s.name: s.system_prompt for s in self.record.stages if s.system_prompt is not None}
 
     def system_prompt(self) -> str | None:
         """The prompt to train with: the user's, or None for the task's own."""
@@ -111,4 +110,4 @@ class Run:
 
     def save(self) -> None:
         """Write the record to run.json."""
-        write_json(self.folder / "run.json", self.record)
+        self.record.write(self.folder / RUN_FILE)

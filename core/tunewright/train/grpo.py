@@ -130,7 +130,7 @@ class GrpoStage(TrainStage[GrpoOptions]):
 
     def fit_options(self, examples: Sequence[Example]) -> GrpoOptions:
         """A small base model needs large steps, which would undo what an adapter already knows."""
-        if not (self.options.fit_lr and self._from_base) or self.context.backend().hosted:
+        if "lr" in self.options.model_fields_set or not self._from_base or self.context.backend().hosted:
             return self.options
         if find_model(self.context.model_name()).config.get("hidden_size", math.inf) > WIDEST_SMALL_MODEL:
             return self.options

@@ -1,13 +1,10 @@
 """The settings of a training stage."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self, get_args
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from tunewright.base.options import Options
-
-FromData = Literal["epochs", "batch_size", "rank"]
 
 
 class TrainOptions(Options):
@@ -61,35 +58,15 @@ class TrainOptions(Options):
         return self
 
 
-def _fits_the_rate(options: TrainOptions, asked: bool | None) -> bool:
-    wanted = "lr" not in options.model_fields_set if asked is None else asked
-    # A stored recipe may get a new rate.
-    return wanted and options.lr == type(options).model_fields["lr"].default
-
-
 class SftOptions(TrainOptions):
     """The options of supervised fine-tuning."""
 
-    fit_lr: bool | None = None
-    """Lower the rate for a base model with small weights. By default, unless `lr` is given."""
+    lr: PositiveFloat = 1e-3
+    """The peak learning rate. Unless you set it, it is lowered for a base model with small weights."""
     episodes: str | None = None
     """An earlier `rank` or `rollout` stage, whose best episodes take the place of the task's answers."""
     min_score: float = 0.7
     """With `episodes`, only episodes with at least this score are imitated."""
-    from_data: list[FromData] | None = None
-    """The options that are chosen to fit the training rows. By default, those of the three not given."""
-
-    earlier_defaults: ClassVar[Mapping[str, Any]] = {"from_data": [], "fit_lr": False}
-
-    @model_validator(mode="after")
-    def _leave_the_rest_to_the_data(self) -> Self:
-        self.fit_lr = _fits_the_rate(self, self.fit_lr)
-        if self.from_data is None:
-            given = {name for name in self.model_fields_set if getattr(self, name) is not None}
-            keys = get_args(FromData)
-            # A number of steps was chosen with the plain batch size and rank in mind.
-            self.from_data = [] if self.steps else [key for key in keys if key not in given]
-        return self
 
     @model_validator(mode="after")
     def _score_needs_episodes(self) -> Self:
@@ -111,9 +88,7 @@ class GrpoOptions(TrainOptions):
     """The options of group relative policy optimisation."""
 
     lr: PositiveFloat = 1e-4
-    """The peak learning rate, which is reached after the warm-up and then decays linearly."""
-    fit_lr: bool | None = None
-    """Take a rate of up to 3e-4 if a small model starts from its base. By default, unless `lr` is given."""
+    """The peak learning rate. Unless you set it, a small model that starts from its base takes up to 3e-4."""
     group_size: int = Field(default=8, ge=2)
     """How many times each example is played in a step."""
     temperature: PositiveFloat = 1.0
@@ -146,10 +121,3 @@ class GrpoOptions(TrainOptions):
     """Stop when more than this share of the episodes could not be graded."""
     patience: PositiveInt | None = 20
     """Stop after this many steps in a row in which every group was tied."""
-
-    earlier_defaults: ClassVar[Mapping[str, Any]] = {"patience": None, "fit_lr": False}
-
-    @model_validator(mode="after")
-    def _fit_the_rate_unless_given(self) -> Self:
-        self.fit_lr = _fits_the_rate(self, self.fit_lr)
-        return self

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from tunewright.base.episodes import Example, Split
 from tunewright.base.seeds import seeded_sample
@@ -67,11 +66,13 @@ class SftStage(TrainStage[SftOptions]):
     def fit_options(self, examples: Sequence[Example]) -> SftOptions:
         options = self.options
         fitting = fitting_options(examples, options.epochs)
-        chosen: dict[str, Any] = {key: fitting[key] for key in options.from_data or ()}
+        given = options.model_dump(exclude_unset=True, exclude_none=True)
+        # A number of steps was chosen with the plain batch size and rank in mind.
+        chosen = {key: value for key, value in fitting.items() if key not in given and not options.steps}
         if chosen:
             said = ", ".join(f"{key} {value:g}" for key, value in chosen.items())
             log.info(f"Chosen to fit the training rows: {said}.")
-        if options.fit_lr and (rate := fitting_rate(options.lr, self.context)) != options.lr:
+        if "lr" not in given and (rate := fitting_rate(options.lr, self.context)) != options.lr:
             log.info(f"Chosen to fit the base model: lr {rate:g}.")
             chosen["lr"] = rate
         return options.model_copy(update=chosen)

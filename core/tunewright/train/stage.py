@@ -54,7 +54,6 @@ class TrainStage(Generic[OptionsT]):
         self.context = context
         self.adapter_sources = [options.start]
         self._gathered: dict[Split, Gathered] = {}
-        self._fitted: OptionsT | None = None
         self._interface = apply_interface(None, context.settings)
 
     def examples(self, job: Job, split: Split) -> Sequence[Example]:
@@ -74,15 +73,18 @@ class TrainStage(Generic[OptionsT]):
         """The options to train with, once the training examples are known."""
         return self.options
 
-    def fitted_options(self, run: Run) -> OptionsT:
-        """What `fit_options` makes of the run's training examples. It is asked only once."""
-        if self._fitted is None:
-            self._fitted = fitted = self.fit_options(self.gather(run)[0])
-            if "token_budget" not in fitted.model_fields_set and not self.context.backend().hosted:
-                config = find_model(self.context.model_name()).config
-                if budget := tokens_that_fit(config, self.context.backend().describe(), fitted.rank):
-                    self._fitted = fitted.model_copy(update={"token_budget": budget})
-        return self._fitted
+    def fitted_options(self, run: Run, name: str) -> OptionsT:
+        """The options with what `fit_options` chose. A resumed stage keeps its earlier choice."""
+        entry = run.record.stage(name)
+        if entry.chosen is None:
+            fitted = self.fit_options(self.gather(run)[0])
+            entry.chosen = {key: value for key, value in fitted if value != getattr(self.options, key)}
+        options = self.options.model_copy(update=entry.chosen)
+        if "token_budget" not in options.model_fields_set and not self.context.backend().hosted:
+            config = find_model(self.context.model_name()).config
+            budget = tokens_that_fit(config, self.context.backend().describe(), options.rank)
+            options.token_budget = budget or options.token_budget
+        return options
 
     def encode(self, demonstration: Demonstration) -> list[Row]:
         """A demonstration as token rows, under the run's system prompt."""
@@ -130,7 +132,12 @@ class TrainStage(Generic[OptionsT]):
         """Train the adapter, and save it in the stage's folder."""
         examples, rows = self.gather(run)
         start, prompt = self._start(run.find_adapter(self.options.start)), self._interface.system_prompt
-        training = Training(name, self.name, self.fitted_options(run), run, examples, rows, start, prompt)
+        options = self.fitted_options(run, name)
+        if start:
+            options.rank, options.alpha = start.rank, start.alpha
+        run.record.config.stage(name).options.update(options.model_dump(mode="json", by_alias=True))
+        run.save()
+        training = Training(name, self.name, options, run, examples, rows, start, prompt)
         training.constraint = self._constraint(run.job, examples)
         if self.options.validate_every:
             training.validation_examples, training.validation_rows = self.gather(run, "validation")

@@ -182,7 +182,7 @@ class Training:
             settings=self.job.resolved_settings() | {"system_prompt": self.system_prompt},
             method=self.method,
             train=self.options.model_dump(mode="json", by_alias=True),
-            data_hashes=self.run.record["data_hashes"],
+            data_hashes=self.run.record.data_hashes,
             **base_record(context.model_name(), context.backend().describe()),
         )
 

@@ -1,6 +1,5 @@
 """The files that are published."""
 
-import json
 import shutil
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,12 +8,13 @@ from typing import Any
 
 import tomli_w
 
-from tunewright import InputError, save_adapter
+from tunewright import save_adapter
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.store import TOKENIZER_FILES
 from tunewright.base.files import write_atomic, write_json
 from tunewright.chat.template import load_template
 from tunewright.records.adapter import AdapterRecord
+from tunewright.records.run import RunRecord
 from tunewright_publish.release.card import PROMPT_TEMPLATE, Card
 from tunewright_publish.release.evidence import run_folder
 from tunewright_publish.release.privacy import check_clean, scrub
@@ -53,14 +53,12 @@ def write_bundle(folder: Path, source: str, card: Card) -> None:
 def _recipe(adapter: Adapter, run: Path) -> dict[str, Any] | None:
     """The run's resolved recipe or, for a bare adapter, its last training stage."""
     record = adapter.record
-    if (run / "run.json").is_file():
-        try:
-            described = json.loads((run / "run.json").read_bytes())
-            settings = described["config"]
-            skipped = {stage["name"] for stage in described["stages"] if stage["status"] == "skipped"}
-            stages = [s for s in settings["stages"] if s["kind"] != "publish" and s["name"] not in skipped]
-        except (ValueError, LookupError, TypeError) as error:
-            raise InputError(f"{run / 'run.json'} is damaged ({error}). Restore or remove it.") from error
+    if described := RunRecord.find(run):
+        settings = described.config.model_dump(mode="json", exclude_unset=True)
+        kept = {
+            stage.name for stage in described.stages if stage.status != "skipped" and stage.kind != "publish"
+        }
+        stages = [stage for stage in settings["stages"] if stage["name"] in kept]
     elif record.settings and record.method:
         settings = record.settings
         stages = [{"kind": record.method, **record.train}, {"kind": "eval"}]

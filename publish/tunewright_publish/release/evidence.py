@@ -8,6 +8,7 @@ from typing import Any
 from tunewright import InputError
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.store import find_adapter
+from tunewright.records.run import RunRecord
 
 FORMAT_VERSION = 1
 FLAWS = {
@@ -41,11 +42,8 @@ class Evidence:
     @property
     def data(self) -> str | None:
         """The file or Hub dataset that the evaluation read, where its run.json names one."""
-        if self.folder is None or not (self.folder / "run.json").is_file():
-            return None
-        config = json.loads((self.folder / "run.json").read_bytes()).get("config", {})
-        source: str | None = config.get("test_data") or config.get("data")
-        return source
+        record = RunRecord.find(self.folder) if self.folder else None
+        return record.config.test_data or record.config.data if record else None
 
     @property
     def remedy(self) -> str:

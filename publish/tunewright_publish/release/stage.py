@@ -50,12 +50,12 @@ class PublishStage:
                 check_repo_id(name)
 
     def check(self, run: Run, name: str) -> None:
-        stages = [stage for stage in run.record["stages"] if stage["status"] != "skipped"]
-        earlier = stages[: [stage["name"] for stage in stages].index(name)]
-        trained = [i for i, stage in enumerate(earlier) if stage["name"] in run.planned_adapters()]
+        stages = [stage for stage in run.record.stages if stage.status != "skipped"]
+        earlier = stages[: [stage.name for stage in stages].index(name)]
+        trained = [i for i, stage in enumerate(earlier) if stage.name in run.planned_adapters()]
         if not trained:
             raise InputError(f"No stage before '{name}' trains an adapter, so there is nothing to publish.")
-        evaluated = any(stage["kind"] == "eval" for stage in earlier[trained[-1] :])
+        evaluated = any(stage.kind == "eval" for stage in earlier[trained[-1] :])
         if not (evaluated or self.options.allow_unproven):
             raise InputError(
                 f"Nothing evaluates the adapter that '{name}' would publish. "

@@ -1,8 +1,7 @@
 """The task's options."""
 
 import codecs
-from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
@@ -46,8 +45,6 @@ class DatasetOptions(ShareOptions):
     strict: bool = True
     """Stop at what is in doubt: a column that may belong in the prompt, scores outside 0 to 1, or a cell such
     as `#N/A`. With false, these are taken as they stand, and so are chat templates and calls within text."""
-
-    earlier_defaults: ClassVar[Mapping[str, Any]] = {"class_names": False, "strict": False}
 
     @field_validator("encoding")
     @classmethod

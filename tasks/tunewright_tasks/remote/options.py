@@ -1,7 +1,6 @@
 """The options of the remote tasks."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
@@ -88,6 +87,3 @@ class HarborOptions(ServerOptions):
     """Rollouts at once. A Harbor server allows four unless MAX_CONCURRENT_ENVS says otherwise."""
     timeout: PositiveFloat = 1800
     """Seconds to wait for one rollout, sandbox set-up included."""
-
-    # A resumed evaluation keeps its saved scores, so it must keep their rule too.
-    earlier_defaults: ClassVar[Mapping[str, Any]] = {"solved_at": ANY_REWARD}

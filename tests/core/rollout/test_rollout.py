@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 
 from tunewright import Episode, Ungraded, run_recipe
-from tunewright.run.recipe import Recipe
+from tunewright.records.run import Recipe
 
 
 @pytest.fixture

@@ -45,7 +45,9 @@ def test_overrides_reach_settings_stages_and_options(tmp_path):
     assert recipe.stages[0].options == {"batch_size": 4, "steps": 5}
 
 
-@pytest.mark.parametrize(("key", "left"), [("sft.rank", ["epochs"]), ("sft.steps", [])])
-def test_an_option_that_is_set_is_no_longer_fitted_to_the_data(tmp_path, key, left):
-    (tmp_path / "a.toml").write_text(RECIPE + 'from_data = ["epochs", "rank"]\n')
-    assert load_recipe(tmp_path / "a.toml", {key: 4}).stages[0].options["from_data"] == left
+@pytest.mark.parametrize(("rate", "kept"), [(0.001, {}), (0.02, {"lr": 0.02})])
+def test_a_published_recipe_of_format_1_leaves_its_fitted_options_open(tmp_path, rate, kept):
+    fitted = f'rank = 16\nlr = {rate}\nfit_lr = true\nfrom_data = ["epochs", "rank"]\n'
+    (tmp_path / "a.toml").write_text(RECIPE + fitted)
+    assert load_recipe(tmp_path / "a.toml").stages[0].options == {"batch_size": 4} | kept
+    assert load_recipe(tmp_path / "a.toml", {"sft.rank": 4}).stages[0].options["rank"] == 4

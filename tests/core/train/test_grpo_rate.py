@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tunewright import run_recipe
-from tunewright.run.recipe import Recipe, load_recipe
-from tunewright.train.options import GrpoOptions
+from tunewright.records.run import Recipe
+from tunewright.run.recipe import load_recipe
 
 STEP = {"kind": "grpo", "steps": 1, "batch_size": 1, "group_size": 2, "max_tokens": 2}
 
@@ -26,11 +26,6 @@ def test_only_a_start_from_the_base_model_takes_the_higher_rate(tmp_path, tiny_m
 def test_a_large_model_keeps_the_lower_rate(tmp_path, tiny_model, monkeypatch):
     monkeypatch.setattr("tunewright.train.grpo.WIDEST_SMALL_MODEL", 8)
     assert rates(tmp_path, tiny_model, [STEP]) == pytest.approx([1e-4])
-
-
-def test_a_rate_that_is_set_on_a_stored_recipe_counts():
-    stored = GrpoOptions().model_dump(by_alias=True)
-    assert GrpoOptions(**stored).fit_lr and not GrpoOptions(**stored | {"lr": 2e-5}).fit_lr
 
 
 @pytest.mark.parametrize("key", ["grpo.lr", "train.lr"])
