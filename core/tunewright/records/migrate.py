@@ -28,7 +28,7 @@ def run(values: dict[str, Any]) -> dict[str, Any]:
     config = values["config"]
     specs = {spec["name"]: stage(spec) for spec in config["stages"]}
     options = {k: v for k, v in config["options"].items() if k.removeprefix("train.") not in FITTING}
-    pinned = _still_old(SETTINGS, config) | {"options": task_options(config)}
+    pinned = _or_old_default(SETTINGS, config) | {"options": task_options(config)}
     stages = []
     for entry, stored in zip(values["stages"], config["stages"], strict=True):
         own = {key: value for key, value in specs[entry["name"]].items() if key not in ("kind", "name")}
@@ -58,12 +58,12 @@ def fitted_options(run: Path, name: str) -> dict[str, Any]:
 
 
 def task_options(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Of stored settings, the task's options that came later or that have their old default."""
-    return _still_old(TASK_OPTIONS.get(settings.get("task") or "", {}), settings.get("options", {}))
+    """Of stored settings, the values of those options of the task that have an old default."""
+    return _or_old_default(TASK_OPTIONS.get(settings.get("task") or "", {}), settings.get("options", {}))
 
 
-def _still_old(defaults: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in defaults.items() if stored.get(key, value) == value}
+def _or_old_default(defaults: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: stored.get(key, value) for key, value in defaults.items()}
 
 
 def split(adapter: Path, run: Path, data_hashes: Mapping[str, str]) -> EarlierSplit | None:
