@@ -97,10 +97,12 @@ def test_rows_keep_their_sides_when_the_file_is_sorted_relabelled_or_gains_a_cop
 def test_an_adapter_without_its_run_is_still_evaluated_on_no_trained_row(cli, project):
     assert cli(*TRAIN, "--out", "run").code == 0
     before = sides("run")
-    shutil.copytree("run/adapter", "alone")
+    shutil.copytree("run/adapter", "whole")
+    shutil.copytree("run/adapter", "alone", ignore=shutil.ignore_patterns("split.json"))
     append(range(100, 131))
     assert sides("alone")["test"] == before["test"]
     Path("data/rows.csv").write_text("text,label\n" + rows(range(130, -1, -1)))
+    assert sides("whole")["test"] == before["test"]
     assert len(test := sides("alone")["test"]) == 13 and not test & before["train"]
 
 
