@@ -5,7 +5,7 @@ WORKERS ?= 2
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install quickstart test test-models lint docs
+.PHONY: install quickstart test test-slow test-manual lint docs
 
 install: .venv/.installed
 
@@ -14,11 +14,15 @@ quickstart: .venv/.installed
 
 test: .venv/.installed-dev
 	tests/install_programs.sh
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(TESTS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile -m 'not slow and not manual' $(TESTS)
 
-# Every family in docs/reference/models.md.
-test-models: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m '' tests/test_model_families.py
+test-slow: .venv/.installed-dev
+	tests/install_programs.sh
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile -m 'slow and not manual' $(TESTS)
+
+# What CI leaves out, such as every family in docs/reference/models.md.
+test-manual: .venv/.installed-dev
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m manual $(TESTS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

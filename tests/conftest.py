@@ -17,7 +17,7 @@ from tunewright import Backend, Plugin, train_adapter
 from tunewright.cli import invoke
 from tunewright.testing import ScriptedModel, echo_registry, make_tiny_model
 
-pytest_plugins = ["pytester", "tests.programs"]
+pytest_plugins = ["pytester", "tests.programs", "tests.tiers"]
 
 
 @pytest.fixture(scope="session")

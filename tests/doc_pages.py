@@ -7,13 +7,16 @@ from itertools import takewhile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
+PAGES = [
+    page for pattern in ("*.md", "docs/*.md", "examples/*/README.md") for page in sorted(ROOT.glob(pattern))
+]
 BLOCK = re.compile(
     r"^(?: *<!-- (?P<mark>file|not run): (?P<note>[^\n]+?) -->\n+)?"
     r"(?P<indent> *)(?P<fence>````*)(?P<language>\w*)\n(?P<text>.*?)^(?P=indent)(?P=fence)$",
     re.MULTILINE | re.DOTALL,
 )
 SHELLS = ("sh", "bash", "")
+FILE_TOOLS = ("cat", "cp", "tail")
 
 
 @dataclass(frozen=True)
@@ -24,13 +27,14 @@ class Block:
     runs: bool
 
     def lines(self):
-        """The words of each shell line that calls Tunewright or pip."""
+        """The words of each shell line that calls Tunewright, pip or one of `FILE_TOOLS`."""
         lines = self.text.replace("\\\n", " ").splitlines() if self.language in SHELLS else []
-        calls = [line for line in lines if re.search(r"^(\w+=\S+ )*(tunewright|pip) |-m tunewright ", line)]
+        call = rf"^(\w+=\S+ )*(tunewright|pip|{'|'.join(FILE_TOOLS)}) |-m tunewright "
+        calls = [line for line in lines if re.search(call, line)]
         return [shlex.split(line, comments=True) for line in calls]
 
     def commands(self):
-        return [arguments(words) for words in self.lines() if words[0] != "pip"]
+        return [arguments(words) for words in self.lines() if words[0] not in ("pip", *FILE_TOOLS)]
 
 
 def arguments(words):
@@ -53,5 +57,6 @@ def blocks(text):
 
 def anchors(text):
     """The link targets that GitHub gives a page's headings."""
-    headings = re.findall(r"^#+ (.+)", BLOCK.sub("", text), re.MULTILINE)
+    without_code_or_links = re.sub(r"\]\(.*?\)", "", BLOCK.sub("", text))
+    headings = re.findall(r"^#+ (.+)", without_code_or_links, re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

@@ -2,9 +2,11 @@
 
 import importlib
 import io
+import json
 import re
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 import tomllib
@@ -13,7 +15,7 @@ from pathlib import Path
 
 import uvicorn
 
-from tests.doc_pages import ROOT, arguments
+from tests.doc_pages import FILE_TOOLS, ROOT, arguments
 from tunewright import Registry
 from tunewright.adapters.models import SMALL_MODEL
 from tunewright.chat.local import LocalModel
@@ -41,7 +43,7 @@ SERVERS = ("serve", "serve-env")
 
 
 def shrink(monkeypatch, model):
-    """Make every run small, and keep it from the Hub and from hosted judges."""
+    """Make every run small, and keep it from the Hub."""
     execute, complete = runs.execute, LocalModel.complete
 
     def small_stage(stage, registry):
@@ -65,8 +67,17 @@ def shrink(monkeypatch, model):
     monkeypatch.setattr("tunewright_backends.torch.backend.TorchBackend.default_model", lambda _: model)
     monkeypatch.setattr("tunewright.host.context.default_backend", lambda: "torch")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    for provider in ("OPENAI", "ANTHROPIC", "GROQ"):
-        monkeypatch.delenv(f"{provider}_API_KEY", raising=False)
+
+
+def content_judge(request):
+    """A hosted judge that is pleased with everything: one reply answers every kind of question."""
+    question = json.dumps(request)
+    if "</prompt>" in question:
+        return "<prompt>Answer with care.</prompt>"
+    candidates = re.findall(r'<candidate id=\\"(\w)', question)
+    scores = [{"id": name, "score": 1 - place / 10} for place, name in enumerate(candidates)]
+    label = "RESPOND" if "RESPOND" in question else "bug"
+    return json.dumps({"reasoning": "Fine.", "score": 0.9, "scores": scores, "winner": "tie", "label": label})
 
 
 class Reader:
@@ -95,6 +106,9 @@ class Reader:
     def _shell(self, words):
         if words[0] == "pip":
             self._install(Path(words[-1].partition("[")[0]))
+            return
+        if words[0] in FILE_TOOLS:
+            subprocess.run(" ".join(words), shell=True, check=True)
             return
         command = [self._localise(word) for word in arguments(words)]
         self._prepare_runs(re.sub(r"--out \S+", "", " ".join(command)))

@@ -2,7 +2,8 @@
 
 Each page is followed from top to bottom in a folder of its own: every `tunewright` line of a shell block is
 run, and so is every Python block. The folder holds tests/doc_files/ and examples/, and a page that uses
-runs/quickstart or runs/tickets without making it is given one. A comment above a block changes this:
+runs/quickstart or runs/tickets without making it is given one. A loopback server stands in for the
+hosted judges. A comment above a block changes this:
 
     <!-- file: mine.py -->            the block is saved under that name
     <!-- not run: needs a GPU -->     its commands are only parsed, and its Python is only compiled
@@ -20,10 +21,12 @@ import pytest
 from click.testing import CliRunner
 
 from tests.doc_pages import BLOCK, PAGES, ROOT, anchors, blocks
-from tests.doc_reader import Reader
+from tests.doc_reader import Reader, content_judge
+from tests.judge_server import every_provider_on
 from tests.programs import SANDBOX, need
 from tools.reference import reference_pages
 from tools.reference.__main__ import main as write_reference
+from tools.reference.page import notes
 from tunewright import Registry
 from tunewright.run.recipe import load_recipe
 
@@ -44,7 +47,8 @@ def reader_for(tiny_model, tmp_path_factory):
 @pytest.fixture
 def reader(reader_for, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    with reader_for(monkeypatch, capsys) as reader:
+    with every_provider_on(monkeypatch) as judge, reader_for(monkeypatch, capsys) as reader:
+        judge.script = content_judge
         yield reader
 
 
@@ -98,6 +102,16 @@ def test_links_lead_somewhere(page):
 def test_the_readme_links_to_every_page():
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name}" not in readme] == []
+
+
+def test_the_manual_stays_short():
+    pages = [page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md")]
+    assert len(pages) <= 18 and sum(len(page.split()) for page in pages) <= 20_000
+
+
+def test_every_note_of_the_reference_is_on_one_of_its_pages():
+    reference = "".join(page.text() for page in reference_pages())
+    assert [heading for heading, note in notes().items() if note not in reference] == []
 
 
 def test_a_wrong_command_is_noticed(reader, installed):

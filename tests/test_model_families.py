@@ -1,6 +1,6 @@
 """A tiny model of each family learns three labels, and every way of running it gives the same answers.
 
-`make test` tries one family, and `make test-models` all of them.
+CI tries one family, and `make test-manual` the others.
 """
 
 import json
@@ -26,7 +26,7 @@ SIZES = {"mistral": {"sliding_window": None}, "gpt2": {"n_inner": 256}, "granite
 
 
 def marks(family):
-    return [pytest.mark.xdist_group(family.name), *([] if family.name in ALWAYS else [pytest.mark.slow])]
+    return [pytest.mark.xdist_group(family.name), *([] if family.name in ALWAYS else [pytest.mark.manual])]
 
 
 @pytest.fixture(

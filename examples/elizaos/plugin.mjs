@@ -1,4 +1,4 @@
-// An elizaOS plugin that asks `tunewright serve` whether to respond. See docs/elizaos.md.
+// An elizaOS plugin that asks `tunewright serve` whether to respond. See README.md.
 import { readFileSync } from "node:fs";
 
 // A shorter template, for a character that wants one. elizaOS's own works too.

@@ -103,7 +103,7 @@ def test_both_libraries_run_what_we_trained(tiny_model, tmp_path, registry, load
     np.testing.assert_allclose(ours, stock, atol=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.manual
 @pytest.mark.real_model
 def test_adapters_of_a_real_model_travel_both_ways(tmp_path, monkeypatch):
     save_peft_adapter(SMALL_MODEL, tmp_path / "ours", lora_alpha=0.5, use_rslora=True)

@@ -83,7 +83,7 @@ def test_generate_poses_a_live_prompt_as_serve_does_unless_it_is_raw(cli, gate):
     assert outcome.code == 2 and "--raw needs a prompt" in outcome.err
 
 
-@pytest.mark.slow
+@pytest.mark.manual
 @pytest.mark.needs("node", "npm")
 def test_a_real_elizaos_runtime_responds_ignores_and_stops(tiny_model, tmp_path):
     """It installs elizaOS with npm. A tiny model learns the three chats by heart."""

@@ -393,7 +393,7 @@ def test_the_mlx_backend_serves_the_same_reply(echo_run):
 
 
 def test_the_threshold_example_in_the_docs_reads_the_action(client, say):
-    page = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    page = (Path(__file__).parents[2] / "examples/elizaos/README.md").read_text()
     code, names = re.search(r"```python\n(import math.*?)```", page, re.DOTALL)[1], {}
     exec(code.replace('"gate"', '"echo"'), names)
     for action, chance in [("RESPOND", math.exp(-1)), ("IGNORE", 0)]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import click
 
-from tools.reference.page import Page, link
+from tools.reference.page import Page, link, notes
 from tunewright.host.registry import Entry
 
 
@@ -13,9 +13,9 @@ def commands_page(entries: Sequence[Entry]) -> Page:
     page = Page("commands.md")
     plugins = [entry.plugin for entry in entries if entry.kind == "command"]
     page.add(
-        "# Commands and flags",
+        "# Commands, flags and files",
         "Every command also takes `--help`, and `--debug` to show tracebacks. "
-        "[Using the command line](../commands.md) explains what the commands have in common.",
+        "[Concepts](../concepts.md#the-command-line) explains what the commands have in common.",
     )
     summaries = [[link(p.name), page.described(f"command {p.name}", p.summary)] for p in plugins]
     page.add_table(["Command", "What it does"], summaries)
@@ -30,6 +30,7 @@ def _add_command(page: Page, name: str, command: click.Command) -> None:
     page.add(f"## {name}", f"`{usage}`", page.described(f"command {name}", inspect.getdoc(command)))
     flags = [flag for flag in command.params if isinstance(flag, click.Option) and not flag.hidden]
     page.add_table(["Flag", "Meaning"], [_flag_row(page, name, flag, context) for flag in flags])
+    page.add(notes().get(f"command {name}", ""))
 
 
 def _flag_row(page: Page, command: str, flag: click.Option, context: click.Context) -> list[str]:

@@ -8,9 +8,9 @@ def models_page() -> Page:
     page = Page("models.md")
     page.add(
         "# Model families",
-        "`make test-models` trains a tiny random model of each family until it knows three labels. It then "
+        "`make test-manual` trains a tiny random model of each family until it knows three labels. It then "
         "requires the same answers from `eval`, `predict`, `serve`, stock PEFT and the merged export, and "
-        "from MLX and GGUF where the table says yes. [Choosing a model](../models.md) has the rest.",
+        "from MLX and GGUF where the table says yes. [Training](../training.md#choose-a-model) has the rest.",
         "The MLX column is for a model as transformers saves it. A copy that was converted for MLX may load "
         "where this says no.",
     )

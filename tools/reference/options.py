@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from tools.reference.page import Page, link
+from tools.reference.page import Page, link, notes
 from tunewright import Options, Settings
 from tunewright.cli.plugins import PREFIXES
 from tunewright.host.registry import HOOKS, Entry
@@ -37,6 +37,7 @@ def options_page(entries: Sequence[Entry]) -> Page:
             _add_options(
                 page, plugin.options_model(), PREFIXES.get(kind, f"{kind}.").format(name=plugin.name)
             )
+            page.add(notes().get(f"{kind} {plugin.name}", ""))
     return page
 
 

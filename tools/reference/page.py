@@ -3,8 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
 
-NOTICE = "<!-- Written by `make docs` from the code. Edit the docstrings and help texts, not this page. -->"
+NOTICE = (
+    "<!-- Written by `make docs` from the code. Edit the docstrings, help texts and notes.md instead. -->"
+)
 
 
 @dataclass
@@ -32,6 +36,14 @@ class Page:
 
     def text(self) -> str:
         return "\n\n".join([NOTICE, *self.paragraphs]) + "\n"
+
+
+@cache
+def notes() -> dict[str, str]:
+    """The sections of notes.md, by a plugin's kind and name, such as `command eval`."""
+    text = Path(__file__).with_name("notes.md").read_text(encoding="utf-8")
+    sections = (section.partition("\n") for section in text.split("\n## ")[1:])
+    return {heading: body.strip() for heading, _, body in sections}
 
 
 def prose(text: str) -> str:

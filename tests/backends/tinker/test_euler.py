@@ -19,7 +19,7 @@ SMALL = [
 ]
 
 
-@pytest.mark.slow
+@pytest.mark.manual
 @pytest.mark.needs(SANDBOX)
 def test_the_recipe_survives_a_kill(cli, server, tiny_model, tmp_path):
     command = ["run", "euler", "--backend", "tinker", "--model", tiny_model, *(f"--set={s}" for s in SMALL)]

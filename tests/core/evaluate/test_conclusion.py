@@ -126,7 +126,7 @@ def test_the_conclusion_is_wrongly_better_at_most_one_time_in_twenty():
     assert 0 < wrongly_better(300) <= 0.05
 
 
-@pytest.mark.slow
+@pytest.mark.manual
 def test_so_is_that_on_macro_f1():
     assert 0 < wrongly_better(400, "macro_f1") <= 0.05
 

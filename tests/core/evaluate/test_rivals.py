@@ -224,7 +224,7 @@ def test_json_targets_are_graded_by_value_under_their_shape(tiny_model, tmp_path
     assert {name: field["n"] for name, field in tuned["fields"].items()} == {"kind": 6, "x": 6, "y": 4}
 
 
-@pytest.mark.slow
+@pytest.mark.manual
 def test_the_embeddings_rival(weak):
     result = evaluate_models([weak], rivals=["none", "embeddings"])
     assert (
