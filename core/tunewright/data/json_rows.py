@@ -4,12 +4,8 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
-from itertools import chain, islice, pairwise, tee
+from itertools import chain, islice, tee
 from typing import Any
-
-import ijson.backends.python as ijson  # the C backend turns a damaged character into "?" and refuses long ids
-from ijson import JSONError, sendable_list
 
 from tunewright.data.rows import (
     MAX_NESTING,
@@ -26,20 +22,17 @@ from tunewright.data.text import whole_lines
 
 WRAPPERS = ("data", "rows", "examples", "records", "items", "instances", "train")
 PADDING = " \t\n\ufeff\xa0\x1a\x1e"
-GAP = re.compile(rf"[{PADDING}]*(```\w*\s*)?")  # also a Markdown fence, which comes along with pasted text
+BETWEEN_ROWS = re.compile(rf"(?:[{PADDING},]|```\w*)*")  # a Markdown fence comes along with pasted text
 ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-NAN = re.compile(r'(?<=[^\\\s\[,:]"):\s*(NaN|-?Infinity)\b')  # Python writes it for a missing value
-ENDLESS_NESTING = re.compile(r'(?:(?:\[|\{\s*"\w*":)\s*){1000}')  # ijson would take minutes over it
-REMEDIES = {  # by what the parser says, and the text at which it stopped
-    r"""at ['"](#|//|/\*)""": "JSON has no comments: remove this one.",
-    r"""at ['"](\\?'|[“”‘]|True|False|None)""": (
+REMEDIES = {  # by the text at which the parser stopped
+    ("#", "//", "/*"): "JSON has no comments: remove this one.",
+    ("'", "“", "”", "‘", "True", "False", "None"): (
         "JSON needs straight double quotes, and true, false and null: write it with json.dumps."
     ),
-    r"""trailing comma|at ['"][]}]""": "Remove the comma before the closing bracket.",
-    r"symbol '\{'": "Put a comma between two rows.",
-    "Invalid control": "Inside a string, write a line break as \\n and a tab as \\t.",
-    "at ''|Unterminated|Incomplete": "It is cut short: complete it, or copy the file again.",
+    ("]", "}", ","): "Remove the comma before the closing bracket.",
+    ("\n", "\t"): "Inside a string, write a line break as \\n and a tab as \\t.",
 }
+CUT_SHORT = "It is cut short: complete it, or copy the file again."
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -50,13 +43,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return value
 
 
-class _UniqueKeys(dict[str, Any]):
-    def __setitem__(self, key: str, value: Any) -> None:
-        if key in self:
-            raise Unreadable(key, "it is given twice", "Keep one.")
-        super().__setitem__(key, value)
-
-
+# Python writes NaN for a missing value.
 DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_constant=lambda _: None)
 
 
@@ -66,13 +53,8 @@ def parse_json(text: str, field: str | None = None) -> Any:
         raise too_large()
     try:
         value = DECODER.decode(text)
-    except RecursionError:
-        raise too_deep() from None
-    except json.JSONDecodeError as error:
-        cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        raise BadRow(field, *_invalid(cause, text[error.pos :])) from None
-    except ValueError:
-        raise BadRow(field, "a number has thousands of digits", "Put it in quotes.") from None
+    except (ValueError, RecursionError) as error:
+        raise _invalid(error, field) from None
     if text.count("{") + text.count("[") > MAX_NESTING:
         _check_nesting(value)
     check_characters(json.dumps(value, ensure_ascii=False) if ESCAPED_SURROGATE.search(text) else text)
@@ -93,7 +75,7 @@ def json_rows(pieces: Iterator[str]) -> Rows:
 
 def _rows(pieces: Iterator[str]) -> Rows:
     ahead, pieces = tee(pieces)
-    opening = (line.strip(PADDING).rstrip(",") for line in ahead if not GAP.fullmatch(line))
+    opening = (line.strip(PADDING).rstrip(",") for line in ahead if not BETWEEN_ROWS.fullmatch(line))
     first = next(opening, "")
     if first.startswith("["):
         one_a_line = first.endswith("]") and next(opening, "").startswith("[")
@@ -101,43 +83,45 @@ def _rows(pieces: Iterator[str]) -> Rows:
         one_a_line = False
     else:
         one_a_line = first.endswith("}") or not (first.endswith(("[", "{")) or next(opening, "{")[:1] in '"[')
-    return _lines(pieces) if one_a_line else _document(pieces, "item" if first.startswith("[") else "")
+    return _lines(pieces) if one_a_line else _document(pieces)
 
 
 def _lines(pieces: Iterator[str]) -> Rows:
     for number, line in enumerate(whole_lines(pieces), 1):
-        if line.startswith("{") or not GAP.fullmatch(line):
+        if line.startswith("{") or not BETWEEN_ROWS.fullmatch(line):
             yield number, _row(line if len(line) > MAX_ROW_CHARACTERS else line.strip(PADDING).rstrip(","))
 
 
-def _document(pieces: Iterator[str], prefix: str) -> Rows:
-    """Values that span lines. ijson is fed a line at a time, so that each row can be told with its line."""
-    values = sendable_list()
-    parser = ijson.items_coro(values, prefix, map_type=_UniqueKeys, use_float=True, multiple_values=True)
-    number, start, size, piece = 1, 0, 0, ""
-    try:
-        for piece, following in pairwise(chain(pieces, [""])):
-            start, size = start or ("{" in piece and number), size + len(piece)
-            if ENDLESS_NESTING.search(piece):
-                raise too_deep(Unreadable)
-            if not GAP.fullmatch(piece):
-                text = piece.rstrip(",\n") if following.rstrip() == "]" else piece
-                parser.send(NAN.sub(": null", text).encode(errors="backslashreplace"))
-            if values:
-                yield from ((start or number, _row(json.dumps(v, ensure_ascii=False))) for v in values)
-                start = size = 0
-                values.clear()
-            elif size > MAX_ROW_CHARACTERS:
-                raise too_large(Unreadable)
-            number += piece.endswith("\n")
-        parser.close()
-    except (JSONError, ValueError) as error:
-        yield number, Unreadable(None, *_invalid(str(error).partition(" at ")[0], piece.strip()))
-    except (Unreadable, RecursionError) as error:
-        yield number, error if isinstance(error, Unreadable) else too_deep(Unreadable)
-    finally:
-        with suppress(JSONError):  # a reader that stops early leaves the document open
-            parser.close()
+def _document(pieces: Iterator[str]) -> Rows:
+    """Rows that span lines or share one. Text is held only until the row that it starts is whole."""
+    text, at, line, in_array = "", 0, 1, False
+    while gap := BETWEEN_ROWS.match(text, at):
+        line, at = line + gap[0].count("\n"), gap.end()
+        if text.startswith("]" if in_array else "[", at):
+            at, in_array = at + 1, not in_array
+            continue
+        try:
+            row = text[at : DECODER.raw_decode(text, at)[1]]
+        except (BadRow, ValueError, RecursionError) as error:
+            rest, cut = text[at:], _is_cut(error)
+            if cut and len(rest) <= MAX_ROW_CHARACTERS and (more := _take(pieces, len(rest))):
+                text, at = rest + more, 0
+                continue
+            if rest or in_array:
+                fault = too_large() if cut and len(rest) > MAX_ROW_CHARACTERS else _invalid(error)
+                yield line + text.count("\n", at, getattr(error, "pos", at)), Unreadable(*fault.args)
+            return
+        yield line, _row(row)
+        line, at = line + row.count("\n"), at + len(row)
+
+
+def _take(pieces: Iterator[str], size: int) -> str:
+    """More than `size` characters, so that a long row is parsed only a few times as it arrives."""
+    taken = []
+    while size >= 0 and (piece := next(pieces, "")):
+        taken.append(piece)
+        size -= len(piece)
+    return "".join(taken)
 
 
 def _row(text: str) -> Fields | BadRow:
@@ -160,6 +144,19 @@ def _check_nesting(value: Any) -> None:
         raise too_deep()
 
 
-def _invalid(cause: str, here: str) -> tuple[str, str]:
-    problem = f"not valid JSON ({cause} at {here[:40]!r})"
-    return problem, next((text for mark, text in REMEDIES.items() if re.search(mark, problem)), "Correct it.")
+def _is_cut(error: Exception) -> bool:
+    """Whether more text could mend the error. The longest word that can be cut in two is -Infinity."""
+    return isinstance(error, json.JSONDecodeError) and (
+        error.msg.startswith("Unterminated") or len(error.doc) - error.pos < len("-Infinity")
+    )
+
+
+def _invalid(error: Exception, field: str | None = None) -> BadRow:
+    if isinstance(error, BadRow | RecursionError):
+        return error if isinstance(error, BadRow) else too_deep()
+    if not isinstance(error, json.JSONDecodeError):
+        return BadRow(field, "a number has thousands of digits", "Put it in quotes.")
+    cause, here = error.msg.removesuffix(" at").removesuffix(" starting"), error.doc[error.pos :][:40]
+    remedy = next((text for marks, text in REMEDIES.items() if here.startswith(marks)), None)
+    remedy = remedy or (CUT_SHORT if _is_cut(error) else "Correct it.")
+    return BadRow(field, f"not valid JSON ({cause} at {here!r})", remedy)

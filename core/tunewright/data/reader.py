@@ -26,7 +26,7 @@ from tunewright.data.rows import (
 )
 from tunewright.data.sources import open_source, split_names
 from tunewright.data.tables import csv_rows, sheet_rows
-from tunewright.data.text import STDIN, decode, line_pieces, open_bytes, whole_lines
+from tunewright.data.text import STDIN, decode, find_encoding, line_pieces, open_bytes, whole_lines
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -152,10 +152,8 @@ def _file_rows(
         elif start.startswith(WORKBOOKS):
             yield from sheet_rows(file.read(), path, options.sheet, note)
         else:
-            text = decode(
-                file, options.encoding, lambda guess: note(f"{guess}, or add -o encoding=NAME."), path
-            )
-            yield from _text_rows(line_pieces(text), suffix, note)
+            encoding = options.encoding or find_encoding(file, path, note, "-o encoding=NAME")
+            yield from _text_rows(line_pieces(decode(file, encoding)), suffix, note)
 
 
 def _text_rows(pieces: Iterator[str], suffix: str, note: Callable[[str], None]) -> Rows:

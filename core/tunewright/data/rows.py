@@ -30,8 +30,11 @@ class BadRow(Exception):
     """Raised while parsing a row. The reader adds the file and the line."""
 
     def __init__(self, field: str | None, problem: str, remedy: str) -> None:
-        super().__init__(f"{f'field {field!r}: ' if field else ''}{problem}. {remedy}")
-        self.field = field
+        super().__init__(field, problem, remedy)
+        self.field, self.problem, self.remedy = field, problem, remedy
+
+    def __str__(self) -> str:
+        return f"{f'field {self.field!r}: ' if self.field else ''}{self.problem}. {self.remedy}"
 
 
 class Unreadable(BadRow):
@@ -90,16 +93,13 @@ class TableRow(Fields):
         return {written.get(key, key): value for key, value in self.items()}
 
 
-def too_large(kind: type[BadRow] = BadRow) -> BadRow:
-    return kind(
-        None,
-        f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters",
-        "Split it, or look for a quote or bracket that is never closed.",
-    )
+def too_large() -> BadRow:
+    problem = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
+    return BadRow(None, problem, "Split it, or look for a quote or bracket that is never closed.")
 
 
-def too_deep(kind: type[BadRow] = BadRow) -> BadRow:
-    return kind(None, f"the row is nested deeper than the limit of {MAX_NESTING} levels", "Flatten it.")
+def too_deep() -> BadRow:
+    return BadRow(None, f"the row is nested deeper than the limit of {MAX_NESTING} levels", "Flatten it.")
 
 
 def check_characters(text: str) -> None:

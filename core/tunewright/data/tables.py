@@ -4,8 +4,9 @@ import csv
 import io
 import re
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -27,6 +28,8 @@ from tunewright.data.rows import (
 
 SAMPLE_ROWS = 200
 TITLE_ROWS = 20  # how far down the header may be
+QUOTING = 'Put a cell that holds a quote in quotes, and write each quote inside it twice ("").'
+UNCLOSED_QUOTE = ("a quote is not closed, or text follows the closing one", QUOTING)
 
 Cells = tuple[int, list[str] | BadRow]  # with their line
 
@@ -121,16 +124,17 @@ def csv_rows(lines: Iterator[str], suffix: str, note: Callable[[str], None]) -> 
     separators = "\t,;|" if suffix in (".tsv", ".tab") else ",;\t|"
     if sample and (declared := re.fullmatch(r'"?sep=(.)"?[,; ]*\n', sample[0], re.IGNORECASE)):
         separators, sample[0] = declared[1], "\n"
-    headers = {s: find_header(islice(_records(sample, s, lambda _: None), SAMPLE_ROWS)) for s in separators}
+    headers = {s: find_header(islice(_records(sample, s), SAMPLE_ROWS)) for s in separators}
     separator = max(headers, key=headers.__getitem__)
-    return table_rows(_records(chain(sample, lines), separator, note), headers[separator], note)
+    return table_rows(_records(chain(sample, lines), separator), headers[separator], note)
 
 
-def _records(lines: Iterable[str], separator: str, note: Callable[[str], None]) -> Iterator[Cells]:
+def _records(lines: Iterable[str], separator: str) -> Iterator[Cells]:
     """Each record with its first line. A stray quote costs that line and no other."""
     source = iter(lines)
     taken: list[str] = []
     returned: deque[str] = deque()
+    last_cells: deque[str] = deque(maxlen=SAMPLE_ROWS)
     reader = partial(csv.reader, delimiter=separator, skipinitialspace=True, strict=True)
     spaces_after_quote = re.compile(rf'" +(?={re.escape(separator)}|\n?\Z)')
 
@@ -150,37 +154,49 @@ def _records(lines: Iterable[str], separator: str, note: Callable[[str], None]) 
                 cells = next(reader([spaces_after_quote.sub('"', "".join(taken))]))
             except csv.Error:
                 cells = None
-        if cells and taken[1:] and _each_is_a_row(taken, separator, len(cells)):
-            span = f"lines {number} to {number + len(taken) - 1} look like rows but lie between two quotes"
-            note(f"{span}. They are read as {'rows, quotes and all' if separator == chr(9) else 'one row'}.")
-            cells = None if separator == "\t" else cells
+        fault = UNCLOSED_QUOTE
+        if cells and taken[1:] and _are_rows(taken, separator, cells, last_cells):
+            span = f"lines {number} to {number + len(taken) - 1} look like rows, but lie between two quotes"
+            cells, fault = None, (span, f"{QUOTING} If they are one cell, save the table as JSONL or .xlsx.")
         if cells is None:
             returned.extendleft(reversed(taken[1:]))
             del taken[1:]
-        yield number, _cleaned(cells, "".join(taken), separator)
+        last_cells.extend(cells[-1:] if cells else ())
+        # Many programs write TSV with no quoting at all.
+        quoted = cells is not None or separator == "\t" or len(taken[0]) > MAX_ROW_CHARACTERS
+        yield number, _cleaned(cells, "".join(taken)) if quoted else BadRow(None, *fault)
         number += len(taken)
         taken.clear()
 
 
-def _each_is_a_row(lines: list[str], separator: str, width: int) -> bool:
-    """Prose has a space after its commas, and indented code has nothing before its tabs."""
-    rows = [line.rstrip("\n").split(separator) for line in lines]
-    return width > 1 and all(len(row) == width and row[0] and row[-1][:1].strip() for row in rows)
+def _are_rows(lines: list[str], separator: str, cells: list[str], last_cells: Container[str]) -> bool:
+    """Whether two stray quotes made one record of several rows.
+
+    Those end as other rows do, or are each as wide as the record. Prose has a space after its commas, and
+    indented code has nothing before its tabs.
+    """
+    rows = [line.rstrip("\n").split(separator) for line in lines if line.strip()]
+    ends = [row[-1] if len(row) == len(cells) > 1 and row[0] else "" for row in rows]
+    if 2 * sum(end.strip() in last_cells for end in ends[:-1] if end.strip()) >= len(ends):
+        return True
+    alike = [bool(end[:1].strip()) for end in ends]
+    return len(rows) >= (2 if separator == "\t" else 3) and alike[0] and sum(alike) >= 0.9 * len(rows)
 
 
-def _cleaned(cells: list[str] | None, text: str, separator: str) -> list[str] | BadRow:
+def _cleaned(cells: list[str] | None, text: str) -> list[str] | BadRow:
     if len(text) > MAX_ROW_CHARACTERS:
         return too_large()
-    if cells is None and separator != "\t":
-        remedy = 'Put the whole cell in quotes, and write each quote inside it twice ("").'
-        return BadRow(None, "a quote is not closed, or text follows the closing one", remedy)
     try:
         check_characters(text)
     except BadRow as error:
         return error
-    # Many programs write TSV with no quoting at all. Indentation can matter in a cell of several lines.
     cells = text.rstrip("\n").split("\t") if cells is None else cells
-    return [cell if "\n" in cell else cell.strip() for cell in cells]
+    return list(map(_stripped, cells))
+
+
+def _stripped(cell: str) -> str:
+    """Indentation can matter in a cell of several lines."""
+    return cell if "\n" in cell else cell.strip()
 
 
 def sheet_rows(content: bytes, path: Path, asked: str | None, note: Callable[[str], None]) -> Rows:
@@ -204,7 +220,8 @@ def sheet_rows(content: bytes, path: Path, asked: str | None, note: Callable[[st
         ) from error
     if asked and not sheets:
         raise InputError(f"{path} has no sheet '{asked}'. {suggest(asked, book.sheet_names)}")
-    headers = {name: find_header(islice(_cells(s), SAMPLE_ROWS)) for name, s in sheets.items() if s.height}
+    tables = {name: _cells(sheet) for name, sheet in sheets.items() if sheet.height}
+    headers = {name: find_header(cells[:SAMPLE_ROWS]) for name, cells in tables.items()}
     likeness = {name: (header.several_columns, header.familiar) for name, header in headers.items()}
     best = [name for name in headers if likeness[name] == max(likeness.values())]
     if len(best) > 1:
@@ -213,17 +230,22 @@ def sheet_rows(content: bytes, path: Path, asked: str | None, note: Callable[[st
     for name in best:
         if len(headers) > 1:
             note(f"of the sheets {', '.join(headers)}, only '{name}' is read. -o sheet=NAME picks another.")
-        yield from table_rows(_cells(sheets[name]), headers[name], note)
+        yield from table_rows(tables[name], headers[name], note)
 
 
-def _cells(sheet: CalamineSheet) -> Iterator[Cells]:
-    for line, row in enumerate(sheet.iter_rows(), 1):
-        yield line, [_text(cell) for cell in row]
+def _cells(sheet: CalamineSheet) -> list[Cells]:
+    """A cell that is merged over several rows belongs to each of them."""
+    rows = [list(map(_text, row)) for row in sheet.to_python(skip_empty_area=False)]
+    for (top, column), (bottom, _) in sheet.merged_cell_ranges or ():
+        for row in rows[top + 1 : bottom + 1]:
+            if any(row) and column < len(row):
+                row[column] = rows[top][column]
+    left = sheet.start[1] if sheet.start else 0
+    return [(line, row[left:]) for line, row in enumerate(rows, 1)]
 
 
 def _text(cell: object) -> str:
-    """A cell as a CSV export has it. A workbook keeps every number as a float, and shows 15 digits."""
-    if isinstance(cell, float | bool):
-        return str(cell).upper() if isinstance(cell, bool) else f"{cell:.15g}"
-    text = str(cell).replace("\r\n", "\n")
-    return text if "\n" in text else text.strip()
+    """A cell's value. A workbook keeps every number as a float, and shows 15 digits of a fraction."""
+    if isinstance(cell, float):
+        return format(Decimal(repr(cell) if cell.is_integer() else f"{cell:.15g}").normalize(), "f")
+    return str(cell).upper() if isinstance(cell, bool) else _stripped(str(cell).replace("\r\n", "\n"))
