@@ -16,6 +16,13 @@ from tunewright_publish.serve import serve_adapters
 log = logging.getLogger(__name__)
 
 
+def privacy_flags(command: Any) -> Any:
+    values = "Also share values from your rows, such as those that the adapter's schema lists."
+    personal = "Share a prompt, a label or a value that looks like personal data, such as an email address."
+    command = click.option("--allow-personal-data", is_flag=True, help=personal)(command)
+    return click.option("--include-values", is_flag=True, help=values)(command)
+
+
 @click.command()
 @click.argument("run")
 @click.argument("repo")
@@ -36,6 +43,7 @@ log = logging.getLogger(__name__)
 @click.option(
     "--examples", type=click.IntRange(0), default=0, metavar="N", help="Show N training rows on the card."
 )
+@privacy_flags
 @click.option("--base-model", metavar="ID", help="The Hub id of a base model that was used from a folder.")
 @click.option(
     "--license", metavar="ID", help="The licence that the model card names. By default the base model's."
@@ -72,6 +80,7 @@ def publish(registry: Registry, /, run: str, repo: str, as_json: bool, **values:
     help="The precision. By default f16 for GGUF, and the base model's own for a merged model.",
 )
 @click.option("--model", metavar="ID", help="The base model to merge into. By default the adapter's own.")
+@privacy_flags
 @json_flag
 @click.pass_obj
 def export(registry: Registry, /, adapter: str, out: str, as_json: bool, **values: Any) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 
-from tunewright import Context, Example, Job, Registry, Settings, TunewrightError
+from tunewright import Context, Example, Job, Message, Registry, Settings, TunewrightError
 from tunewright.adapters.adapter import Adapter
 from tunewright.base.options import parse_options
 from tunewright.host.interface import recorded_interface
@@ -25,3 +25,13 @@ def task_examples(source: str, count: int, registry: Registry | None) -> list[Ex
     except (TunewrightError, OSError) as error:
         log.debug(f"The task of {source} is not at hand: {error}")
         return []
+
+
+def asked(source: str, text: str, registry: Registry | None) -> list[Message]:
+    """The messages that the adapter's task makes of a text."""
+    try:
+        settings = parse_options(Settings, inherit_settings({}, source), source)
+        with Context(settings, registry) as context:
+            return list(Job(context).task.ask(text).messages)
+    except (TunewrightError, OSError):
+        return [{"role": "user", "content": text}]

@@ -13,8 +13,7 @@ from transformers import AutoModelForCausalLM
 from tunewright import load_adapter, run_recipe, save_adapter
 from tunewright.run.recipe import load_recipe
 from tunewright.testing import echo_registry
-from tunewright_publish.release.card import shared_frame
-from tunewright_publish.release.privacy import scrub
+from tunewright_publish.privacy import scrub
 
 REPO = "ann/echo"
 RECIPE = """
@@ -71,7 +70,7 @@ def logits(base, adapter):
 def test_published_and_pulled_back_it_gives_the_same_logits(cli, hub, run, base):
     result = cli("publish", run, REPO, "--json").json
     repo = hub.repos[REPO]
-    assert (result["url"], result["evidence"]) == (f"{hub.url}/{REPO}", "better")
+    assert (result["url"], result["evidence"]) == (f"{hub.url}/{REPO}", "unclear")
     assert (repo.private, repo.commits, set(repo.files)) == (True, 1, FILES)
 
     pulled = logits(base, REPO)
@@ -221,12 +220,33 @@ def make_it_worse(run):
     edit_json(run / "eval.json", lambda result: result["comparisons"][0].update(verdict="worse", delta=-0.5))
 
 
+def lose_to_a_rival(run):
+    edit_json(run / "eval.json", lambda result: result["conclusion"].update(verdict="worse", delta=-0.5))
+
+
+def conclude_about_another(run):
+    other = {"name": "new", "adapter_hash": "0"}
+    edit_json(run / "eval.json", lambda result: result["models"].append(result["models"][-1] | other))
+
+
+def train_on_the_test_rows(run):
+    edit_json(run / "eval.json", lambda result: result["models"][-1].update(trained_on=34))
+
+
+def withhold_the_verdict(run):
+    edit_json(run / "eval.json", lambda result: result.update(withheld=["/home/ann/secret"]))
+
+
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
         (remove_evaluation, "has not been evaluated"),
         (change_weights, "measured other weights"),
         (make_it_worse, "scored worse"),
+        (lose_to_a_rival, "scored worse"),
+        (conclude_about_another, "about another model"),
+        (train_on_the_test_rows, "rows that it was trained on"),
+        (withhold_the_verdict, "not fair"),
     ],
 )
 def test_an_unproven_adapter_needs_a_flag_and_its_card_says_so(cli, hub, run, spoil, words):
@@ -240,7 +260,25 @@ def test_an_unproven_adapter_needs_a_flag_and_its_card_says_so(cli, hub, run, sp
     files = hub.repos[REPO].files
     card = ModelCard(files["README.md"].decode())
     assert "**Unproven:**" in card.text and words in card.text and "**better**" not in card.text
-    assert ("eval.json" in files) == ("chart.png" in files) == (spoil is make_it_worse)
+    assert ("eval.json" in files) == ("chart.png" in files) == (words in ("scored worse", "not fair"))
+    assert b"secret" not in b"".join(files.values())
+
+
+def test_the_card_leads_with_the_score_of_its_own_code(cli, run):
+    alone = {"metrics": {"accuracy": 0.125}}
+    edit_json(run / "eval.json", lambda result: result["models"][-1].update(unconstrained=alone))
+    card = ModelCard(cli("publish", run, REPO, "--dry-run", "--json").json["card"])
+    assert re.search(r"\d\.\d+", card.text)[0] == "0.125"
+    assert [(r.metric_type, r.metric_value) for r in card.data.eval_results] == [("accuracy", 0.125)]
+
+
+@pytest.mark.parametrize(("judge", "words"), [(False, "labelled 40"), (True, "graded 40")])
+def test_a_score_against_a_models_labels_is_called_agreement(cli, run, judge, words):
+    agreement = {"with": "local:/home/ann/big", "rows": 40, "judge": judge}
+    edit_json(run / "eval.json", lambda result: result.update(agreement=agreement))
+    card = ModelCard(cli("publish", run, REPO, "--dry-run", "--json").json["card"])
+    assert "| Model | agreement with `local:big` |" in card.text and words in card.text
+    assert "accuracy" not in card.text and "agreement with local:big" in card.data.eval_results[0].metric_name
 
 
 @pytest.mark.parametrize(
@@ -323,7 +361,7 @@ def test_bad_input_is_named(cli, run, tmp_path):
 def test_a_recipe_publishes_and_checks_the_hub_before_it_trains(cli, hub, base, tmp_path):
     recipe = tmp_path / "echo.toml"
     stage = f'[[stages]]\nkind = "publish"\nrepo = "{REPO}"\n'
-    recipe.write_text(RECIPE.format(model=base, training="steps = 2") + stage)
+    recipe.write_text(RECIPE.format(model=base, training="steps = 60\nlr = 3e-3") + stage)
     assert "Nothing evaluates" in cli("run", recipe, "--out", tmp_path / "run", "--skip", "eval").err
     hub.add(REPO, private=False)
     assert cli("run", recipe, "--out", tmp_path / "run").code == 2
@@ -346,9 +384,3 @@ def test_scrubbing_keeps_settings_and_drops_what_is_private():
         "data": "rows.csv",
         "options": {"reward_key": "solved", "max_tokens": 5},
     }
-
-
-def test_a_frame_needs_enough_different_prompts():
-    texts = [f"Classify: {word} today. Answer briefly." for word in ("rain", "sun", "hail", "fog", "snow")]
-    assert shared_frame(texts) == "Classify: … today. Answer briefly."
-    assert shared_frame(texts[:2] * 5) is None

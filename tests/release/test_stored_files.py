@@ -155,7 +155,7 @@ def test_a_finished_run_is_published_with_its_stored_evaluation(workspace):
     result = workspace.json(
         "publish finished new --publisher folder --evidence evaluation --base-model a/tiny"
     )
-    assert result["evidence"] == {"c8bfd70": "better", "bfa7fd9": "unclear"}[workspace.stored.name]
+    assert result["evidence"] == "unclear"
     assert (
         load_adapter(workspace.folder / "new").digest()
         == load_adapter(workspace.stored / "finished").digest()

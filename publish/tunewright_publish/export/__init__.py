@@ -4,9 +4,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tunewright import InputError, Registry, RunError, convert_adapter, load_adapter
+from tunewright import InputError, Registry, load_adapter
+from tunewright.adapters.checks import check_complete
 from tunewright.base.errors import require, suggest
 from tunewright.base.files import atomic_folder
+from tunewright_publish.privacy import adapter_parts, check_clean, public_base, save_shareable, shareable
+from tunewright_publish.release.evidence import run_folder
 
 DTYPES = {"peft": (), "mlx": (), "merged": ("f32", "bf16", "f16"), "gguf": ("f16", "q8_0", "f32")}
 
@@ -18,6 +21,8 @@ def export_adapter(
     format: str,
     dtype: str | None = None,
     model: str | None = None,
+    include_values: bool = False,
+    allow_personal_data: bool = False,
     registry: Registry | None = None,
 ) -> dict[str, Any]:
     """Write `adapter` to `out`, which is new. Nothing is left there if the export lost the training.
@@ -31,12 +36,21 @@ def export_adapter(
     for target in targets:
         if target.is_file() or (target.is_dir() and (one_file or any(target.iterdir()))):
             raise InputError(f"{target} exists, and is never overwritten. Pick another --out.")
+    trained = load_adapter(source)
     if format in ("peft", "mlx"):
-        details = _convert(source, out, format)
+        check_complete(trained, source)
+        base = trained.base_model if format == "mlx" else trained.full_precision_base
+        shared = shareable(trained, public_base(base), include_values)
+        check_clean(adapter_parts(shared), run_folder(source), allow_personal_data)
+        with atomic_folder(out) as folder:
+            save_shareable(shared, trained.base_model, folder, "mlx" if format == "mlx" else "peft")
+        details: dict[str, Any] = {"dtype": "f32", "check": {"kept": 1.0, "identical": True}}
     else:
+        prompt = {"system_prompt": trained.record.system_prompt}
+        check_clean({"the chat template": prompt}, run_folder(source), allow_personal_data)
         from tunewright_publish.export.merge import Merge
 
-        merge = Merge(load_adapter(source), source, model, registry)
+        merge = Merge(trained, source, model, registry)
         if one_file:
             out.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export") as scratch:
@@ -68,11 +82,3 @@ def _modelfile_beside(gguf: Path) -> Path:
     """Several exports can share a folder: the later ones' Modelfiles are named after their models."""
     plain = gguf.with_name("Modelfile")
     return gguf.with_suffix(".Modelfile") if plain.exists() else plain
-
-
-def _convert(source: str, out: Path, format: str) -> dict[str, Any]:
-    with atomic_folder(out) as folder:
-        adapter = convert_adapter(source, folder, "mlx" if format == "mlx" else "peft")
-        if load_adapter(folder).digest() != adapter.digest():
-            raise RunError(f"The {format} form does not read back as the same adapter, so it was not kept.")
-    return {"dtype": "f32", "check": {"kept": 1.0, "identical": True}}

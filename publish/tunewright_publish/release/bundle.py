@@ -8,46 +8,45 @@ from typing import Any
 
 import tomli_w
 
-from tunewright import save_adapter
 from tunewright.adapters.adapter import Adapter
-from tunewright.adapters.store import TOKENIZER_FILES
+from tunewright.adapters.store import RECORD, TOKENIZER_FILES
 from tunewright.base.files import write_atomic, write_json
 from tunewright.chat.template import load_template
 from tunewright.records.adapter import AdapterRecord
 from tunewright.records.run import RunRecord
+from tunewright_publish.privacy import adapter_parts, check_clean, save_shareable, scrub
 from tunewright_publish.release.card import PROMPT_TEMPLATE, Card
 from tunewright_publish.release.evidence import run_folder
-from tunewright_publish.release.privacy import check_clean, scrub
 
 CARD, EVALUATION, CHART = "README.md", "eval.json", "chart.png"
-RECIPE, RECORD = "recipe.toml", "tunewright.json"
+RECIPE = "recipe.toml"
 MLX_FILES = ("mlx/adapter_config.json", "mlx/adapters.safetensors")
 ALWAYS = (CARD, "adapter_config.json", "adapter_model.safetensors", *MLX_FILES)
 # An earlier release's copies of these must go when the new one has none: they describe other weights.
 SOMETIMES = (EVALUATION, CHART, RECIPE, RECORD, PROMPT_TEMPLATE, *TOKENIZER_FILES)
 
 
-def write_bundle(folder: Path, source: str, card: Card) -> None:
-    """Write the release of the card's adapter, which was loaded from `source`."""
+def write_bundle(folder: Path, source: str, trained: Adapter, card: Card, allow_personal_data: bool) -> None:
+    """Write the release of the adapter `trained`, from `source`. The card has its shareable form."""
     adapter, evidence, base, run = card.adapter, card.evidence, card.base.name, run_folder(source)
-    record = AdapterRecord.model_validate(scrub(adapter.record.model_dump(mode="json")))
-    if record.settings:
-        record.settings["model"] = base
-    # The fingerprints of the training rows stay here: they would tell whether a guessed row was used.
-    shareable = replace(adapter, base_model=base, record=record, trained_rows=frozenset())
-    save_adapter(shareable, folder)
-    save_adapter(replace(shareable, record=AdapterRecord(), tokenizer=None), folder / "mlx", "mlx")
-    if adapter.base_model and (adapter.record.template_arguments or adapter.tokenizer):
-        template = load_template(adapter.base_model).of_adapter(adapter)
+    evaluation = scrub(evidence.result) | {"base_model": base}
+    recipe = scrub(_recipe(trained, run))
+    parts = adapter_parts(adapter) | {EVALUATION: evaluation, RECIPE: recipe}
+    parts[CARD] = {"examples": card.examples, "prompt": card.messages}
+    check_clean(parts, run, allow_personal_data)
+    save_shareable(adapter, trained.base_model, folder, "peft")
+    bare = replace(adapter, record=AdapterRecord(), tokenizer=None)
+    save_shareable(bare, trained.base_model, folder / "mlx", "mlx")
+    if trained.base_model and (trained.record.template_arguments or trained.tokenizer):
+        template = load_template(trained.base_model).of_adapter(trained)
         write_atomic(folder / PROMPT_TEMPLATE, template.tokenizer.get_chat_template())
     if evidence.folder is not None:
-        write_json(folder / EVALUATION, scrub(evidence.result) | {"base_model": base})
+        write_json(folder / EVALUATION, evaluation)
         if (evidence.folder / CHART).is_file():
             shutil.copyfile(evidence.folder / CHART, folder / CHART)
-    if recipe := _recipe(adapter, run):
-        write_atomic(folder / RECIPE, tomli_w.dumps(_without_blanks(scrub(recipe) | {"model": base})))
+    if recipe:
+        write_atomic(folder / RECIPE, tomli_w.dumps(_without_blanks(recipe | {"model": base})))
     write_atomic(folder / CARD, card.render({path.name for path in folder.iterdir()}))
-    check_clean(folder, [run.resolve(), Path.home()])
 
 
 def _recipe(adapter: Adapter, run: Path) -> dict[str, Any] | None:

@@ -6,7 +6,6 @@ import re
 import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from huggingface_hub import EvalResult, ModelCard, ModelCardData, hf_hub_downloa
 from huggingface_hub.repocard import metadata_load
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from tunewright import Choices, Example, InputError, JsonSchema, Regex, Registry, RunError
+from tunewright import Choices, InputError, JsonSchema, Message, Regex, RunError
 from tunewright.adapters.adapter import Adapter
 from tunewright.chat.constraints import read_constraint
 from tunewright.evaluate import (
@@ -23,11 +22,11 @@ from tunewright.evaluate import (
     calibration_sentence,
     conclusion_sentence,
     coverage_table,
+    metric_name,
 )
 from tunewright.tuned.calibration import read_calibration
+from tunewright_publish.privacy import public_base, public_name, scrub
 from tunewright_publish.release.evidence import Evidence
-from tunewright_publish.release.privacy import public_name, scrub
-from tunewright_publish.trained import system_prompt, task_examples
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +36,8 @@ HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 LICENCE_ID = re.compile(r"[a-z0-9][a-z0-9.+-]*")
 HUB_DATASET = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(/(?P<config>[\w.-]+))?(:(?P<split>[\w.-]+))?")
 
-EXAMPLES = 40
-FEWEST_DISTINCT = 5  # what fewer prompts share may be their content, not their frame
-GAP = "…"
-PIECES = re.compile(r"\w+|\s+|[^\w\s]")
+GAP = "…"  # stands for the user's own text
+REPLY_TOKENS = 256  # of the card's code, unless the evaluation allowed more
 
 VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # all that --max-lora-rank accepts
 # vLLM's parser for the tool calls of each family, by a pattern for the base model's name.
@@ -62,9 +59,7 @@ class BaseModelInfo:
 
 def base_of(adapter: Adapter, hub_id: str | None, licence: str | None) -> BaseModelInfo:
     trained_on = adapter.full_precision_base
-    name = hub_id
-    if name is None and trained_on:
-        name = public_name(str(Path(trained_on).resolve()) if Path(trained_on).exists() else trained_on)
+    name = hub_id or public_base(trained_on)
     on_hub = name is not None and bool(HUB_ID.fullmatch(name)) and ("/" in name or name == trained_on)
     if not on_hub:
         name = name and Path(name).name
@@ -95,48 +90,14 @@ def _licence(trained_on: str | None, hub_id: str | None) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Prompt:
-    system: str | None
-    user: str | None
-    offers_tools: bool = False
-
-
-def expected_prompt(adapter: Adapter, source: str, evidence: Evidence, registry: Registry) -> Prompt:
-    texts: dict[str, list[str]] = {"system": [], "user": []}
-    examples = task_examples(source, EXAMPLES, registry)
-    for example in examples:
-        for role, found in texts.items():
-            content = next((m.get("content") for m in example.messages if m["role"] == role), None)
-            found += [content] if isinstance(content, str) else []
-    fixed = evidence.entry.get("system_prompt") or system_prompt(adapter)
-    if len(texts["system"]) >= FEWEST_DISTINCT and len(set(texts["system"])) == 1:
-        fixed = fixed or texts["system"][0]
-    offers_tools = any(example.tools for example in examples)
-    return Prompt(fixed or shared_frame(texts["system"]), shared_frame(texts["user"]), offers_tools)
-
-
-def shared_frame(texts: Sequence[str]) -> str | None:
-    """What all the texts have in common, with a gap wherever they differ."""
-    distinct = sorted(set(texts))
-    if len(distinct) < FEWEST_DISTINCT:
-        return None
-    frame = PIECES.findall(distinct[0])
-    for text in distinct[1:]:
-        matcher = SequenceMatcher(None, frame, PIECES.findall(text), autojunk=False)
-        kept = (frame[i:j] if tag == "equal" else [GAP] for tag, i, j, _, _ in matcher.get_opcodes())
-        frame = [piece for pieces in kept for piece in pieces]
-    joined = re.sub(f"{GAP}[ {GAP}]*{GAP}", GAP, "".join(frame))
-    return joined if re.search(r"\w", joined) else None
-
-
-@dataclass(frozen=True)
 class Card:
     repo: str
     adapter: Adapter
     base: BaseModelInfo
     evidence: Evidence
-    prompt: Prompt
-    examples: Sequence[Example] = ()  # the user's own rows, shown only on request
+    messages: Sequence[Message]  # a prompt of the adapter, with a gap for what varies
+    offers_tools: bool = False
+    examples: Sequence[tuple[Any, Any]] = ()  # inputs and answers of the user's rows, only on request
 
     def render(self, files: Collection[str]) -> str:
         """The card of a bundle with these files. It is read back, so that broken metadata stops here."""
@@ -149,23 +110,24 @@ class Card:
         )
         environment.filters |= {"code": code, "cell": cell, "fence": fence, "number": _number}
         environment.filters |= {"py": repr, "sh": shlex.quote}
-        metadata, prompt = self._metadata(), self.prompt
-        messages = [{"role": "system", "content": prompt.system}] if prompt.system else []
-        messages.append({"role": "user", "content": prompt.user or GAP})
+        metadata, result = self._metadata(), scrub(self.evidence.result)
         template_file = PROMPT_TEMPLATE if PROMPT_TEMPLATE in files else None
         text = environment.get_template("card.md.jinja").render(
             **vars(self),
             metadata=metadata.to_yaml(),
             files=files,
-            conclusion=self._conclusion(),
+            conclusion=result and conclusion_sentence(result, "This adapter", code),
+            metric=result and metric_name(result, code),
+            scores=self._scores,
+            reply_tokens=max(REPLY_TOKENS, result.get("sampling", {}).get("max_tokens", 0)),
             weakest=self._weakest(),
             answers=self._answers(),
             calibration=self._calibration(),
-            record=scrub(self.adapter.record.model_dump(mode="json")),
-            result=scrub(self.evidence.result),
-            messages="".join(["messages = [\n", *(f"    {message!r},\n" for message in messages), "]"]),
+            record=self.adapter.record,
+            result=result,
+            chat="".join(["messages = [\n", *(f"    {message!r},\n" for message in self.messages), "]"]),
             vllm_command=vllm_command(
-                self.base.name, self.repo, self.adapter.rank, prompt.offers_tools, template_file
+                self.base.name, self.repo, self.adapter.rank, self.offers_tools, template_file
             ),
             template_file=template_file,
         )
@@ -173,12 +135,11 @@ class Card:
             raise RunError("The model card's metadata does not read back as it was written.")
         return text
 
-    def _conclusion(self) -> str | None:
-        """The evaluation's conclusion. Only its last model is compared with the rivals."""
-        result = self.evidence.result
-        if not result or result["models"][-1]["name"] != self.evidence.entry["name"]:
-            return None
-        return conclusion_sentence(result, "This adapter", code)
+    @property
+    def _scores(self) -> dict[str, float]:
+        """The metrics of the card's code, which runs the adapter without its constraint."""
+        entry = self.evidence.entry
+        return dict(entry.get("unconstrained", entry).get("metrics", {}))
 
     def _weakest(self) -> list[tuple[str, float]]:
         """The labels with the lowest recall, or the fields with the lowest F1, as far as they are weak."""
@@ -212,15 +173,16 @@ class Card:
         }
 
     def _metadata(self) -> ModelCardData:
-        entry = self.evidence.entry
+        agreement = scrub(self.evidence.result.get("agreement"))
         results = [
             EvalResult(
                 task_type="text-generation",
                 **_dataset(self.evidence),
                 metric_type=metric,
+                metric_name=f"{metric} (agreement with {agreement['with']})" if agreement else None,
                 metric_value=round(value, 4),
             )
-            for metric, value in entry.get("metrics", {}).items()
+            for metric, value in self._scores.items()
             if not metric.startswith("recall_")  # one for each label, which would bury the rest
         ]
         about_base: dict[str, Any] = dict(self.base.licence)

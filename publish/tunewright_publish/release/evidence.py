@@ -8,28 +8,34 @@ from typing import Any
 from tunewright import InputError
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.store import find_adapter
+from tunewright.evaluate import conclusion_of
 from tunewright.records.run import RunRecord
 
 FORMAT_VERSION = 1
 FLAWS = {
     "none": "it has not been evaluated against its base model",
     "stale": "the evaluation at hand measured other weights",
-    "worse": "it scored worse than its base model",
+    "rival": "the evaluation at hand concludes about another model",
+    "seen": "it was evaluated on rows that it was trained on",
+    "unfair": "its comparison was not fair, and has no verdict",
+    "worse": "it scored worse than its base model or a rival",
 }
 # Only what is listed here leaves the machine. The rest can hold paths, rows and error texts.
 RESULT_KEYS = (
     *("format_version", "task", "metric", "base_model", "split", "seed", "samples", "sampling"),
     *("comparisons", "baselines", "baseline_comparisons", "conclusion", "example_metric", "rival_rows"),
+    *("left_out", "lower_is_better", "agreement"),
 )
 MODEL_KEYS = (
-    *("name", "n", "graded", "metrics", "ci95", "episodes", "ungraded_rate", "truncated_rate", "slices"),
-    *("adapter_hash", "trained_on", "same_as_base", "system_prompt", "unconstrained", "fields"),
+    *("name", "n", "graded", "metrics", "ci95", "episodes", "ungraded_rate", "truncated_rate"),
+    *("adapter_hash", "trained_on", "same_as_base", "unconstrained", "rival", "learned", "worst_case"),
 )
+FEWEST_ROWS_OF_A_FIELD = 5  # a rarer key may be a row's text, and no name of a field
 
 
 @dataclass(frozen=True)
 class Evidence:
-    status: str  # a verdict, or "none" or "stale"
+    status: str  # the conclusion's verdict, or another key of FLAWS
     folder: Path | None = None
     result: dict[str, Any] = field(default_factory=dict)  # eval.json, as far as it may be published
     entry: dict[str, Any] = field(default_factory=dict)  # the adapter's own, among its models
@@ -60,30 +66,48 @@ def run_folder(source: str) -> Path:
     return next((run for run in around if (run / "run.json").is_file()), folder)
 
 
-def find_evidence(adapter: Adapter, source: str, given: Path | None) -> Evidence:
+def find_evidence(adapter: Adapter, source: str, given: Path | None, include_values: bool) -> Evidence:
     path = given if given and given.is_file() else (given or run_folder(source)) / "eval.json"
     if not path.is_file():
         if given:
             raise InputError(f"There is no evaluation at {given}. Give a folder that `eval --out` wrote.")
         return Evidence("none")
     try:
-        return _read(json.loads(path.read_bytes()), adapter.digest(), path)
+        return _read(json.loads(path.read_bytes()), adapter.digest(), path, include_values)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         cause = f"{type(error).__name__}: {error}"
         raise InputError(f"{path} is not an evaluation ({cause}). Evaluate the adapter again.") from error
 
 
-def _read(result: dict[str, Any], digest: str, path: Path) -> Evidence:
+def _read(result: dict[str, Any], digest: str, path: Path, include_values: bool) -> Evidence:
     if result["format_version"] != FORMAT_VERSION:
         raise InputError(f"{path} has the format {result['format_version']}. Upgrade Tunewright.")
-    models = [{key: model[key] for key in MODEL_KEYS if key in model} for model in result["models"]]
-    measured = [model for model in models if model.get("adapter_hash") == digest]
-    if not measured:
-        return Evidence("stale")
-    pair = (models[0]["name"], measured[-1]["name"])
-    for comparison in result["comparisons"]:
-        if (comparison["baseline"], comparison["candidate"]) == pair and comparison["pairs"]:
-            kept = {key: result[key] for key in RESULT_KEYS if key in result} | {"models": models}
-            kept["failed_rivals"] = dict.fromkeys(result.get("failed_rivals", ()), "It did not run")
-            return Evidence(comparison["verdict"], path.parent, kept, measured[-1], comparison)
-    return Evidence("none")
+    base, last = result["models"][0], result["models"][-1]
+    if last.get("adapter_hash") != digest:
+        # Only the last model meets every rival.
+        compared = any(model.get("adapter_hash") == digest for model in result["models"])
+        return Evidence("rival" if compared else "stale")
+    pair = (base["name"], last["name"])
+    comparison = next((c for c in result["comparisons"] if (c["baseline"], c["candidate"]) == pair), None)
+    if not (comparison and comparison["pairs"]):
+        return Evidence("none")
+    if last.get("trained_on"):
+        return Evidence("seen")
+    kept = {key: result[key] for key in RESULT_KEYS if key in result}
+    kept["sampling"] = {key: value for key, value in kept.get("sampling", {}).items() if key != "constraint"}
+    kept["failed_rivals"] = dict.fromkeys(result.get("failed_rivals", ()), "It did not run")
+    if result.get("withheld"):
+        kept["withheld"] = ["The comparison was not fair"]
+    for group in ("models", "baselines"):
+        kept[group] = [_public_entry(entry, include_values) for entry in result[group]]
+    entry = kept["models"][-1]
+    entry["system_prompt"] = last.get("system_prompt")  # another model's may quote rows as examples
+    status = "worse" if comparison["verdict"] == "worse" else conclusion_of(result)["verdict"]
+    return Evidence("unfair" if "withheld" in kept else status, path.parent, kept, entry, comparison)
+
+
+def _public_entry(entry: dict[str, Any], include_values: bool) -> dict[str, Any]:
+    """A model's or a rival's results. Slices are named after values in the rows."""
+    kept = {key: entry[key] for key in (*MODEL_KEYS, *["slices"] * include_values) if key in entry}
+    fields = entry.get("fields", {}).items()
+    return kept | {"fields": {name: row for name, row in fields if row["n"] >= FEWEST_ROWS_OF_A_FIELD}}

@@ -8,14 +8,18 @@ from typing import Any
 from pydantic import Field, NonNegativeInt
 
 from tunewright import Context, InputError, Options, Publisher, StageResult, load_adapter
+from tunewright.chat.chat import with_system_prompt
 from tunewright.run.run import Run
+from tunewright_publish.privacy import shareable
 from tunewright_publish.release.bundle import CARD, write_bundle
-from tunewright_publish.release.card import Card, base_of, expected_prompt
+from tunewright_publish.release.card import GAP, Card, base_of
 from tunewright_publish.release.evidence import find_evidence
 from tunewright_publish.release.publishers import check_repo_id
-from tunewright_publish.trained import task_examples
+from tunewright_publish.trained import asked, task_examples
 
 log = logging.getLogger(__name__)
+
+TOOLS_SOUGHT = 40  # examples that are searched for tools, which vLLM must be told of
 
 
 class PublishOptions(Options):
@@ -28,11 +32,15 @@ class PublishOptions(Options):
     dry_run: bool = False
     """Build and check the files, and send nothing."""
     allow_unproven: bool = False
-    """Publish with no evaluation, a stale one or a `worse` verdict. The card says so."""
+    """Publish with no evaluation, a stale one or the conclusion `worse`. The card says so."""
     evidence: Path | None = None
     """A folder from `eval --out`. By default the run's own evaluation."""
     examples: NonNegativeInt = 0
     """Show this many training rows on the card. By default none of your rows is published."""
+    include_values: bool = False
+    """Also publish values from your rows: those that the schema lists, and the names of slices."""
+    allow_personal_data: bool = False
+    """Publish a prompt, a label or a value that looks like personal data, such as an email address."""
     base_model: str | None = None
     """The Hub id of a base model that was used from a folder."""
     license: str | None = None
@@ -72,7 +80,7 @@ class PublishStage:
     def publish(self, source: str) -> dict[str, Any]:
         options = self.options
         adapter = load_adapter(source)
-        evidence = find_evidence(adapter, source, options.evidence)
+        evidence = find_evidence(adapter, source, options.evidence, options.include_values)
         if evidence.flaw and not options.allow_unproven:
             raise InputError(
                 f"The adapter is unproven: {evidence.flaw}. {evidence.remedy}, or publish it with "
@@ -80,15 +88,24 @@ class PublishStage:
             )
         name = options.repo if options.publisher == "hub" else Path(options.repo).resolve().name
         base = base_of(adapter, options.base_model, options.license)
-        prompt = expected_prompt(adapter, source, evidence, self.context.registry)
-        shown = task_examples(source, options.examples, self.context.registry) if options.examples else []
-        examples = [example for example in shown if example.messages and example.target is not None]
+        rows = task_examples(source, options.examples or TOOLS_SOUGHT, self.context.registry)
+        shown = [row for row in rows[: options.examples] if row.messages]
+        prompt = evidence.entry.get("system_prompt") or adapter.record.system_prompt
+        card = Card(
+            name,
+            shareable(adapter, base.name, options.include_values),
+            base,
+            evidence,
+            with_system_prompt(asked(source, GAP, self.context.registry), prompt),
+            any(row.tools for row in rows),
+            [(row.messages[-1]["content"], row.target) for row in shown if row.target is not None],
+        )
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch, "bundle")
-            write_bundle(folder, source, Card(name, adapter, base, evidence, prompt, examples))
+            write_bundle(folder, source, adapter, card, options.allow_personal_data)
             files = sorted(path for path in folder.rglob("*") if path.is_file())
             listed = [{"path": p.relative_to(folder).as_posix(), "bytes": p.stat().st_size} for p in files]
-            card = (folder / CARD).read_text(encoding="utf-8")
+            text = (folder / CARD).read_text(encoding="utf-8")
             if not options.dry_run:
                 url = self.publisher.publish(folder, options.repo, public=options.public)
         return {
@@ -98,5 +115,5 @@ class PublishStage:
             "evidence": evidence.status,
             "adapter_hash": adapter.digest(),
             "files": listed,
-            "card": card,
+            "card": text,
         }
