@@ -15,7 +15,7 @@ import numpy as np
 from benchmarks.cascade_loop import Rows, halves
 from tunewright import Context, InputError, Job, Options, Settings, load, load_adapter, paired_test
 from tunewright.evaluate import TrainingData, certify
-from tunewright.operations.keywords import inherit_settings
+from tunewright.tuned.settings import trained_settings
 from tunewright_plugins.rivals.classifiers import Tfidf
 
 IN_SCOPE_SHARE = 0.85
@@ -36,7 +36,7 @@ def adapter_answers(run: str, rows: Rows) -> Answers:
 def tfidf_answers(run: str, rows: Rows) -> dict[str, Answers]:
     """An SVM gives no probability, so both of the usual stand-ins are tried."""
     adapter = load_adapter(run)
-    with Context(Settings(**inherit_settings({}, run))) as context:
+    with Context(Settings(**trained_settings(run, {}))) as context:
         job = Job(context)
         taught = [(each, each.target) for each in job.examples("train") if adapter.has_seen(each)]
         validation = []

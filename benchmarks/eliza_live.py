@@ -20,7 +20,7 @@ import click
 import openai
 
 from tunewright import Context, Job, Settings
-from tunewright.operations.keywords import inherit_settings
+from tunewright.tuned.settings import trained_settings
 from tunewright_publish import serve_adapters
 from tunewright_tasks.should_respond import read_action
 
@@ -89,7 +89,7 @@ def replay(folder: Path, rows: list[Row], url: str) -> list[bool]:
 @click.option("--rows", "count", default=100, show_default=True, help="Test chats.")
 @click.option("--elizaos", type=click.Path(exists=True, file_okay=False, path_type=Path))
 def main(run: str, count: int, elizaos: Path | None) -> None:
-    with Context(Settings(**inherit_settings({}, run))) as context:
+    with Context(Settings(**trained_settings(run, {}))) as context:
         examples = Job(context).examples("test", count)
     rows, chance = [dict(example.row) for example in examples], random.Random(0)
 

@@ -14,8 +14,8 @@ import click
 from benchmarks.measure import Setup, default_dtype, logged_steps
 from benchmarks.peer import lora, trl_arguments
 from tunewright import Context, Episode, Job, Settings, evaluate_models
-from tunewright.operations.keywords import inherit_settings
 from tunewright.train.options import GrpoOptions
+from tunewright.tuned.settings import trained_settings
 from tunewright_tasks.instructions.task import obedience
 
 
@@ -65,7 +65,7 @@ def main(run: Path, out: Path) -> None:
     stage = json.loads((run / "run.json").read_text(encoding="utf-8"))["config"]["stages"][0]
     options = GrpoOptions(**{key: value for key, value in stage.items() if key not in ("kind", "name")})
     ours = [line["seconds"] for line in logged_steps(run)]
-    with Context(Settings(**inherit_settings({}, run))) as context:
+    with Context(Settings(**trained_settings(run, {}))) as context:
         steps = train_with_trl(Job(context), options, sum(ours), out)
     click.echo(f"In {sum(ours):.0f} s, Tunewright took {len(ours)} steps and TRL {steps}.")
     for model in evaluate_models({"TRL": out, "Tunewright": run})["models"]:

@@ -37,6 +37,7 @@ def with_threshold(run, folder, threshold, **record):
     adapter = load_adapter(run)
     adapter = replace(adapter, record=adapter.record.model_copy(update=record))
     made = {"threshold": threshold, "max_error": 0.05, "coverage": 0.8, "error": 0.01, "rows": 500}
+    made["curve"] = [(threshold, 0.8, 0.01)]
     made |= {"fingerprint": calibration_fingerprint(adapter), "backend": "torch", "precision": "float32"}
     adapter.record.calibration = Calibration(**made)
     save_adapter(adapter, folder)

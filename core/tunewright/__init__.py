@@ -49,10 +49,10 @@ from tunewright.play.function_reward import per_episode
 from tunewright.play.rewards import Reward
 from tunewright.play.sandbox import Limits, Program, ProgramResult, Sandbox
 from tunewright.play.task import Task
-from tunewright.predict.answerer import Prediction
 from tunewright.providers.provider import Judge, JudgeOptions, JudgeUnavailable, Reply
 from tunewright.run.run import RunResult, Stage, StageResult
 from tunewright.train.options import TrainOptions
+from tunewright.tuned.model import Prediction
 
 __all__ = [
     "Array", "ArrayOps", "Backend", "Chat", "ChatModel", "Choices", "Context", "Demonstration", "Episode",

@@ -5,21 +5,20 @@ import logging
 from tunewright import Context, Example, Job, Message, Registry, Settings, TunewrightError
 from tunewright.adapters.adapter import Adapter
 from tunewright.base.options import parse_options
-from tunewright.host.interface import recorded_interface
-from tunewright.operations.keywords import inherit_settings
+from tunewright.tuned.settings import trained_settings
 
 log = logging.getLogger(__name__)
 
 
 def system_prompt(adapter: Adapter) -> str | None:
     """The system prompt that all of its training examples opened with."""
-    return recorded_interface(adapter).system_prompt
+    return adapter.record.system_prompt
 
 
 def task_examples(source: str, count: int, registry: Registry | None) -> list[Example]:
     """Training examples of the adapter's task, or none where that task or its data is not here."""
     try:
-        settings = parse_options(Settings, inherit_settings({}, source), source)
+        settings = parse_options(Settings, trained_settings(source, {}), source)
         with Context(settings, registry) as context:
             return Job(context).examples("train", count)
     except (TunewrightError, OSError) as error:
@@ -30,7 +29,7 @@ def task_examples(source: str, count: int, registry: Registry | None) -> list[Ex
 def asked(source: str, text: str, registry: Registry | None) -> list[Message]:
     """The messages that the adapter's task makes of a text."""
     try:
-        settings = parse_options(Settings, inherit_settings({}, source), source)
+        settings = parse_options(Settings, trained_settings(source, {}), source)
         with Context(settings, registry) as context:
             return list(Job(context).task.ask(text).messages)
     except (TunewrightError, OSError):

@@ -234,14 +234,15 @@ def test_a_seed_repeats_and_choices_differ(client, ask):
     assert len({*texts(seed=-1), *texts(), *texts()}) == 9
 
 
-def test_an_adapter_gets_its_own_system_prompt_unless_the_request_has_one(client):
+def test_an_adapter_gets_just_the_system_prompt_that_it_was_trained_with(client):
     def logprob(model, system=None):
         request = asking(model=model, logprobs=True, max_tokens=1)
         request["messages"][:0] = [{"role": "system", "content": system}] if system else []
         return pytest.approx(whole(client, request).choices[0].logprobs.content[0].logprob, abs=1e-5)
 
-    assert logprob("prompted") == logprob("echo", "Be brief.").expected != logprob("echo")
-    assert logprob("prompted", "Be long.") == logprob("echo", "Be long.").expected
+    assert logprob("prompted") == logprob("prompted", "Be long.").expected != logprob("echo")
+    assert logprob("echo") == logprob("echo", "Be long.").expected
+    assert logprob("base") != logprob("base", "Be long.").expected
 
 
 @pytest.mark.parametrize("ask", [whole, streamed])

@@ -22,8 +22,16 @@ def check_base(adapter: Adapter, model: str, source: str) -> None:
     if not adapter.base_model:
         return
     info = find_model(model)
-    recorded = adapter.record.base_fingerprint
-    if _same(adapter.base_model, info.name) or (recorded is not None and recorded == info.fingerprint()):
+    revision, recorded = adapter.record.base_revision, adapter.record.base_fingerprint
+    if _same(adapter.base_model, info.name):
+        # One that was trained on a folder and published under a Hub id may meet its base in other files.
+        if info.may_be(revision, recorded) or (info.revision and not revision):
+            return
+        raise InputError(
+            f"The weights of '{info.name}' are not those that the adapter {source} was trained on. "
+            "Give the original model with --model, or train the adapter again."
+        )
+    if recorded is not None and recorded == info.fingerprint():
         return
     original = full_precision_base(info) or info.name
     if _same(adapter.full_precision_base, original) or _same(_original(adapter.base_model), original):

@@ -30,9 +30,20 @@ class ModelInfo:
         config = self.config.get("text_config", self.config)
         return int(config.get("max_position_embeddings") or config.get("n_positions") or 4096)
 
+    @property
+    def pinned(self) -> str:
+        """A name by which `find_model` finds this very revision."""
+        return f"{self.name}@{self.revision}" if self.revision else self.name
+
+    def may_be(self, revision: str | None, fingerprint: str | None) -> bool:
+        """False if its weights are known to differ from those that had this revision and fingerprint."""
+        if fingerprint is None or (revision is not None and revision == self.revision):
+            return True
+        return self.fingerprint() in (fingerprint, None)
+
     def fingerprint(self) -> str | None:
         """Hash samples of the weights, if they are on this machine, to recognise a moved or copied model."""
-        files = sorted(self.folder.glob("*.safetensors"))
+        files = sorted(self.folder.glob("*.safetensors")) or sorted(self.folder.glob("pytorch_model*.bin"))
         digest = hashlib.sha256()
         for path in files:
             with path.open("rb") as file:
@@ -43,10 +54,11 @@ class ModelInfo:
 
 
 def find_model(name: str) -> ModelInfo:
-    """Look up a base model by its folder or Hub id. For a Hub id, only the config is downloaded."""
+    """Look up a base model by its folder or as HUB_ID[@REVISION]. Only its config is downloaded."""
     folder = Path(name).expanduser()
     if not folder.exists():
-        config = _download_config(name)
+        name, _, revision = name.partition("@")
+        config = _download_config(name, revision or None)
         return ModelInfo(name, config.parent, _read_config(config), config.parent.name)
     if not (folder / "config.json").is_file():
         hint = " It holds an adapter: pass it as one." if (folder / "adapter_config.json").exists() else ""
@@ -62,11 +74,11 @@ def _read_config(path: Path) -> dict[str, Any]:
 
 
 @cache
-def _download_config(name: str) -> Path:
+def _download_config(name: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(name, "config.json"))
+        return Path(hf_hub_download(name, "config.json", revision=revision))
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         raise InputError(

@@ -104,6 +104,8 @@ def files(adapter: Adapter) -> tuple[dict[str, Any], Mapping[str, Floats]]:
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": adapter.full_precision_base,
+        # PEFT then loads the commit of the base that it was trained on.
+        "revision": None if adapter.record.base_quantized else adapter.record.base_revision,
         "r": adapter.rank,
         "lora_alpha": int(adapter.alpha) if adapter.alpha == int(adapter.alpha) else adapter.alpha,
         "lora_dropout": 0.0,

@@ -122,6 +122,7 @@ class Episode:
     truncated: bool = False  # a reply ran into a token limit
     error: str | None = None  # why it could not be played
     score: Score | None = None
+    accepted: bool | None = None  # in an evaluation, whether the adapter's threshold accepts the reply
 
     @property
     def completion(self) -> str:
@@ -152,7 +153,7 @@ class Episode:
             "truncated": self.truncated,
             "error": self.error,
             "score": asdict(self.score) if self.score else None,
-        }
+        } | ({} if self.accepted is None else {"accepted": self.accepted})
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Episode":
@@ -170,6 +171,7 @@ class Episode:
             truncated=data["truncated"],
             error=data["error"],
             score=score,
+            accepted=data.get("accepted"),
         )
 
 

@@ -80,3 +80,14 @@ def _lines(label: str, total: int | None, first: int) -> Callable[..., None]:
         log.info(f"{label}: {done}{left}  {note}".rstrip())
 
     return advance
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Log no warnings, as when a file is read again of which all has been said."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)

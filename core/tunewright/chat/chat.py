@@ -15,14 +15,25 @@ from tunewright.chat.tools import Tool
 
 # Why `use_tools` returned: a reply without a call, the task's `done`, or the cap that was reached.
 Ending = Literal["answered", "done", "turns", "calls", "tokens"]
+SYSTEM_ROLES = ("system", "developer")
 
 
-def with_system_prompt(messages: Sequence[Message], prompt: str | None) -> list[Message]:
-    """Return a copy of `messages` with `prompt` as the system prompt. None keeps their own."""
+def with_system_prompt(messages: Sequence[Message], prompt: str | None, alone: bool = False) -> list[Message]:
+    """Return a copy of `messages` with `prompt` as the system prompt. None keeps their own.
+
+    With `alone`, every system message of theirs is dropped, so that None leaves them with none.
+    """
+    if alone:
+        messages = [message for message in messages if message["role"] not in SYSTEM_ROLES]
     if prompt is None:
         return list(messages)
-    rest = messages[1:] if messages and messages[0]["role"] == "system" else messages
+    rest = messages[1:] if messages and messages[0]["role"] in SYSTEM_ROLES else messages
     return [{"role": "system", "content": prompt}, *rest]
+
+
+def system_texts(messages: Sequence[Message]) -> list[str]:
+    """The text of each system message."""
+    return [normalize(message)["content"] for message in messages if message["role"] in SYSTEM_ROLES]
 
 
 class Chat:

@@ -7,6 +7,7 @@ from contextlib import aclosing
 from pathlib import Path
 from typing import Any
 
+from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.checks import check_base, check_fit
 from tunewright.adapters.store import load_adapter
 from tunewright.base.cache import AnswerCache, digest
@@ -63,7 +64,10 @@ class LocalModel:
 
     def add_adapter(self, name: str, source: str) -> None:
         """Load the adapter at `source`, check that it fits this model, and offer it under `name`."""
-        adapter = load_adapter(source)
+        self.attach(name, load_adapter(source), source)
+
+    def attach(self, name: str, adapter: Adapter, source: str) -> None:
+        """As `add_adapter`, for an adapter that has been read already."""
         check_base(adapter, self.name, source)
         check_fit(adapter, self.policy.linear_shapes(), source)
         template = self.template.of_adapter(adapter, self._overrides)

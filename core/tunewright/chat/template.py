@@ -3,7 +3,9 @@
 import copy
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -13,8 +15,9 @@ from tunewright.adapters.models import find_model
 from tunewright.base.episodes import Message, Turn
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import derive_seed
+from tunewright.base.settings import Settings
 from tunewright.base.text import as_text
-from tunewright.chat.arguments import THINKING, Arguments, with_arguments
+from tunewright.chat.arguments import DATE, THINKING, Arguments, with_arguments
 from tunewright.chat.calls import Tools, tool_call
 from tunewright.chat.control import BREAK, ControlTokens
 from tunewright.chat.dialect import Dialect
@@ -187,6 +190,31 @@ class Template:
         if token is None:
             raise InputError("This model has no token that ends a turn. Pick an instruction-tuned model.")
         return int(token)
+
+
+@dataclass
+class TemplateDefaults:
+    """The arguments that a chat template gets where the user sets none."""
+
+    day: str = field(default_factory=lambda: datetime.now(UTC).date().isoformat())
+    start: Adapter | None = None  # the adapter that training goes on from
+    thinks: Callable[[], bool | None] | None = None  # what suits the task, asked only if it matters
+
+    def apply(self, template: Template, settings: Settings, is_base: bool) -> Template:
+        asked = settings.template_overrides()
+        if self.start and is_base:
+            return template.of_adapter(self.start, asked)
+        arguments = {DATE: self.day, **asked}
+        undecided = settings.thinking == "auto" and THINKING not in asked and is_base
+        if undecided and self.thinks and template.can_think and (thinks := self.thinks()) is not None:
+            arguments[THINKING] = thinks
+            log.info(
+                f"Thinking is {'on' if thinks else 'off'} for the base model, to suit the task's answers."
+            )
+        template = template.with_arguments(arguments)
+        for name in sorted(settings.template_arguments.keys() - template.arguments.keys()) if is_base else ():
+            log.warning(f"The model's chat template has no argument '{name}', so that changes nothing.")
+        return template
 
 
 def _added(earlier: str, text: str) -> str | None:

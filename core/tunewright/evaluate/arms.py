@@ -4,14 +4,15 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tunewright.adapters.adapter import Adapter
 from tunewright.base.episodes import Example, Split
 from tunewright.base.errors import InputError
+from tunewright.base.settings import Settings
+from tunewright.base.terminal import quietly
 from tunewright.chat.constraints import ConstraintSetting
-from tunewright.evaluate.training_data import adapter_task_options, quietly, related_job, with_task_options
-from tunewright.host.interface import apply_interface, obeyed, settled
 from tunewright.host.job import Job
 from tunewright.run.run import Run
+from tunewright.tuned.interface import obeyed, settled
+from tunewright.tuned.model import TunedModel
 
 log = logging.getLogger(__name__)
 BASE = "base"
@@ -24,16 +25,21 @@ class Arm:
     name: str
     model: str
     examples: Sequence[Example]
+    tuned: TunedModel
     system_prompt: str | None = None
+    fixed_prompt: bool = False  # whether the examples' own system messages are dropped
     constraint: ConstraintSetting = None
-    adapter: str | None = None  # its source
-    adapter_name: str | None = None  # the name under which the model holds it
+    slot: str = "tuned"  # the name under which the model holds the adapter
+
+    @property
+    def adapter(self) -> str | None:
+        """The adapter's source, if there is one."""
+        return self.tuned.source
 
 
 def list_arms(
     run: Run,
-    sources: Mapping[str, str],
-    adapters: dict[str, Adapter],
+    models: dict[str, TunedModel],
     candidates: Mapping[str, str],
     split: Split,
     examples: Sequence[Example],
@@ -44,20 +50,19 @@ def list_arms(
     `derived` is the constraint for an adapter that recorded none, where the evaluated task gives none either.
     """
     job, context = run.job, run.job.context
-    final = next(reversed(adapters.values()), None)
+    plain = TunedModel.open(None, context)
+    final = next(reversed(models.values()), plain)
 
-    def arm(name: str, source: str | None) -> Arm:
-        adapter = adapters.get(name)
-        posed = _as_trained(job, name, adapter, final, split, examples)
-        interface = apply_interface(adapter, job.settings, posed, adapters.values(), f"'{name}'")
-        constraint = settled(interface.constraint, job.task, examples)
+    def arm(name: str, tuned: TunedModel) -> Arm:
+        posed = _as_trained(job, name, tuned, final, split, examples)
+        constraint = settled(tuned.constraint, job.task, examples)
         constraint = obeyed(derived if constraint == "auto" else constraint, context)
-        return Arm(
-            name, context.model_name(), posed, interface.system_prompt, constraint, source, source and name
-        )
+        prompt = tuned.prompt_for(posed)
+        return Arm(name, context.model_name(), posed, tuned, prompt, tuned.fixed_prompt, constraint, name)
 
-    tuned = [arm(name, source) for name, source in sources.items()]
-    base = replace(tuned[-1], name=BASE, adapter=None, adapter_name=None) if tuned else arm(BASE, None)
+    tuned = [arm(name, model) for name, model in models.items()]
+    # A model that was not trained keeps the instructions that the examples give it.
+    base = replace(tuned[-1], name=BASE, tuned=plain, fixed_prompt=False) if tuned else arm(BASE, plain)
     full = [replace(base, name=name, model=job.settings.locate(model)) for name, model in candidates.items()]
     prompted = [
         replace(
@@ -74,8 +79,8 @@ def list_arms(
 def _as_trained(
     job: Job,
     name: str,
-    adapter: Adapter | None,
-    final: Adapter | None,
+    tuned: TunedModel,
+    final: TunedModel,
     split: Split,
     examples: Sequence[Example],
 ) -> Sequence[Example]:
@@ -83,8 +88,10 @@ def _as_trained(
 
     The evaluation took its options from the final adapter. Any others are the user's, and hold for all.
     """
-    own, inherited = adapter_task_options(job, adapter), adapter_task_options(job, final)
-    if adapter is None or adapter.record.task != job.name:
+    own, inherited = (
+        Settings(options=each.record.settings.get("options", {})).task_options() for each in (tuned, final)
+    )
+    if tuned.record.task != job.name:
         return examples
     given = {
         key: value
@@ -97,7 +104,8 @@ def _as_trained(
         return examples
     try:
         with quietly():
-            other = related_job(job, {"options": with_task_options(job.settings, own | given)})
+            others = {k: v for k, v in job.settings.options.items() if k not in job.settings.task_options()}
+            other = Job(job.context.with_settings(options=others | own | given))
             posed = {example.id: example for example in other.examples(split)}
         if all(example.id in posed and posed[example.id].row == example.row for example in examples):
             return [replace(example, messages=posed[example.id].messages) for example in examples]

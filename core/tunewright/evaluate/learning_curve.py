@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-from tunewright.adapters.adapter import Adapter
-from tunewright.adapters.store import load_adapter
 from tunewright.base.episodes import Episode
 from tunewright.base.errors import InputError
 from tunewright.base.files import write_atomic, write_json
@@ -24,6 +22,7 @@ from tunewright.evaluate.training_data import read_training_data
 from tunewright.host.context import Context
 from tunewright.play.groups import PlayOptions
 from tunewright.run.run import Run, StageResult
+from tunewright.tuned.model import TunedModel
 
 CURVE = "learning-curve.json"
 FORMAT_VERSION = 1
@@ -57,7 +56,7 @@ class CurveStage:
 
     def run(self, run: Run, name: str) -> StageResult:
         result = json.loads((run.folder / "eval.json").read_bytes())
-        adapters = {stage: load_adapter(path) for stage, path in run.adapters().items()}
+        adapters = {stage: TunedModel.open(path, self.context) for stage, path in run.adapters().items()}
         played = self._play_tfidf(run, name, adapters)
         evaluations = {"adapter": result}
         if len(played) == len(adapters):
@@ -86,14 +85,17 @@ class CurveStage:
         write_atomic(run.folder / "learning-curve.html", page)
         return StageResult()
 
-    def _play_tfidf(self, run: Run, name: str, adapters: Mapping[str, Adapter]) -> dict[str, list[Episode]]:
+    def _play_tfidf(
+        self, run: Run, name: str, adapters: Mapping[str, TunedModel]
+    ) -> dict[str, list[Episode]]:
         examples = run.job.examples(self.options.split, self.options.limit)
         journal = Journal(run.stage_folder(name) / "unfinished.jsonl")
         runner = EvalRunner(replace(run, world=World()), self.options, journal)
         rival, played = self.context.build("rival", "tfidf", {}), {}
+        plain = TunedModel.open(None, self.context)
         for stage, adapter in adapters.items():
             if model := rival.fit(read_training_data(run.job, adapter, None, examples)[0]):
-                played[stage] = runner.play(Arm(f"tfidf {stage}", "tfidf", examples), model)
+                played[stage] = runner.play(Arm(f"tfidf {stage}", "tfidf", examples, plain), model)
         shutil.rmtree(journal.path.parent, ignore_errors=True)
         return played
 

@@ -39,20 +39,19 @@ class EvalRunner:
             against[episode.example.id].append(episode)
 
         def keep(example: Example, group: list[Episode]) -> None:
-            groups[example.id] = group
+            groups[example.id] = group = [self._with_verdict(arm, episode) for episode in group]
             if not failures(group):
                 self.journal.append({"model": arm.name, "episodes": [episode.to_json() for episode in group]})
             advance()
 
         if missing := [example for example in arm.examples if example.id not in groups]:
-            model = model or job.context.load_model(arm.model)
-            if arm.adapter and arm.adapter_name:
-                model.add_adapter(arm.adapter_name, arm.adapter)
+            model = model or (arm.tuned.load(arm.slot) if arm.adapter else job.context.load_model(arm.model))
             sampling = options.sampling(job.task, arm.constraint)
-            player = Player(job.task, model, sampling, arm.adapter_name, arm.system_prompt)
+            player = Player(job.task, model, sampling, arm.tuned.slot, arm.system_prompt, arm.fixed_prompt)
             how = {
                 "concurrency": options.concurrency,
                 "on_group": keep,
+                "keep_tokens": arm.tuned.threshold is not None,
                 "baseline": lambda e: against.get(e.id),
             }
             with (
@@ -69,6 +68,12 @@ class EvalRunner:
         """Fail if too many of the episodes are ungraded. Returns a warning if a few are."""
         what = f"episodes of '{name}'"
         return check_ungraded(failures(episodes), len(episodes), self.options.max_ungraded, what, REMEDY)
+
+    def _with_verdict(self, arm: Arm, episode: Episode) -> Episode:
+        """The episode without its tokens, and with whether the adapter's threshold accepts its reply."""
+        _, accepted = arm.tuned.verdict(episode, self.options.sampling(self.run.job.task, arm.constraint))
+        as_trained = arm.system_prompt == arm.tuned.system_prompt
+        return replace(episode, turns=[], accepted=accepted if as_trained else None)
 
     def _saved_groups(self, arm: Arm) -> dict[str, list[Episode]]:
         self.journal.replace(lines := self.journal.read())
@@ -90,7 +95,7 @@ def cached_replies(context: Context, name: str) -> Iterator[None]:
     if not (backend.repeatable and isinstance(model := context.load_model(name), LocalModel)):
         yield
         return
-    folder, facts = find_model(name).folder, backend.describe()
+    folder, facts = find_model(model.name).folder, backend.describe()
     files = {file.name: (file.stat().st_size, file.stat().st_mtime_ns) for file in folder.iterdir()}
     runner = [type(backend).__name__, context.settings.section("backend"), facts["device"], facts["dtype"]]
     model.replies = ReplyCache(cache_folder("replies"), [version("tunewright"), str(folder), files, runner])

@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from tunewright.adapters.adapter import Adapter
-from tunewright.adapters.store import load_adapter
 from tunewright.base.episodes import Episode, Example
 from tunewright.base.errors import InputError, TunewrightError
 from tunewright.base.files import write_json
@@ -26,12 +24,12 @@ from tunewright.evaluate.rival import Rival, TrainingData, answered
 from tunewright.evaluate.runner import EvalRunner
 from tunewright.evaluate.training_data import read_training_data
 from tunewright.host.context import Context
-from tunewright.host.interface import recorded_interface
 from tunewright.host.job import Job
-from tunewright.host.prompts import check_prompt_lengths
 from tunewright.play.groups import PlayOptions
 from tunewright.run.run import Run, StageResult
 from tunewright.tuned.calibration import read_calibration
+from tunewright.tuned.interface import check_prompt_lengths
+from tunewright.tuned.model import TunedModel
 
 log = logging.getLogger(__name__)
 DEFAULT_RIVALS = ("tfidf", "prompted")
@@ -78,7 +76,7 @@ class EvalStage:
             raise InputError(f"Two models are called '{repeated}'. Name them apart, as NAME=PATH.")
         examples = run.job.examples(options.split, options.limit)
         for source in options.adapters.values():
-            context.check_adapter(source)
+            TunedModel.open(source, context)
         if context.backend().local:
             self._check_prompts(examples)
         run.job.prepare()
@@ -92,8 +90,7 @@ class EvalStage:
 
     def _check_prompts(self, examples: Sequence[Example]) -> None:
         context, settings, options = self.context, self.context.settings, self.options
-        adapters = (load_adapter(settings.locate(source)) for source in options.adapters.values())
-        recorded = (recorded_interface(adapter).system_prompt or "" for adapter in adapters)
+        recorded = (TunedModel.open(each, context).system_prompt or "" for each in options.adapters.values())
         prompt = settings.system_prompt or max(recorded, key=len, default="") or None
         for model in [context.model_name(), *map(settings.locate, options.candidates.values())]:
             check_prompt_lengths(context.template(model), examples, prompt, options.max_ungraded)
@@ -112,13 +109,11 @@ class EvalStage:
     def run(self, run: Run, name: str) -> StageResult:
         options, job, context = self.options, run.job, self.context
         examples = job.examples(options.split, options.limit)
-        sources = {name: job.settings.locate(source) for name, source in options.adapters.items()}
-        sources |= {name: str(path) for name, path in run.adapters().items()}
-        adapters = {name: load_adapter(source) for name, source in sources.items() if context.backend().local}
-        training, derived = read_training_data(
-            job, next(reversed(adapters.values()), None), options.train_data, examples
-        )
-        arms = list_arms(run, sources, adapters, options.candidates, options.split, examples, derived)
+        sources = {**options.adapters, **run.adapters()}
+        models = {name: TunedModel.open(str(source), context) for name, source in sources.items()}
+        final = next(reversed(models.values()), TunedModel.open(None, context))
+        training, derived = read_training_data(job, final, options.train_data, examples)
+        arms = list_arms(run, models, options.candidates, options.split, examples, derived)
         metrics = {metric: context.build("metric", metric, {}) for metric in context.registry.names("metric")}
         runner = EvalRunner(run, options, Journal(run.stage_folder(name) / "unfinished.jsonl"), options.cache)
 
@@ -158,7 +153,7 @@ class EvalStage:
         unseen = (e.target for e, reply in answered(job.task, examples) if taught and reply not in taught)
         result["unseen_labels"] = dict(Counter(map(as_text, unseen)).most_common())
         for arm, entry in zip(arms, result["models"], strict=True):
-            entry |= _provenance(arm, adapters.get(arm.name), played)
+            entry |= _provenance(arm, played)
             if arm.name in free:
                 [alone] = summarize({arm.name: free[arm.name]})["models"]
                 entry["unconstrained"] = {
@@ -193,7 +188,7 @@ class EvalStage:
         return played, failed, suspects
 
 
-def _provenance(arm: Arm, adapter: Adapter | None, played: Mapping[str, Sequence[Episode]]) -> dict[str, Any]:
+def _provenance(arm: Arm, played: Mapping[str, Sequence[Episode]]) -> dict[str, Any]:
     """What ties a result to its model, and two reasons to distrust it."""
     entry: dict[str, Any] = {"model": arm.model, "adapter": arm.adapter, "system_prompt": arm.system_prompt}
     entry["constraint"] = write_constraint(arm.constraint)
@@ -202,7 +197,7 @@ def _provenance(arm: Arm, adapter: Adapter | None, played: Mapping[str, Sequence
         entry["same_as_base"] = all((a.messages, a.info) == (b.messages, b.info) for a, b in pairs)
         if entry["same_as_base"]:
             log.warning(f"'{arm.name}' answered exactly as the base model did. Is the adapter being applied?")
-    if adapter is not None:
+    if adapter := arm.tuned.adapter:
         seen = sum(map(adapter.has_seen, arm.examples))
         entry |= {"adapter_hash": adapter.digest(), "trained_on": seen}
         if calibration := read_calibration(adapter):

@@ -1,63 +1,40 @@
 """Finding the rows that an adapter was trained on, so that its rivals learn from the same."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from tunewright.adapters.adapter import Adapter
 from tunewright.base.episodes import Example, Split
 from tunewright.base.errors import InputError, TunewrightError
 from tunewright.base.labels import label_set
 from tunewright.base.seeds import seeded_sample
-from tunewright.base.settings import Settings
+from tunewright.base.terminal import quietly
 from tunewright.chat.constraints import Choices, ConstraintSetting
 from tunewright.evaluate.rival import TrainingData, answered
-from tunewright.host.context import Context
-from tunewright.host.interface import settled
 from tunewright.host.job import Job
+from tunewright.tuned.interface import settled
+from tunewright.tuned.model import TunedModel
 
 log = logging.getLogger(__name__)
 
 LEAST_SHARE_FOUND = 0.9  # with fewer of the adapter's rows, a rival would be a straw man
 MOST_VALIDATION_ROWS = 1000
-RECORDED = ("task", "seed", "split_seed", "skip_bad_rows")
 
 
-def training_job(job: Job, adapter: Adapter | None, train_data: str | None) -> Job:
+def _teacher(job: Job, tuned: TunedModel, train_data: str | None) -> Job:
     """The job that trained the adapter, with `train_data` as its data if that is given."""
-    recorded = adapter.record.settings if adapter else {}
+    recorded, asked = tuned.record.settings, job.settings
     if train_data is None and (not recorded or recorded | {"system_prompt": None} == job.resolved_settings()):
         return job
-    changes: dict[str, Any] = {
-        "data": train_data or job.settings.data or recorded.get("data"),
-        "more_data": [] if train_data else job.settings.more_data or recorded.get("more_data", []),
-        "test_data": None,
-    }
-    if recorded.get("task") == job.name:
-        changes |= {key: recorded[key] for key in RECORDED if key in recorded}
-        changes["options"] = with_task_options(job.settings, adapter_task_options(job, adapter))
-    return related_job(job, changes)
-
-
-def adapter_task_options(job: Job, adapter: Adapter | None) -> dict[str, Any]:
-    recorded = adapter.record.settings if adapter else {}
-    return Settings(options=recorded.get("options", {})).task_options()
-
-
-def with_task_options(settings: Settings, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings' options, with these in place of the task's."""
-    return {k: v for k, v in settings.options.items() if k not in settings.task_options()} | dict(options)
-
-
-def related_job(job: Job, changes: Mapping[str, Any]) -> Job:
-    settings = job.settings.model_copy(update={"task": job.name, **changes})
-    return Job(job.context.owned(Context(settings, job.context.registry)))
+    more = [] if train_data else asked.more_data or recorded.get("more_data", [])
+    data = train_data or asked.data or recorded.get("data")
+    return tuned.job(task=job.name, data=data, more_data=more, test_data=None)
 
 
 def read_training_data(
-    job: Job, adapter: Adapter | None, train_data: str | None, tested: Sequence[Example]
+    job: Job, tuned: TunedModel, train_data: str | None, tested: Sequence[Example]
 ) -> tuple[TrainingData, ConstraintSetting]:
     """What the rivals learn from, and the constraint that the task derives from those rows."""
     training, replies = (
@@ -68,12 +45,10 @@ def read_training_data(
         return training, "auto"
     try:
         with quietly():
-            teacher = training_job(job, adapter, train_data)
-            taught, spare = _rows(teacher, adapter, tested, whole=train_data is not None)
+            teacher = _teacher(job, tuned, train_data)
+            taught, spare = _rows(teacher, tuned.adapter, tested, whole=train_data is not None)
     except (TunewrightError, OSError) as error:
-        cause = (
-            "No training rows are known." if not (adapter and adapter.record.settings or train_data) else None
-        )
+        cause = "No training rows are known." if not (tuned.record.settings or train_data) else None
         cause = cause or f"The adapter's training rows were not found: {error}"
         return replace(training, labels=label_set(replies), missing=cause), "auto"
     examples, constraint = answered(teacher.task, taught), settled("auto", teacher.task, taught)
@@ -107,14 +82,3 @@ def _rows(
         taught = [example for example in listed if example.prompt_key() not in held_out]
     used = held_out | {example.prompt_key() for example in taught}
     return taught, [example for example in splits.get("validation", ()) if example.prompt_key() not in used]
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """What there is to say of a file was said when the adapter was trained on it."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(before)

@@ -12,21 +12,19 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from tunewright.adapters.checks import check_base
-from tunewright.adapters.store import load_adapter
+from tunewright.adapters.models import find_model
 from tunewright.base.errors import InputError
 from tunewright.base.options import Options, parse_options
 from tunewright.base.settings import Settings
 from tunewright.base.user_code import is_in_file, load_from_file
 from tunewright.chat.local import LocalModel
 from tunewright.chat.model import ChatModel
-from tunewright.chat.template import Template, load_template
+from tunewright.chat.template import Template, TemplateDefaults, load_template
 from tunewright.compute.policy import Policy
 from tunewright.host.backend import Backend
 from tunewright.host.plugin import Plugin
 from tunewright.host.registry import Registry
 from tunewright.host.task_file import task_from_file
-from tunewright.host.template_defaults import TemplateDefaults
 from tunewright.judging.client import JudgeClient
 from tunewright.play.function_reward import FunctionOptions, FunctionReward
 from tunewright.play.rewards import Reward, Weighted, split_weight
@@ -52,9 +50,14 @@ class Context:
         self.settings = settings or Settings()
         self.registry = registry or Registry.discover()
         self.template_defaults = TemplateDefaults()
+        self.revisions: dict[str, str] = {}  # the commits of Hub models that adapters were trained on
         self._shared: dict[tuple[str, ...], Any] = {}
         self._closers: list[Callable[[], Any]] = []
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+
+    def with_settings(self, **changes: Any) -> "Context":
+        """Another context, with these settings changed. It is closed with this one."""
+        return self.owned(Context(self.settings.model_copy(update=changes), self.registry))
 
     def plugin(self, kind: str, name: str) -> Plugin:
         """The plugin of that name. A task may also be named as FILE.py:CLASS."""
@@ -99,17 +102,22 @@ class Context:
         model = self.settings.model
         return self.settings.locate(model) if model else self.backend().default_model()
 
+    def pinned_model(self, model: str | None = None) -> str:
+        """The model's name, with the revision that an adapter was trained on, if the Hub still has that."""
+        name = model or self.model_name()
+        if revision := self.revisions.get(name):
+            try:
+                return find_model(f"{name}@{revision}").pinned
+            except InputError:
+                del self.revisions[name]  # the check of its weights decides whether the newest will do
+        return name
+
     def template(self, model: str | None = None) -> Template:
         """The model's tokenizer and chat template. Loads no weights."""
         name = model or self.model_name()
         is_base = self.settings.model is None or name == self.model_name()
-        defaults, settings = self.template_defaults, self.settings
+        defaults, settings, name = self.template_defaults, self.settings, self.pinned_model(name)
         return self.shared(("template", name), lambda: defaults.apply(load_template(name), settings, is_base))
-
-    def check_adapter(self, source: str) -> None:
-        """Refuse an adapter that was not made for the base model. A server checks its own."""
-        if self.backend().local:
-            check_base(load_adapter(self.settings.locate(source)), self.model_name(), source)
 
     def load_model(self, model: str | None = None, backend: str | None = None) -> ChatModel:
         """A model to talk to: by default the run's base model on the run's backend."""
@@ -118,10 +126,11 @@ class Context:
 
         def load() -> ChatModel:
             template = self.template(name) if source.local else None
-            loaded = source.load(name)
+            pinned = self.pinned_model(name) if source.local and not source.hosted else name
+            loaded = source.load(pinned)
             if isinstance(loaded, Policy):
                 return LocalModel(
-                    name, loaded, template or self.template(name), self.settings.template_overrides()
+                    pinned, loaded, template or self.template(name), self.settings.template_overrides()
                 )
             return loaded
 

@@ -15,15 +15,17 @@ from tunewright.base.process import collector_paused
 from tunewright.base.seeds import seeded_sample
 from tunewright.base.settings import Settings
 from tunewright.base.user_code import prints_to_stderr
+from tunewright.chat.thoughts import thought_and_answer
 from tunewright.data.sources import source_files
 from tunewright.data.splits import split_sources
 from tunewright.host.context import Context, default_backend
-from tunewright.host.interface import EXAMPLES_ASKED
-from tunewright.host.template_defaults import suits_thinking
 from tunewright.play.groups import play_groups
 from tunewright.play.player import Player
 from tunewright.play.rewards import RewardMix, Weighted
 from tunewright.play.task import Task
+
+EXAMPLES_ASKED = 200  # enough to tell what all of a task's examples have in common
+SHORT_REPLY = 256  # tokens, which leave no room to reason
 
 
 class Job:
@@ -88,7 +90,7 @@ class Job:
     def _suits_thinking(self) -> bool | None:
         for split in ("train", "test"):
             with suppress(InputError):
-                return suits_thinking(self.task, self.examples(split, EXAMPLES_ASKED))
+                return _suits_thinking(self.task, self.examples(split, EXAMPLES_ASKED))
         return None
 
     def play(
@@ -127,3 +129,12 @@ class Job:
         paths += [Path(settings.locate(source)) for source in named if source]
         paths += [value for _, value in self.task_options if isinstance(value, Path)]
         return {str(path): file_hash(path) for path in paths if os.path.isfile(path)}  # noqa: PTH113 - it takes any text
+
+
+def _suits_thinking(task: Task, examples: Sequence[Example]) -> bool | None:
+    """True if the task's answers show reasoning, False if they do not or must be short, and else None."""
+    shown = (demonstration.messages for example in examples if (demonstration := task.demonstration(example)))
+    replies = [message for messages in shown for message in messages if message["role"] == "assistant"]
+    if any(thought_and_answer(reply)[0] for reply in replies):
+        return True
+    return False if replies or task.max_tokens <= SHORT_REPLY else None

@@ -11,6 +11,7 @@ from typing import Any
 from huggingface_hub import constants
 from pydantic import Field
 
+from tunewright.adapters.models import find_model
 from tunewright.adapters.store import RECORD, find_adapter
 from tunewright.base.episodes import Episode, Example
 from tunewright.base.errors import InputError
@@ -27,14 +28,14 @@ from tunewright.host.job import Job
 from tunewright.host.registry import Registry
 from tunewright.operations.keywords import whole_file
 from tunewright.operations.notebook import stored_inputs
-from tunewright.operations.predict import AnswerOptions, adapter_context
+from tunewright.operations.predict import AnswerOptions, adapter_context, open_to_predict
 from tunewright.play.groups import check_ungraded, failures
-from tunewright.predict.answerer import CONCURRENCY, Answerer
 from tunewright.predict.held_out import fair_rows, is_audited
-from tunewright.predict.inputs import RowReader
 from tunewright.predict.rows import BATCH_ROWS
 from tunewright.records.adapter import AdapterRecord, Calibration
-from tunewright.tuned.calibration import arithmetic, calibration_fingerprint
+from tunewright.tuned.calibration import arithmetic, calibrated_forms, calibration_fingerprint
+from tunewright.tuned.model import CONCURRENCY, TunedModel
+from tunewright.tuned.rows import RowReader
 
 log = logging.getLogger(__name__)
 
@@ -64,25 +65,25 @@ def calibrate_adapter(
             values["test_data"] = own_file
         context, options = adapter_context(adapter, values, CalibrateOptions, "calibrate", registry)
         with context:
-            answerer, job = Answerer(context, str(adapter), options.max_tokens), Job(context)
-            if not answerer.is_as_trained:
+            tuned, job = open_to_predict(adapter, context), Job(context)
+            if not tuned.is_as_trained:
                 raise InputError(
                     "A threshold is for the adapter's own prompt and constraint. Leave yours out."
                 )
             if not own_file:
                 log.info("No --data was given, so the run's test rows are used.")
-            examples, left_out = fair_rows(answerer, job, _examples(answerer, job, options))
+            examples, left_out = fair_rows(tuned, _examples(tuned, job, options))
             result = {
                 "threshold": None,
                 "coverage": 0.0,
                 "max_error": options.max_error,
                 "rows": len(examples),
             }
-            result |= _calibrate(answerer, job, examples, options.max_error)
+            result |= _calibrate(tuned, job, examples, options)
     return result | {"left_out": left_out}
 
 
-def _examples(answerer: Answerer, job: Job, options: CalibrateOptions) -> list[Example]:
+def _examples(tuned: TunedModel, job: Job, options: CalibrateOptions) -> list[Example]:
     """The labelled rows, and those that no answer fits, which have no target."""
     labelled = job.examples("test")
     if not answered(job.task, labelled[:BATCH_ROWS]) and not labelled[0].tools:
@@ -95,51 +96,60 @@ def _examples(answerer: Answerer, job: Job, options: CalibrateOptions) -> list[E
     unanswerable = [example for example in job.task.counterexamples("test") if is_audited(example.row)]
     if source := options.out_of_scope:
         first = list(islice(read_rows(source, lambda row, _: row), BATCH_ROWS))
-        reader = RowReader(answerer, source, first, ())
-        unanswerable += read_rows(source, lambda row, _: reader(row))
+        reader = RowReader(tuned.record, tuned.task, source, first)
+        unanswerable += read_rows(source, lambda row, _: tuned.pose(row, reader))
     return [*labelled, *(replace(example, target=None) for example in unanswerable)]
 
 
-def _calibrate(answerer: Answerer, job: Job, examples: Sequence[Example], max_error: float) -> dict[str, Any]:
+def _calibrate(
+    tuned: TunedModel, job: Job, examples: Sequence[Example], options: CalibrateOptions
+) -> dict[str, Any]:
+    max_error = options.max_error
     needed, bound = rows_needed(max_error), f"A bound of {max_error * 100:g}%"
     if len(examples) < needed:
         return {
             "problem": f"{bound} needs at least {needed:,} rows, even if none is answered wrongly, and there "
             f"are {len(examples):,}. Give more with --data, or raise --max-error."
         }
-    answerer.load()
-    confidences, right = _measure(answerer, job, examples)
+    tuned.load()
+    confidences, right = _measure(tuned, job, examples, options.max_tokens)
     curve, cut = error_curve(confidences, right), certify(confidences, right, max_error)
     if cut is None or cut.threshold <= 0:
         return {"curve": curve, "problem": f"{bound} cannot be shown: {_shortfall(curve, max_error)}"}
-    backend, precision = arithmetic(answerer.context)
+    assert tuned.adapter and tuned.source
+    (backend, precision), base = arithmetic(tuned.context), find_model(tuned.context.pinned_model())
     calibration = Calibration(
         **cut._asdict(),
         max_error=max_error,
         rows=len(examples),
-        out_of_scope=_count_out_of_scope(answerer, job, examples),
+        out_of_scope=_count_out_of_scope(tuned, job, examples),
         curve=list(curve),
-        fingerprint=calibration_fingerprint(answerer.adapter),
+        fingerprint=calibration_fingerprint(tuned.adapter),
         backend=backend,
         precision=precision,
+        base_revision=base.revision,
+        base_fingerprint=base.fingerprint(),
+        forms=calibrated_forms(examples, tuned.record),
     )
-    folder, stored = find_adapter(answerer.source), calibration.model_dump(mode="json")
+    folder, stored = find_adapter(tuned.source), calibration.model_dump(mode="json")
     # Read anew, as the loaded record has paths that followed a move.
     record = AdapterRecord.read(folder / RECORD) if (folder / RECORD).exists() else AdapterRecord()
     record.model_copy(update={"calibration": calibration}).write(folder / RECORD)
     return stored | {"report": str(write_calibration_report(folder, calibration))}
 
 
-def _measure(answerer: Answerer, job: Job, examples: Sequence[Example]) -> tuple[list[float], list[bool]]:
+def _measure(
+    tuned: TunedModel, job: Job, examples: Sequence[Example], max_tokens: int | None
+) -> tuple[list[float], list[bool]]:
     """Each example's confidence, and whether its answer is right. A failed answer is never accepted."""
     confidences, episodes = [], []
     with progress_bar("calibrate", len(examples)) as advance:
         for start in range(0, len(examples), BATCH_ROWS):
             batch = examples[start : start + BATCH_ROWS]
-            for example, answer in zip(batch, answerer.answer(batch), strict=True):
+            for example, answer in zip(batch, tuned.answer(batch, max_tokens), strict=True):
                 confidences.append(0.0 if answer.error else answer.confidence or 0.0)
                 reply = answer.message or {"role": "assistant", "content": ""}
-                episodes.append(Episode(example, [*answerer.messages(example), reply]))
+                episodes.append(Episode(example, [*tuned.messages(example), reply]))
                 advance()
     graded = [episode for episode in episodes if episode.example.target is not None]
     job.context.wait(map_bounded(lambda episode: job.rewards.grade([episode]), graded, CONCURRENCY))
@@ -167,9 +177,9 @@ def _shortfall(curve: Sequence[Cut], max_error: float) -> str:
     )
 
 
-def _count_out_of_scope(answerer: Answerer, job: Job, examples: Sequence[Example]) -> int:
+def _count_out_of_scope(tuned: TunedModel, job: Job, examples: Sequence[Example]) -> int:
     count = sum(example.target is None for example in examples)
-    if isinstance(answerer.constraint, Choices):
-        labels = set(map(fold_label, answerer.constraint.labels))
+    if isinstance(tuned.constraint, Choices):
+        labels = set(map(fold_label, tuned.constraint.labels))
         count += sum(fold_label(reply) not in labels for _, reply in answered(job.task, examples))
     return count

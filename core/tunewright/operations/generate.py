@@ -4,18 +4,19 @@ from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from tunewright.adapters.store import load_adapter
 from tunewright.base.episodes import Episode, Example
 from tunewright.base.errors import InputError
 from tunewright.base.options import Options
-from tunewright.chat.chat import Chat, with_system_prompt
+from tunewright.chat.chat import Chat
 from tunewright.chat.model import Sampling
 from tunewright.host.context import Context
-from tunewright.host.interface import apply_interface, obeyed, settled
 from tunewright.host.job import Job
 from tunewright.host.registry import Registry
-from tunewright.operations.keywords import Sources, name_sources, parse_keywords
+from tunewright.operations.keywords import Sources, name_sources
+from tunewright.operations.predict import adapter_context
 from tunewright.play.task import Task
+from tunewright.tuned.interface import obeyed, settled
+from tunewright.tuned.model import TunedModel
 
 
 class GenerateOptions(Options):
@@ -37,34 +38,40 @@ def generate_replies(
     if "base" in named:
         raise InputError("The name 'base' is taken by the base model. Name the adapter apart, as NAME=PATH.")
     last = next(reversed(named.values()), None)
-    settings, options = parse_keywords(values, GenerateOptions, "generate", registry, last)
-    with Context(settings, registry) as context:
+    context, options = adapter_context(last, values, GenerateOptions, "generate", registry)
+    with context:
+        models = {name: TunedModel.open(source, context) for name, source in named.items()}
+        plain = TunedModel.open(None, context)
         example, task = _pose(prompt, context, options.raw)
-        for source in named.values():
-            context.check_adapter(source)
-        loaded = {name: load_adapter(source) for name, source in named.items() if context.backend().local}
-        typed = settings.model_copy(update={"system_prompt": values.get("system_prompt")})
-        interfaces = {
-            name: apply_interface(
-                None if options.raw else loaded.get(name), typed, [example], loaded.values(), f"'{name}'"
-            )
-            for name in named
-        }
-        shared = next(reversed(interfaces.values()), apply_interface(None, typed))
-        model, replies = context.load_model(), []
-        for name, source in named.items():
-            model.add_adapter(name, source)
-        for adapter in [None, *named]:
-            interface = interfaces[adapter] if adapter else shared
-            constraint = settled(interface.constraint, task, [example]) if task else interface.constraint
-            limit = options.max_tokens or (task or Sampling).max_tokens
-            sampling = Sampling(limit, options.temperature, constraint=obeyed(constraint, context))
-            episode = Episode(example, with_system_prompt(example.messages, interface.system_prompt))
-            context.wait(Chat(episode, model, sampling, settings.seed, adapter).reply())
-            said = {"name": adapter or "base", "message": episode.messages[-1]}
-            replies.append(said | {"text": episode.completion, "truncated": episode.truncated})
-    messages = with_system_prompt(example.messages, shared.system_prompt)
+        final = next(reversed(models.values()), plain)
+        # The base model is asked as the last adapter is.
+        asked = [("base", plain, final), *((name, tuned, tuned) for name, tuned in models.items())]
+        replies = [
+            {"name": name} | _reply(name, tuned, plain if options.raw else like, example, task, options)
+            for name, tuned, like in asked
+        ]
+    messages = (plain if options.raw else final).messages(example)
     return {"messages": messages, "target": example.target, "replies": replies}
+
+
+def _reply(
+    name: str,
+    tuned: TunedModel,
+    like: TunedModel,
+    example: Example,
+    task: Task | None,
+    options: GenerateOptions,
+) -> dict[str, Any]:
+    """The reply of `tuned`, under the system prompt and the constraint of `like`."""
+    context, episode = tuned.context, Episode(example, like.messages(example))
+    constraint = settled(like.constraint, task, [example]) if task else like.constraint
+    limit = options.max_tokens or like.record.max_tokens or (task or Sampling).max_tokens
+    sampling = Sampling(limit, options.temperature, constraint=obeyed(constraint, context))
+    model = tuned.load(name)
+    context.wait(Chat(episode, model, sampling, context.settings.seed, tuned.slot).reply())
+    confidence, accepted = tuned.verdict(episode, sampling)
+    said = {"message": episode.messages[-1], "text": episode.completion, "truncated": episode.truncated}
+    return said | {"confidence": confidence, "accepted": None if options.raw else accepted}
 
 
 def _pose(prompt: str | None, context: Context, raw: bool) -> tuple[Example, Task | None]:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunewright.adapters.store import find_adapter, load_adapter
 from tunewright.base.errors import InputError, suggest
 from tunewright.base.options import Options, OptionsT, parse_options
 from tunewright.base.settings import Settings
@@ -13,7 +12,7 @@ from tunewright.base.user_code import is_in_file
 from tunewright.host.context import Context
 from tunewright.host.registry import Registry
 from tunewright.host.task_file import task_from_file
-from tunewright.records.split import adapter_split
+from tunewright.tuned.settings import trained_settings
 
 log = logging.getLogger(__name__)
 Sources = Mapping[str, str | Path] | Sequence[str | Path]
@@ -42,7 +41,7 @@ def read_keywords(
         return settings, given
     registry = registry or Registry.discover()
     if adapter and ("backend" not in typed or registry.get("backend", typed["backend"]).load().local):
-        settings = inherit_settings(typed, adapter, keep_prompt=keep_prompt)
+        settings = trained_settings(adapter, typed, keep_prompt)
     return graded_by_judge(settings, typed, registry) if judge_grades else settings, given
 
 
@@ -82,36 +81,6 @@ def judge_settings(values: Mapping[str, Any], own: type[OptionsT], where: str) -
     if settings.task is None and (stray := next(iter(settings.task_options()), None)):
         raise InputError(f"-o {stray}: {where} has no such option. Did you mean judge.{stray}?")
     return settings, options
-
-
-def inherit_settings(
-    given: Mapping[str, Any],
-    adapter_source: str | Path,
-    *,
-    keep_prompt: bool = True,
-) -> dict[str, Any]:
-    """Complete the `given` settings with the base model, task and options of an adapter's training."""
-    adapter = load_adapter(adapter_source)
-    inherited: dict[str, Any] = {"model": adapter.base_model}
-    recorded = adapter.record.settings
-    is_local, task = Path(adapter_source).expanduser().exists(), recorded.get("task")
-    # Rewards and task files can run code and spend API keys, so they come only from adapters on this machine.
-    if given.get("task", task) == task and (is_local or not is_in_file(task or "")):
-        keys = ["task", "split_seed", "skip_bad_rows"]
-        keys += ["system_prompt"] if keep_prompt else []
-        keys += [] if given.get("data") or given.get("test_data") else ["data", "more_data", "test_data"]
-        prefixes: tuple[str, ...] = ("train.", "backend.", "tracker.", "publisher.")
-        if is_local and not given.get("rewards"):
-            keys += ["rewards", "judge", "judge_url"]
-        else:
-            prefixes += ("reward.", "judge.", "sandbox")
-        inherited |= {key: recorded[key] for key in keys if key in recorded}
-        options = {k: v for k, v in recorded.get("options", {}).items() if not k.startswith(prefixes)}
-        settings = inherited | dict(given) | {"options": options | given.get("options", {})}
-        if split := adapter_split(find_adapter(adapter_source), adapter.record, settings):
-            settings.setdefault("earlier_split", split)
-        return settings
-    return inherited | dict(given)
 
 
 def graded_by_judge(settings: dict[str, Any], given: Mapping[str, Any], registry: Registry) -> dict[str, Any]:

@@ -9,28 +9,26 @@ from typing import Any, Literal, Self
 
 from pydantic import PositiveInt
 
-from tunewright.base.episodes import Example
 from tunewright.base.errors import InputError, RunError
 from tunewright.base.options import Options, OptionsT, parse_options
 from tunewright.base.settings import Settings
 from tunewright.base.text import short_hash
 from tunewright.chat.constraints import write_constraint
-from tunewright.data.rows import BadRow, Fields, ReadOptions, check_characters
+from tunewright.data.rows import ReadOptions
 from tunewright.host.context import Context
 from tunewright.host.registry import Registry
 from tunewright.operations.keywords import read_keywords
 from tunewright.operations.notebook import table_rows
-from tunewright.predict.answerer import Answerer, Prediction
-from tunewright.predict.inputs import RowReader
 from tunewright.predict.output import open_output, output_format
 from tunewright.predict.rows import BATCH_ROWS, FileRows
+from tunewright.tuned.model import Prediction, TunedModel
 
 log = logging.getLogger(__name__)
 
 
 class AnswerOptions(Options):
     max_tokens: PositiveInt | None = None
-    """The longest reply. By default 512 tokens."""
+    """The longest reply. By default 512 tokens, or its task's limit if that is higher."""
 
 
 class PredictOptions(AnswerOptions):
@@ -46,11 +44,22 @@ class FileOptions(Options):
 
 
 def adapter_context(
-    adapter: str | Path, values: Mapping[str, Any], own: type[OptionsT], where: str, registry: Registry | None
+    adapter: str | Path | None,
+    values: Mapping[str, Any],
+    own: type[OptionsT],
+    where: str,
+    registry: Registry | None,
 ) -> tuple[Context, OptionsT]:
     """The context in which an adapter answers as it was trained to, and the operation's own options."""
     settings, rest = read_keywords(values, registry, adapter, keep_prompt=False)
     return Context(parse_options(Settings, settings, where), registry), parse_options(own, rest, where)
+
+
+def open_to_predict(adapter: str | Path, context: Context) -> TunedModel:
+    """The adapter, on a backend that gives confidences."""
+    if not context.backend().local:
+        raise InputError("This backend gives no confidence. Use --backend torch or mlx.")
+    return TunedModel.open(adapter, context)
 
 
 class Predictor:
@@ -60,9 +69,9 @@ class Predictor:
         self._context, options = adapter_context(adapter, values, AnswerOptions, "load", registry)
         # One thread does all the work, as MLX ties its arrays to the thread that made them.
         self._thread = ThreadPoolExecutor(1, "predictor")
-        self._readers: dict[frozenset[str], RowReader] = {}
+        self._max_tokens = options.max_tokens
         try:
-            self._answerer = self._thread.submit(self._load, str(adapter), options).result()
+            self._tuned = self._thread.submit(self._load, adapter).result()
         except BaseException:
             self.close()
             raise
@@ -70,7 +79,7 @@ class Predictor:
     @property
     def threshold(self) -> float | None:
         """The confidence from which an answer is accepted, or None if the adapter is not calibrated."""
-        return self._answerer.threshold
+        return self._tuned.threshold
 
     def predict(self, texts: Iterable[Any]) -> list[Prediction]:
         """One prediction for each text, in order. One that fails has an `error`, and stops no other.
@@ -80,14 +89,14 @@ class Predictor:
         """
         items = [texts] if isinstance(texts, str | Mapping) else table_rows(texts) or list(texts)
         batches = (items[start : start + BATCH_ROWS] for start in range(0, len(items), BATCH_ROWS))
-        return [each for batch in batches for each in self._thread.submit(self._answer, batch).result()]
+        answered = (self._thread.submit(self._tuned.predict, batch, self._max_tokens) for batch in batches)
+        return [each for batch in answered for each in batch.result()]
 
     def close(self) -> None:
         """Release the model. A `with` block does this as it ends."""
         self._thread.shutdown()
         self._context.close()
-        self.__dict__.pop("_answerer", None)
-        self._readers.clear()
+        self.__dict__.pop("_tuned", None)
 
     def __enter__(self) -> Self:
         return self
@@ -95,31 +104,11 @@ class Predictor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _load(self, source: str, options: AnswerOptions) -> Answerer:
-        answerer = Answerer(self._context, source, options.max_tokens)
-        answerer.load()
-        answerer.use_threshold()
-        return answerer
-
-    def _answer(self, items: list[Any]) -> list[Prediction]:
-        posed = list(map(self._pose, items))
-        answers = iter(self._answerer.answer([each for each in posed if isinstance(each, Example)]))
-        return [next(answers) if isinstance(each, Example) else each for each in posed]
-
-    def _pose(self, item: Any) -> Example | Prediction:
-        answerer = self._answerer
-        try:
-            if isinstance(item, str) and item.strip():
-                check_characters(item)
-                return answerer.ask(item)
-            if not (isinstance(item, Mapping | list) and item):
-                return answerer.failure(f"there is no text to answer, but {item!r}")
-            row = Fields(item if isinstance(item, Mapping) else {"messages": item})
-            if (columns := frozenset(row)) not in self._readers:
-                self._readers[columns] = RowReader(answerer, "The row", [row], ())
-            return self._readers[columns](row)
-        except (BadRow, InputError) as error:
-            return answerer.failure(str(error).strip())
+    def _load(self, source: str | Path) -> TunedModel:
+        tuned = open_to_predict(source, self._context)
+        tuned.load()
+        _ = tuned.threshold  # it asks the backend, so it is settled in this thread
+        return tuned
 
 
 def load(adapter: str | Path, *, registry: Registry | None = None, **values: Any) -> Predictor:
@@ -152,27 +141,26 @@ def predict_file(
     path = Path(out).expanduser() if out else None
     format = output_format(path, options.format)
     with context:
-        answerer = Answerer(context, str(adapter), options.max_tokens)
-        rows = FileRows(answerer, str(file), ReadOptions(reading.encoding, reading.sheet), reading.input)
-        interface = [answerer.system_prompt, write_constraint(answerer.constraint), reading.input]
+        tuned = open_to_predict(adapter, context)
+        rows = FileRows(tuned, str(file), ReadOptions(reading.encoding, reading.sheet), reading.input)
+        interface = [tuned.system_prompt, write_constraint(tuned.reply_constraint), reading.input]
         method = [
-            answerer.adapter.digest(),
+            tuned.adapter and tuned.adapter.digest(),
             interface,
             options.max_tokens,
-            (stored := answerer.adapter.record.calibration) and stored.model_dump(mode="json"),
+            (stored := tuned.record.calibration) and stored.model_dump(mode="json"),
         ]
         with open_output(path, format, short_hash(json.dumps(method))) as output:
             rows.skip_answered(output)
-            answerer.load()
-            answerer.use_threshold()
-            rows.answer(output)
+            tuned.load()
+            rows.answer(output, options.max_tokens)
     counts = rows.counts
     if counts["errors"]:
         said = f"{counts['errors']:,} of {counts['rows']:,} rows have an error. The first: {rows.first_error}"
         if counts["errors"] == counts["rows"]:
             raise RunError(said)
         log.warning(said)
-    accepted = None if answerer.threshold is None else counts["accepted"]
+    accepted = None if tuned.threshold is None else counts["accepted"]
     return {
         "out": path and str(path),
         "rows": counts["rows"],

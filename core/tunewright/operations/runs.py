@@ -10,8 +10,8 @@ from typing import Any
 from tunewright.base.errors import InputError
 from tunewright.base.options import parse_options
 from tunewright.base.settings import Settings
+from tunewright.base.terminal import quietly
 from tunewright.evaluate.learning_curve import CURVE
-from tunewright.evaluate.training_data import quietly
 from tunewright.host.context import Context
 from tunewright.host.job import Job
 from tunewright.host.registry import Registry

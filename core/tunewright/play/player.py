@@ -20,13 +20,15 @@ class Player:
     sampling: Sampling
     adapter: str | None = None
     system_prompt: str | None = None
+    fixed_prompt: bool = False  # whether the examples' own system messages are dropped
 
     async def play(self, example: Example, seed: int, sample: int = 0) -> Episode:
         """Play one example and return the episode, not yet graded.
 
         The result depends on the seed, the example and `sample`, and not on what else is being played.
         """
-        episode = Episode(example, with_system_prompt(example.messages, self.system_prompt), sample)
+        messages = with_system_prompt(example.messages, self.system_prompt, self.fixed_prompt)
+        episode = Episode(example, messages, sample)
         chat = Chat(episode, self.model, self.sampling, derive_seed(seed, example.id, sample), self.adapter)
         if self.sampling.constraint == "auto":
             chat.constraint = self.task.constraint(example)

@@ -10,11 +10,10 @@ from tunewright.base.earlier_split import row_key
 from tunewright.base.episodes import Example
 from tunewright.base.errors import TunewrightError
 from tunewright.base.moves import enclosing_run
-from tunewright.evaluate.training_data import quietly, training_job
-from tunewright.host.job import Job
-from tunewright.predict.answerer import Answerer
+from tunewright.base.terminal import quietly
 from tunewright.records.run import RunRecord
 from tunewright.records.split import read_split
+from tunewright.tuned.model import TunedModel
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +31,10 @@ def is_audited(row: Mapping[str, Any]) -> bool | None:
     return metadata.get("audit") if isinstance(metadata, Mapping) else None
 
 
-def fair_rows(
-    answerer: Answerer, job: Job, examples: Sequence[Example]
-) -> tuple[list[Example], dict[str, int]]:
+def fair_rows(tuned: TunedModel, examples: Sequence[Example]) -> tuple[list[Example], dict[str, int]]:
     """The examples that can be used, and how many are left out for each of `REASONS`."""
-    adapter, chosen_on = answerer.adapter, _validation_keys(answerer, job)
+    adapter, chosen_on = tuned.adapter, _validation_keys(tuned)
+    assert adapter is not None
     if not adapter.trained_rows:
         log.warning(
             "The adapter does not say which rows it was trained on. Make sure that none is among these."
@@ -55,19 +53,17 @@ def fair_rows(
     return list(kept.values()), {reason: left_out[reason] for reason in REASONS}
 
 
-def _validation_keys(answerer: Answerer, job: Job) -> set[str]:
-    run = enclosing_run(find_adapter(answerer.source))
+def _validation_keys(tuned: TunedModel) -> set[str]:
+    run = enclosing_run(find_adapter(str(tuned.source)))
     record = RunRecord.find(run) if run else None
-    stages = (
-        [spec.model_dump() for spec in record.config.stages] if record else [answerer.adapter.record.train]
-    )
+    stages = [spec.model_dump() for spec in record.config.stages] if record else [tuned.record.train]
     if not any(stage.get("validate_every") or stage.get("kind") == "optimize-prompt" for stage in stages):
         return set()
     if run and (split := read_split(run)):
         return {key for key, side in split.sides.items() if side == "validation"}
     try:
         with quietly():
-            return set(map(row_key, training_job(job, answerer.adapter, None).examples("validation")))
+            return set(map(row_key, tuned.job().examples("validation")))
     except (TunewrightError, OSError):
         log.warning("The rows that chose the checkpoint were not found. Make sure that none is among these.")
         return set()

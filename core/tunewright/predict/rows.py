@@ -4,19 +4,21 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
-from tunewright.base.episodes import Example
 from tunewright.base.errors import InputError
 from tunewright.base.journal import make_room
 from tunewright.base.terminal import progress_bar
 from tunewright.base.text import as_text, short_hash
+from tunewright.data.examples import describe_reading
+from tunewright.data.layout import UNUSED
 from tunewright.data.reader import Problem, scan_rows
 from tunewright.data.rows import BadRow, Fields, ReadOptions, Unreadable
-from tunewright.predict.answerer import Answerer, Prediction
-from tunewright.predict.inputs import RowReader
 from tunewright.predict.output import RESULT_COLUMNS, Line, Output, Row
+from tunewright.tuned.model import Prediction, TunedModel
+from tunewright.tuned.rows import RowReader
 
 log = logging.getLogger(__name__)
 
@@ -27,15 +29,15 @@ Read = Fields | Problem
 class FileRows:
     """The rows of a file or of standard input, of which only the first batch has been read."""
 
-    def __init__(self, answerer: Answerer, source: str, options: ReadOptions, inputs: Sequence[str]) -> None:
-        self.answerer, self.source = answerer, source
+    def __init__(self, tuned: TunedModel, source: str, options: ReadOptions, inputs: Sequence[str]) -> None:
+        self.tuned, self.source = tuned, source
         self.total = None if source == "-" else sum(1 for _ in _read(source, options, quiet=True))
         rows = _read(source, options)
         first = list(islice(rows, BATCH_ROWS))
         if not (sound := [row for row in first if not isinstance(row, Problem)]):
             raise InputError(f"The first rows of {source} are all bad. The first: {first[0]}")
-        self.reader = RowReader(answerer, source, sound, inputs)
-        self.reader.describe(sound)
+        self.reader = RowReader(tuned.record, tuned.task, source, sound, inputs)
+        self._describe(sound)
         self.rows = chain(first, rows)
         self.counts: Counter[str] = Counter()
         self.first_error: str | None = None
@@ -52,29 +54,32 @@ class FileRows:
         if self.counts:
             log.info(f"{self.counts['rows']:,} rows were answered earlier, and are kept.")
 
-    def answer(self, output: Output) -> None:
+    def answer(self, output: Output, max_tokens: int | None) -> None:
         with progress_bar("predict", self.total, self.counts["rows"]) as advance:
             while batch := list(islice(self.rows, BATCH_ROWS)):
-                output.write(lines := self._answer(batch))
+                output.write(lines := self._answer(batch, max_tokens))
                 for _, row in lines:
                     self._count(row)
                     advance()
 
-    def _answer(self, batch: Sequence[Read]) -> list[Line]:
-        posed = list(map(self._pose, batch))
-        answers = iter(self.answerer.answer([each for each in posed if isinstance(each, Example)]))
-        return [
-            (_key(row), _with_answer(row, next(answers) if isinstance(each, Example) else each))
-            for row, each in zip(batch, posed, strict=True)
-        ]
+    def _answer(self, batch: Sequence[Read], max_tokens: int | None) -> list[Line]:
+        sound = [row for row in batch if not isinstance(row, Problem)]
+        answers = iter(self.tuned.predict(sound, max_tokens, self.reader))
+        lines = []
+        for row in batch:
+            bad = isinstance(row, Problem) and self.tuned.failure(f"line {row.line or row.row}: {row.error}")
+            lines.append((_key(row), _with_answer(row, bad or next(answers))))
+        return lines
 
-    def _pose(self, row: Read) -> Example | Prediction:
-        if isinstance(row, Problem):
-            return self.answerer.failure(f"line {row.line or row.row}: {row.error}")
-        try:
-            return self.reader(row)
-        except BadRow as error:
-            return self.answerer.failure(str(error).strip())
+    def _describe(self, first_rows: Sequence[Fields]) -> None:
+        """Log the use of each column, and the first row as the model will see it."""
+        roles = self.reader.layout.roles if self.reader.layout else {}
+        columns = {name: "copied to the output" if role == UNUSED else role for name, role in roles.items()}
+        for row in first_rows:
+            with suppress(BadRow, InputError):
+                messages = self.tuned.messages(self.tuned.pose(row, self.reader))
+                log.info("\n".join(describe_reading(columns, messages)))
+                return
 
     def _count(self, row: Mapping[str, Any]) -> None:
         self.counts.update(rows=1, accepted=bool(row["accepted"]), errors=bool(row.get("error")))

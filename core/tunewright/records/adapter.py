@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from tunewright.records import migrate
 from tunewright.records.record import Record
 
+USUAL = "usual"  # a request of one message, without tools, and with the adapter's own system prompt or none
+
 
 class Calibration(BaseModel):
     """The threshold that `calibrate` found, and what it was measured on."""
@@ -33,6 +35,12 @@ class Calibration(BaseModel):
     """The backend that it was measured on."""
     precision: str
     """The base model's precision when it was measured."""
+    base_revision: str | None = None
+    """The commit of the base model that it was measured on."""
+    base_fingerprint: str | None = None
+    """A hash of that model's weights."""
+    forms: dict[str, list[str]] = {part: [USUAL] for part in ("system", "tools", "turns")}
+    """Hashes of the system prompts and tools of the calibration rows, and whether any had earlier turns."""
 
 
 class AdapterRecord(Record):
@@ -42,8 +50,12 @@ class AdapterRecord(Record):
 
     system_prompt: str | None = None
     """The system prompt that all of its training examples had."""
-    without_system_prompt: bool = False
-    """Whether none of its training examples had a system prompt."""
+    fixed_system_prompt: bool | None = None
+    """Whether its rows had no other system message, or none at all. It then never gets another."""
+    posed_by_task: bool = False
+    """Whether its task words or rewrites a request, so that it cannot be asked without that task."""
+    max_tokens: int | None = None
+    """The longest reply that its task allows."""
     constraint: str | dict[str, Any] = "auto"
     """Which replies are possible, as the setting `constraint` takes it."""
     chat_template: str | dict[str, str] | None = None

@@ -75,13 +75,19 @@ def split(adapter: Path, run: Path, data_hashes: Mapping[str, str]) -> EarlierSp
 
 
 def adapter(values: dict[str, Any]) -> dict[str, Any]:
-    """An adapter's record. Version 1 has no system prompt both for rows without one and for varied ones."""
+    """An adapter's record. What its calibration rows may have held is told from the columns that they had."""
     settings, inputs = values.get("settings", {}), values.get("inputs") or {}
     prompt = settings.get("system_prompt") or values.get("system_prompt")
-    plain_columns = bool(inputs) and inputs["format"] not in ("text", "trajectory", "unknown")
-    plain_columns = plain_columns and not any(inputs[key] for key in ("conversation", "system", "markup"))
-    plain_columns = plain_columns and not any("system" in name for name in inputs["extras"])
+    chats = inputs.get("conversation") or inputs.get("markup") or not inputs
+    free = values.get("constraint", "auto") in ("auto", "none")
+    varied = {"system": inputs.get("system"), "tools": free and (chats or inputs["calls"]), "turns": chats}
+    values["system_prompt"] = prompt
+    values["posed_by_task"] = settings.get("task") not in (None, "dataset")
+    if calibration := values.get("calibration"):
+        forms = {part: ["usual"] for part, varies in varied.items() if not varies}
+        base = {key: values.get(key) for key in ("base_revision", "base_fingerprint")}
+        values["calibration"] = calibration | base | {"forms": forms}
     if options := task_options(settings):
         values["settings"] = settings | {"options": settings.get("options", {}) | options}
     values["train"] = {key: value for key, value in values.get("train", {}).items() if key not in FITTING}
-    return values | {"system_prompt": prompt, "without_system_prompt": prompt is None and plain_columns}
+    return values

@@ -9,7 +9,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-from tunewright.adapters.store import load_adapter
 from tunewright.base.episodes import Episode, Example
 from tunewright.base.errors import InputError
 from tunewright.base.files import locked
@@ -17,14 +16,14 @@ from tunewright.base.journal import Journal
 from tunewright.base.seeds import derive_seed, seeded_sample
 from tunewright.base.terminal import progress_bar
 from tunewright.host.context import Context
-from tunewright.host.interface import apply_interface, obeyed, settled
 from tunewright.host.job import Job
-from tunewright.host.prompts import check_prompt_lengths
 from tunewright.play.groups import PlayOptions, check_ungraded, failures, play_groups
 from tunewright.play.player import Player
 from tunewright.rollout.steps import to_trajectory
 from tunewright.run.episodes import EPISODES
 from tunewright.run.run import Run, StageResult
+from tunewright.tuned.interface import check_prompt_lengths, obeyed, settled
+from tunewright.tuned.model import TunedModel
 
 log = logging.getLogger(__name__)
 
@@ -84,8 +83,7 @@ class Rollout:
         if context.backend().local and options.limit is None:  # a sample is drawn only when it is played
             prompt = job.settings.system_prompt
             check_prompt_lengths(context.template(), examples, prompt, options.max_ungraded)
-        if source:
-            context.check_adapter(source)
+        TunedModel.open(source, context)
         if self.grades:
             job.prepare()
         else:
@@ -155,21 +153,14 @@ class Rollout:
         return [episode for example in examples for episode in played[example.id]]
 
     def _player(self, source: str | None, examples: Sequence[Example], constrained: bool) -> Player:
-        job, context = self.job, self.context
-        adapter = load_adapter(source) if source and context.backend().local else None
-        interface = apply_interface(adapter, job.settings, examples)
-        constraint = (
-            obeyed(settled(interface.constraint, job.task, examples), context) if constrained else None
-        )
-        model = context.load_model()
-        if source:
-            model.add_adapter(ADAPTER, source)
-        sampling = self.options.sampling(job.task, constraint)
-        return Player(job.task, model, sampling, source and ADAPTER, interface.system_prompt)
+        task, tuned = self.job.task, TunedModel.open(source, self.context)
+        constraint = obeyed(settled(tuned.constraint, task, examples), self.context) if constrained else None
+        model, sampling = tuned.load(ADAPTER), self.options.sampling(task, constraint)
+        return Player(task, model, sampling, tuned.slot, tuned.prompt_for(examples), tuned.fixed_prompt)
 
     def _identity(self, source: str | None, seed: int) -> dict[str, Any]:
         """All that decides the episodes. Where a server listens, and how hard it is pressed, does not."""
-        settings = self.job.resolved_settings()
+        settings, adapter = self.job.resolved_settings(), TunedModel.open(source, self.context).adapter
         movable = ("backend.", "sandbox.", "judge.")
         settings["options"] = {k: v for k, v in settings["options"].items() if not k.startswith(movable)}
         return {
@@ -178,7 +169,7 @@ class Rollout:
             **self.options.model_dump(exclude={"concurrency", "max_ungraded"}),
             "seed": seed,
             "data_hashes": self.job.data_hashes(),
-            "adapter": load_adapter(source).digest() if source and self.context.backend().local else source,
+            "adapter": adapter.digest() if adapter else source,
         }
 
 

@@ -16,7 +16,6 @@ from typing import Any
 
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.models import find_model
-from tunewright.adapters.store import load_adapter
 from tunewright.base.earlier_split import EarlierSplit
 from tunewright.base.errors import DiskFull, InputError, is_disk_full, suggest
 from tunewright.base.files import atomic_folder, locked
@@ -36,6 +35,7 @@ from tunewright.run.folder import LOCK, check_same_run, earlier_run
 from tunewright.run.held_out import save_split, split_to_extend
 from tunewright.run.processes import check_same_inputs, connect, own_folder, run_stage
 from tunewright.run.run import Run, RunResult
+from tunewright.tuned.model import TunedModel
 
 log = logging.getLogger(__name__)
 
@@ -153,7 +153,6 @@ def _plan(recipe: Recipe, out: Path, context: Context, world: World) -> Run:
     stages = {s.name: context.build("stage", s.kind, given[s.name]) for s in recipe.stages}
     data_hashes, trackers = job.data_hashes(), Trackers() if world.rank else _trackers(context)
     backend = context.backend()
-    model = find_model(context.model_name()) if backend.local else None
     specs, entries = [], []
     for spec in recipe.stages:
         dump = partial(options[spec.name].model_dump, mode="json", by_alias=True)
@@ -170,24 +169,26 @@ def _plan(recipe: Recipe, out: Path, context: Context, world: World) -> Run:
         versions=_versions(),
         backend=backend.describe(),
         processes=world.size,
-        backend_family="local" if model and not hasattr(backend, "run_stage") else config.backend,
+        backend_family="local" if backend.local and not hasattr(backend, "run_stage") else config.backend,
         base_model=context.model_name(),
-        base_revision=model.revision if model else None,
-        base_fingerprint=model.fingerprint() if model and not model.revision else None,
         data_hashes=data_hashes,
         stages=entries,
     )
     run = Run(job, out, stages, record, trackers, world)
     record.adapter_hashes = run.outside_adapters()
+    if backend.local:
+        model = find_model(context.pinned_model())  # those adapters decide the revision
+        record.base_revision = model.revision
+        record.base_fingerprint = None if model.revision else model.fingerprint()
     return run
 
 
 def _outside_start(run: Run) -> Adapter | None:
     """The adapter from elsewhere that training begins with. All that the run trains keeps its template."""
     first = next((spec.options["from"] for spec in run.record.config.stages if "from" in spec.options), None)
-    if first is None or first in ("base", *run.stages) or not run.job.context.backend().local:
+    if first is None or first in ("base", *run.stages):
         return None
-    return load_adapter(run.job.settings.locate(first))
+    return TunedModel.open(first, run.job.context).adapter
 
 
 def _trackers(context: Context) -> Trackers:

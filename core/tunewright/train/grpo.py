@@ -15,8 +15,6 @@ from tunewright.chat.local import LocalModel
 from tunewright.chat.rows import turn_rows
 from tunewright.compute.masks import Mask, allowed_tokens
 from tunewright.compute.policy import TRAINABLE, Group, Metrics, Row
-from tunewright.host.interface import obeyed
-from tunewright.host.prompts import check_prompt_lengths
 from tunewright.run.run import Run
 from tunewright.train.defaults import fitting_rate
 from tunewright.train.losses import PolicyGradient
@@ -26,6 +24,7 @@ from tunewright.train.rollouts import Rollouts, is_tied, sampled_tokens, turns_b
 from tunewright.train.stage import Gathered, TrainStage
 from tunewright.train.training import Training
 from tunewright.train.trials import try_rewards
+from tunewright.tuned.interface import check_prompt_lengths, obeyed
 
 log = logging.getLogger(__name__)
 
@@ -142,11 +141,11 @@ class GrpoStage(TrainStage[GrpoOptions]):
         self._from_base = (self.options.start or run.planned_adapters(before=name) or "base") == "base"
         super().check(run, name)
         if self.context.settings.constraint != "auto":
-            obeyed(self._interface.constraint, self.context, training=True)
+            obeyed(self._tuned.constraint, self.context, training=True)
         if self.options.validate_every and run.job.rewards.is_pairwise:
             raise InputError("A ranking reward cannot compare checkpoints. Leave validate_every out.")
         examples, allowed = self.gather(run)[0], self.options.max_ungraded
-        check_prompt_lengths(self.context.template(), examples, self._interface.system_prompt, allowed)
+        check_prompt_lengths(self.context.template(), examples, self._system_prompt, allowed)
         try_rewards(run.job, examples)
 
     def gather(self, run: Run, split: Split = "train") -> Gathered:

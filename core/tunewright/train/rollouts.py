@@ -14,12 +14,12 @@ from tunewright.base.text import as_text
 from tunewright.chat.model import ChatModel, Sampling
 from tunewright.compute.masks import is_forced
 from tunewright.compute.policy import Metrics
-from tunewright.host.interface import obeyed
 from tunewright.play.groups import check_ungraded, failures
 from tunewright.play.player import Player
 from tunewright.train.options import GrpoOptions
 from tunewright.train.training import Training
 from tunewright.train.trouble import new_troubles
+from tunewright.tuned.interface import obeyed
 
 log = logging.getLogger(__name__)
 

@@ -47,7 +47,7 @@ class SftStage(TrainStage[SftOptions]):
         if self.options.episodes is not None:
             episodes_file(run, name, self.options.episodes)
         super().check(run, name)
-        if (given := self._interface.constraint) not in (
+        if (given := self._tuned.constraint) not in (
             None,
             "auto",
         ) and run.job.settings.constraint != "auto":

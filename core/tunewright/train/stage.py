@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, Protocol, cast, runtime_checkable
 
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.models import find_model
-from tunewright.adapters.store import load_adapter, save_adapter
+from tunewright.adapters.store import save_adapter
 from tunewright.base.episodes import Demonstration, Example, Split
 from tunewright.base.errors import InputError
 from tunewright.base.process import collector_paused
@@ -16,7 +16,6 @@ from tunewright.chat.constraints import Choices, ConstraintSetting
 from tunewright.chat.local import LocalModel
 from tunewright.compute.policy import Row
 from tunewright.host.context import Context
-from tunewright.host.interface import apply_interface, settled
 from tunewright.host.job import Job
 from tunewright.run.run import Run, StageResult
 from tunewright.train.encoding import Draft, Encoder, weighted_rows
@@ -26,6 +25,8 @@ from tunewright.train.method import Method, OptionsT
 from tunewright.train.training import Training
 from tunewright.train.trials import end_token_problem
 from tunewright.train.validation import best_step
+from tunewright.tuned.interface import settled
+from tunewright.tuned.model import TunedModel
 
 log = logging.getLogger(__name__)
 Gathered = tuple[Sequence[Example], Mapping[str, Sequence[Row]]]
@@ -54,7 +55,8 @@ class TrainStage(Generic[OptionsT]):
         self.context = context
         self.adapter_sources = [options.start]
         self._gathered: dict[Split, Gathered] = {}
-        self._interface = apply_interface(None, context.settings)
+        self._tuned = TunedModel.open(None, context)  # an adapter from elsewhere, if it starts from one
+        self._system_prompt = context.settings.system_prompt
 
     def examples(self, job: Job, split: Split) -> Sequence[Example]:
         """The examples to train or validate on. The stage's limit is applied afterwards."""
@@ -88,7 +90,7 @@ class TrainStage(Generic[OptionsT]):
 
     def encode(self, demonstration: Demonstration) -> list[Row]:
         """A demonstration as token rows, under the run's system prompt."""
-        return weighted_rows(self.context.template(), demonstration, self._interface.system_prompt)
+        return weighted_rows(self.context.template(), demonstration, self._system_prompt)
 
     def sample(self, job: Job, split: Split) -> list[Example]:
         """`examples`, or a seeded sample of them if the options set a limit."""
@@ -118,9 +120,8 @@ class TrainStage(Generic[OptionsT]):
             raise InputError("This backend can evaluate but not train. Pick another with --backend.")
         start = self.options.start
         if start is not None and start != "base" and start not in run.planned_adapters(before=name):
-            self.context.check_adapter(start)
-            adapter = load_adapter(self.context.settings.locate(start))
-            self._interface = apply_interface(adapter, self.context.settings, self.examples(run.job, "train"))
+            self._tuned = TunedModel.open(start, self.context)
+            self._system_prompt = self._tuned.prompt_for(self.examples(run.job, "train"), training=True)
         self.gather(run)
         if self.options.validate_every:
             backend = self.context.backend()
@@ -131,7 +132,7 @@ class TrainStage(Generic[OptionsT]):
     def run(self, run: Run, name: str) -> StageResult:
         """Train the adapter, and save it in the stage's folder."""
         examples, rows = self.gather(run)
-        start, prompt = self._start(run.find_adapter(self.options.start)), self._interface.system_prompt
+        start, prompt = self._start(run.find_adapter(self.options.start)), self._system_prompt
         options = self.fitted_options(run, name)
         if start:
             options.rank, options.alpha = start.rank, start.alpha
@@ -166,9 +167,8 @@ class TrainStage(Generic[OptionsT]):
         return StageResult(adapter=folder, details=details)
 
     def _start(self, source: str | None) -> Adapter | None:
-        if source is None:
+        if (adapter := TunedModel.open(source, self.context).adapter) is None:
             return None
-        adapter = load_adapter(source)
         asked = {"rank": adapter.rank, "alpha": adapter.alpha}
         for key in asked.keys() & self.options.model_fields_set:
             if getattr(self.options, key) not in (None, asked[key]):
@@ -177,7 +177,7 @@ class TrainStage(Generic[OptionsT]):
 
     def _constraint(self, job: Job, examples: Sequence[Example]) -> ConstraintSetting:
         """An adapter that goes on with other rows keeps the labels that it knew, and gains the new ones."""
-        known = self._interface.constraint
+        known = self._tuned.constraint
         if known is None or job.settings.constraint != "auto":
             return known
         derived = settled("auto", job.task, examples)

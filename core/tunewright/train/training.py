@@ -7,6 +7,7 @@ import random
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,17 +17,19 @@ from tunewright.adapters.adapter import Adapter, new_adapter
 from tunewright.adapters.bases import base_record
 from tunewright.adapters.checks import check_fit
 from tunewright.base.episodes import Example
+from tunewright.base.errors import InputError
 from tunewright.base.journal import Journal
 from tunewright.base.related import related_keys
 from tunewright.base.seeds import derive_seed
+from tunewright.chat.chat import system_texts
 from tunewright.chat.constraints import ConstraintSetting, write_constraint
 from tunewright.compute.policy import Adam, Row
 from tunewright.compute.world import World
-from tunewright.host.interface import opening_prompt
 from tunewright.host.job import Job
 from tunewright.records.adapter import AdapterRecord
 from tunewright.run.run import Run
 from tunewright.train.options import TrainOptions
+from tunewright.tuned.interface import has_fixed_prompt, poses_requests
 
 Line = dict[str, Any]
 METRICS, VALIDATIONS, SAMPLES = "metrics.jsonl", "validation.jsonl", "samples.jsonl"
@@ -167,14 +170,16 @@ class Training:
     @cached_property
     def _record(self) -> AdapterRecord:
         context, template = self.job.context, self.job.context.template()
-        openings = set(map(opening_prompt, self.examples))
-        prompt = self.system_prompt or (next(iter(openings)) if len(openings) == 1 else None)
-        # An example without messages is opened by its task, perhaps with a system prompt.
-        without = prompt is None and openings == {None} and all(e.messages for e in self.examples)
+        openings = {next(iter(system_texts(e.messages[:1])), None) for e in self.examples}
+        rows = list(self.examples)
+        with suppress(InputError):  # in a small file, only the test rows may show that the prompt varies
+            rows += self.job.examples("test") if self.job.settings.data else []
         layout = getattr(self.job.task, "input_layout", None)
         return AdapterRecord(
-            system_prompt=prompt,
-            without_system_prompt=without,
+            system_prompt=self.system_prompt or (openings.pop() if len(openings) == 1 else None),
+            fixed_system_prompt=has_fixed_prompt(rows, self.system_prompt),
+            posed_by_task=poses_requests(self.job.task),
+            max_tokens=self.job.task.max_tokens,
             constraint=write_constraint(self.constraint),
             chat_template=template.source,
             template_arguments=template.arguments,
@@ -183,7 +188,7 @@ class Training:
             method=self.method,
             train=self.options.model_dump(mode="json", by_alias=True),
             data_hashes=self.run.record.data_hashes,
-            **base_record(context.model_name(), context.backend().describe()),
+            **base_record(context.pinned_model(), context.backend().describe()),
         )
 
     @cached_property

@@ -1,22 +1,27 @@
-"""An adapter's calibration: its confidence threshold, and the conditions under which that holds."""
+"""Whether an adapter's threshold holds: on these weights, on this base model and for this request."""
 
 import json
 import logging
 import shlex
+from collections.abc import Sequence
 
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.models import find_model
+from tunewright.base.episodes import Example
 from tunewright.base.text import short_hash
+from tunewright.chat.chat import system_texts
+from tunewright.chat.openai import normalize_tools
 from tunewright.host.context import Context, default_backend
-from tunewright.records.adapter import Calibration
+from tunewright.records.adapter import USUAL, AdapterRecord, Calibration
 
 log = logging.getLogger(__name__)
+
+MOST_FORMS = 100
 
 
 def calibration_fingerprint(adapter: Adapter) -> str:
     """A hash of all that decides an adapter's confidences and is stored with it."""
-    prompt, constraint = adapter.record.system_prompt, adapter.record.constraint
-    return short_hash(json.dumps([adapter.digest(), prompt, constraint]))
+    return short_hash(json.dumps([adapter.digest(), adapter.record.system_prompt, adapter.record.constraint]))
 
 
 def read_calibration(adapter: Adapter) -> Calibration | None:
@@ -28,29 +33,30 @@ def read_calibration(adapter: Adapter) -> Calibration | None:
 def arithmetic(context: Context) -> tuple[str, str]:
     """The backend's name and the base model's precision. Call it after the model has loaded."""
     described = context.backend().describe()
-    stored_quantized = "quantization" in find_model(context.model_name()).config
+    stored_quantized = "quantization" in find_model(context.pinned_model()).config
     quantization = described.get("quantization") or ("quantized" if stored_quantized else None)
     precision = " ".join(str(part) for part in (described.get("dtype"), quantization) if part)
     return context.settings.backend or default_backend(), precision or "unknown"
 
 
 def valid_threshold(adapter: Adapter, context: Context, source: str) -> float | None:
-    """The confidence from which the adapter's replies are accepted, or None if it has no valid one.
-
-    It holds under the adapter's own system prompt and constraint, for greedy replies. Call this after the
-    model has loaded: it warns if the backend or the precision is not the one that was calibrated.
-    """
-    calibration = read_calibration(adapter)
-    backend, precision = arithmetic(context) if adapter.record.calibration else ("", "")
-    chosen = context.settings.section("backend")
+    """The adapter's threshold, if that was measured on these weights. Call it after the model has loaded."""
+    if adapter.record.calibration is None:
+        return None
+    calibration, (backend, precision) = read_calibration(adapter), arithmetic(context)
+    chosen, base = context.settings.section("backend"), find_model(context.pinned_model())
     options = [word for key, value in chosen.items() for word in ("-o", f"backend.{key}={value}")]
+    options += ["--model", base.name] if adapter.base_model not in (None, base.name) else []
     again = ["tunewright", "calibrate", source, "--backend", backend, *options]
-    if calibration is None:
-        if adapter.record.calibration:
-            log.warning(
-                f"The threshold of {source} was made for other weights, or another prompt or constraint, "
-                f"so it is not used. Make a new one: {shlex.join(again)}"
-            )
+    if (
+        calibration is None
+        or not base.may_be(calibration.base_revision, calibration.base_fingerprint)
+        or precision.split()[1:] != calibration.precision.split()[1:]  # quantised weights are other weights
+    ):
+        log.warning(
+            f"The threshold of {source} was made for other weights, or another prompt or constraint, "
+            f"so it is not used. Make a new one: {shlex.join(again)}"
+        )
         return None
     if (backend, precision) != (calibration.backend, calibration.precision):
         log.warning(
@@ -59,3 +65,34 @@ def valid_threshold(adapter: Adapter, context: Context, source: str) -> float | 
             f"{shlex.join([*again, '--max-error', f'{calibration.max_error:g}'])}"
         )
     return calibration.threshold
+
+
+def request_form(example: Example, record: AdapterRecord) -> dict[str, str]:
+    """What a request holds besides its input: a system prompt, tools and earlier turns."""
+    system, tools = system_texts(example.messages), normalize_tools(example.tools)
+    return {
+        "system": USUAL if system in ([], [record.system_prompt]) else short_hash(json.dumps(system)),
+        "tools": short_hash(json.dumps(tools, sort_keys=True)) if tools else USUAL,
+        "turns": "several" if len(example.messages) - len(system) > 1 else USUAL,
+    }
+
+
+def calibrated_forms(examples: Sequence[Example], record: AdapterRecord) -> dict[str, list[str]]:
+    """The forms among the calibration rows. A part that varies from row to row is input, and is left out."""
+    forms = [request_form(example, record) for example in examples]
+    seen = {part: {form[part] for form in forms} for part in forms[0]}
+    if record.fixed_system_prompt:
+        seen["system"].add(USUAL)  # the model read its own, whichever the rows had
+    most = min(MOST_FORMS, max(2, len(examples) // 2))
+    return {part: sorted(values) for part, values in seen.items() if len(values) <= most}
+
+
+def has_known_form(example: Example, record: AdapterRecord) -> bool:
+    """Whether the calibration rows had requests of this form. Without any, only the system prompt counts."""
+    known = record.calibration.forms if record.calibration else {"system": [USUAL]}
+    return all(form in known.get(part, [form]) for part, form in request_form(example, record).items())
+
+
+def accepts(threshold: float | None, confidence: float | None, whole: bool) -> bool | None:
+    """Whether a reply is accepted, or None where no threshold holds. One that was cut off never is."""
+    return None if threshold is None else whole and (confidence or 0) >= threshold

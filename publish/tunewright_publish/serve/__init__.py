@@ -29,7 +29,7 @@ def serve_adapters(
     for module in ("fastapi", "uvicorn", "prometheus_client"):
         require(module, "serve", "Serving")
     from tunewright_publish.serve.fallback import Fallback
-    from tunewright_publish.serve.models import Models, check_adapters
+    from tunewright_publish.serve.models import Models, base_model
     from tunewright_publish.serve.server import Server
 
     chosen, sources = parse_options(ServeOptions, values, "serve"), name_sources(adapters)
@@ -41,7 +41,7 @@ def serve_adapters(
             )
     if chosen.fallback and not sources:
         raise InputError("A fallback stands behind an adapter. Name one to serve.")
-    given = {"model": check_adapters(sources, model, bool(chosen.fallback)), "backend": backend}
+    given = {"model": base_model(sources, model), "backend": backend}
     settings = parse_options(Settings, given | {"options": options or {}}, "serve")
     with Context(settings, registry) as context, Server(chosen) as server:
         fallback = Fallback(context, chosen) if chosen.fallback else None

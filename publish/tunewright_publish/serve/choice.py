@@ -11,6 +11,7 @@ from tunewright.base.text import split_thought
 from tunewright.chat.local import LocalModel
 from tunewright.chat.thoughts import may_open_thought, tagged_thought
 from tunewright.compute.policy import Event, Request
+from tunewright.tuned.calibration import accepts
 from tunewright_publish.serve.body import ChatBody
 from tunewright_publish.serve.structure import Structure
 
@@ -91,11 +92,11 @@ class ChoiceSampler:
         yield piece({}, finish) | self._verdict()
 
     def _verdict(self) -> dict[str, Any]:
-        """The threshold was calibrated on greedy replies, so it says nothing of a sampled one."""
         confidence = math.exp(self._logprob)
-        if self.threshold is None or self.request.temperature:
-            return {"confidence": confidence, "accepted": None}
-        return {"confidence": confidence, "accepted": self._finish == "stop" and confidence >= self.threshold}
+        return {
+            "confidence": confidence,
+            "accepted": accepts(self.threshold, confidence, self._finish == "stop"),
+        }
 
     async def _sample(self) -> AsyncGenerator[None, None]:
         async with aclosing(self.model.stream(self.request, self.structure.constraint)) as stream:

@@ -31,8 +31,13 @@ class ChatCompletion:
         body.check_supported(greedy)
         # The template reads these as they were sent: the order of a schema's keys is part of the prompt.
         tools = sent["tools"] if body.tools and body.tool_choice != "none" else []
-        self.messages = served.as_trained(sent["messages"])
-        self.structure = structure = read_structure(body, tools, served.constraint)
+        structure = read_structure(body, tools, served.reply_constraint)
+        self.structure = structure = replace(structure, constraint=served.own_if_equal(structure.constraint))
+        example = served.pose_chat(sent["messages"], structure.tools)
+        self.messages = served.messages(example)
+        self.is_own_job = not structure.forced and served.is_own_job(
+            example, structure.constraint, body.stops
+        )
         temperature = 0.0 if greedy or body.top_p == 0 else body.temperature or 0.0
         sampling = Sampling(
             body.max_completion_tokens or body.max_tokens or models.local.template.context_length,
@@ -47,8 +52,9 @@ class ChatCompletion:
             models.local.guides_for(served.slot).start(structure.constraint)
         seed = secrets.randbits(63) if body.seed is None else body.seed
         requests = [replace(request, seed=derive_seed(seed, index)) for index in range(body.n or 1)]
+        threshold = served.threshold if self.is_own_job and not sampling.temperature else None
         self.choices = [
-            ChoiceSampler(index, models.local, each, prompt, body, structure, served.threshold)
+            ChoiceSampler(index, models.local, each, prompt, body, structure, threshold)
             for index, each in enumerate(requests)
         ]
         self._prompt_tokens = len(request.prompt)

@@ -167,8 +167,8 @@ def test_each_adapter_keeps_the_system_prompt_and_the_columns_that_it_learned(ti
     record = load_adapter(
         train_adapter(tmp_path / "on", start=runs["title"], data=more, steps=1).folder
     ).record
-    assert record["system_prompt"] == "Read the title."
-    assert read_constraint(record["constraint"]) == Choices(["a", "b", "c"])
+    assert record.system_prompt == "Read the title."
+    assert read_constraint(record.constraint) == Choices(["a", "b", "c"])
 
 
 def test_a_constraint_can_be_given_or_dropped_and_is_never_dropped_in_silence(

@@ -13,7 +13,7 @@ import tunewright
 from tests.label_files import LABELS, label_rows, read_jsonl, with_threshold, write_csv, write_jsonl
 from tunewright import Context, Job, Settings, evaluate_models, train_adapter
 from tunewright.chat.local import LocalModel
-from tunewright.predict.answerer import Answerer
+from tunewright.tuned.model import TunedModel
 from tunewright_tasks.should_respond import build_messages
 
 CASES = Path(__file__).parents[1] / "data/cases"
@@ -145,16 +145,16 @@ def test_an_interrupted_file_is_finished_by_the_same_command(cli, label_run, tmp
     rows, out = label_rows(range(400, 700)), tmp_path / "out.jsonl"
     command, answer = (
         ["predict", label_run, write_csv(tmp_path / "new.csv", rows), "--out", out],
-        Answerer.answer,
+        TunedModel.answer,
     )
 
-    def interrupted(self, examples):
+    def interrupted(self, *given):
         if asked:
             raise KeyboardInterrupt
-        return answer(self, examples)
+        return answer(self, *given)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Answerer, "answer", interrupted)
+        patch.setattr(TunedModel, "answer", interrupted)
         assert cli(*command).code == 130 and not out.exists()
     with (tmp_path / "out.jsonl.partial").open("a") as partial:
         partial.write('{"input": "cut sh')

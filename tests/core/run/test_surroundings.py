@@ -9,7 +9,7 @@ from unittest.mock import Mock
 import pytest
 
 from tunewright import Context, Job, Settings, load_adapter, train_adapter
-from tunewright.operations.keywords import inherit_settings
+from tunewright.tuned.settings import trained_settings
 from tunewright_backends.torch.backend import TorchBackend
 
 TRAIN = ("train", "--data", "data/rows.csv", "--model", "model", "--steps", "1", "--rank", "1")
@@ -26,7 +26,7 @@ def append(numbers):
 
 def sides(run):
     """The texts on each side, as the commands that take the run's adapter see them."""
-    with Context(Settings(**inherit_settings({}, run))) as context:
+    with Context(Settings(**trained_settings(run, {}))) as context:
         job = Job(context)
         return {side: {e.row["text"] for e in job.examples(side)} for side in ("train", "validation", "test")}
 
@@ -123,7 +123,7 @@ def test_a_copied_project_reads_its_own_files_and_resumes(cli, project, tmp_path
         assert cli("run", "recipe.toml", "--out", "runs/a").code == 130
     monkeypatch.chdir(copy := shutil.copytree(".", tmp_path / "copy"))
     assert cli("run", "runs/a", "--resume").code == 0
-    settings = inherit_settings({}, "runs/a")
+    settings = trained_settings("runs/a", {})
     paths = [settings["data"], settings["model"], settings["rewards"][1]]
     assert paths == [f"{copy}/{name}" for name in ("data/rows.csv", "model", "mine.py:short@0.1")]
 

@@ -53,6 +53,11 @@ def test_other_arithmetic_gets_the_command_that_checks_it_again(context, caplog,
     assert "calibrate 'my run' --backend torch -o backend.dtype=float32 --max-error 0.02" in caplog.text
 
 
+@pytest.mark.parametrize("then", [{"precision": "float32 nf4"}, {"base_fingerprint": "of other weights"}])
+def test_another_copy_of_the_base_model_voids_it(context, then):
+    assert valid_threshold(calibrated(**then), context, "run") is None
+
+
 def test_a_damaged_calibration_is_refused():
     with pytest.raises(InputError, match="damaged .calibration.threshold"):
         AdapterRecord.parse({"calibration": {"threshold": "high"}}, "tunewright.json")

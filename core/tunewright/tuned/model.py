@@ -1,0 +1,333 @@
+"""One adapter on its base model: how it is asked, what it replies, and whether that can be relied on."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from tunewright.adapters.checks import check_base
+from tunewright.adapters.store import load_adapter
+from tunewright.base.episodes import Episode, Example, Message, Split
+from tunewright.base.errors import InputError, TunewrightError, Ungraded
+from tunewright.base.options import parse_options
+from tunewright.base.process import map_bounded
+from tunewright.base.settings import Settings
+from tunewright.base.terminal import quietly
+from tunewright.chat.chat import system_texts, with_system_prompt
+from tunewright.chat.constraints import Choices, Constraint, ConstraintSetting, JsonSchema, read_constraint
+from tunewright.chat.local import LocalModel
+from tunewright.chat.model import ChatModel, ChatRequest, Sampling
+from tunewright.data.rows import BadRow, Fields, check_characters
+from tunewright.host.context import Context
+from tunewright.host.job import Job
+from tunewright.host.registry import Registry
+from tunewright.play.json_values import read_json
+from tunewright.play.task import Task
+from tunewright.records.adapter import AdapterRecord
+from tunewright.tuned.calibration import accepts, has_known_form, valid_threshold
+from tunewright.tuned.interface import has_fixed_prompt, obeyed, posed_chat
+from tunewright.tuned.rows import RowReader
+from tunewright.tuned.settings import trained_settings
+
+log = logging.getLogger(__name__)
+
+CONCURRENCY = 64
+MAX_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """An adapter's answer to one input."""
+
+    text: str | None
+    """The reply, or None if there is none."""
+    value: Any = None
+    """What the reply means: the label, the parsed JSON, the tool calls, or else the text."""
+    confidence: float | None = None
+    """The probability of the reply under the adapter's constraint."""
+    accepted: bool | None = None
+    """Whether the reply can be relied on. None without a threshold, and where that was not measured."""
+    error: str | None = None
+    """Why there is no reply, or no whole one."""
+    message: Message | None = None
+    """The reply as a chat message."""
+
+
+class TunedModel:
+    """An adapter with its base model. It is asked as in training, but for what the context's settings change.
+
+    Without a source it is the base model. On a backend that is a server, the source is a name there.
+    """
+
+    def __init__(self, source: str | None, context: Context) -> None:
+        settings = context.settings
+        self.context, self.source = context, source and settings.locate(source)
+        self.adapter = load_adapter(self.source) if self.source and context.backend().local else None
+        self.record = record = self.adapter.record if self.adapter else AdapterRecord()
+        self.slot: str | None = None  # the name under which the loaded model holds the adapter
+        self._readers: dict[frozenset[str], RowReader] = {}
+        if record.base_model and record.base_revision:
+            context.revisions.setdefault(record.base_model, record.base_revision)
+
+        self.on_own_task = (
+            not (record.task and settings.task) or settings.locate_in_file(settings.task) == record.task
+        )
+        self.system_prompt = settings.system_prompt or record.system_prompt
+        self.has_own_prompt = self.system_prompt == record.system_prompt
+        self._own_constraint = own = read_constraint(record.constraint)
+        asked = read_constraint(settings.constraint, settings.locate)
+        self.constraint: ConstraintSetting = own if self.on_own_task else "auto"
+        self.constraint = self.constraint if asked == "auto" else self.own_if_equal(asked)
+        if not (self.has_own_prompt or record.is_empty):
+            log.warning(
+                f"{source} gets the system prompt that you gave, not the one that it was trained with."
+            )
+        if asked != "auto" and own not in ("auto", self.constraint):
+            log.warning(f"{source} answers under --constraint, not as it was trained to.")
+
+    @classmethod
+    def open(
+        cls, source: str | Path | None, context: Context | None = None, *, registry: Registry | None = None
+    ) -> "TunedModel":
+        """Read the adapter, once for each context, and check that it was made for the context's base model.
+
+        Without a context it gets one with the settings of its training, which a `with` block closes.
+        """
+        name = None if source is None else str(source)
+        if context is None:
+            values = trained_settings(name, {}) if name else {}
+            return cls(name, Context(parse_options(Settings, values, str(name)), registry))
+        key = ("tuned", context.settings.locate(name) if name else "")
+        return context.shared(key, lambda: cls(name, context).checked())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.context.close()
+
+    def checked(self) -> Self:
+        """Refuse an adapter that was made for another base model. No weights are loaded."""
+        if self.adapter:
+            check_base(self.adapter, self.context.pinned_model(), str(self.source))
+        return self
+
+    def load(self, slot: str = "tuned") -> ChatModel:
+        """Load the base model, and offer the adapter on it under the name `slot`."""
+        self.model = model = self.context.load_model()
+        if self.source and slot != self.slot:
+            if self.adapter and isinstance(model, LocalModel):
+                model.attach(slot, self.adapter, self.source)
+            else:
+                model.add_adapter(slot, self.source)
+            self.slot = slot
+        return model
+
+    # The task
+
+    def job(self, **changes: Any) -> Job:
+        """The job that it was trained on, with these settings changed. On another task, it is that one's."""
+        trained: dict[str, Any] = {}
+        if self.source and self.record.task and self.on_own_task:
+            trained = trained_settings(self.source, {})
+        return Job(self.context.with_settings(**(trained | changes)))
+
+    def examples(self, split: Split, limit: int | None = None) -> list[Example]:
+        """Examples of its task, or none where that task or its data is not on this machine."""
+        try:
+            return self.job().examples(split, limit)
+        except (TunewrightError, OSError) as error:
+            log.debug(f"The task of {self.source} is not at hand: {error}")
+            return []
+
+    @cached_property
+    def task(self) -> Task | None:
+        """The task that poses its requests and reads its replies, or None if there is none here."""
+        settings = self.context.settings
+        if not (settings.task or settings.data or self.record.task):
+            return None
+        try:
+            return (Job(self.context) if settings.task or settings.data else self.job()).task
+        except TunewrightError as error:
+            log.warning(
+                f"The task of {self.source} did not load, so texts pass to and fro as they are: {error}"
+            )
+            return None
+
+    # Requests
+
+    def pose(self, item: Any, reader: RowReader | None = None) -> Example:
+        """A text, a list of chat messages or a row as its task's example. Raises BadRow or InputError."""
+        if isinstance(item, str) and item.strip():
+            check_characters(item)
+            return self.task.ask(item) if self.task else Example("typed", [{"role": "user", "content": item}])
+        if not (isinstance(item, Mapping | list) and item):
+            raise BadRow(None, f"there is no text to answer, but {item!r}", "")
+        row = (
+            item
+            if isinstance(item, Fields)
+            else Fields({"messages": item} if isinstance(item, list) else item)
+        )
+        if reader is None and (reader := self._readers.get(frozenset(row))) is None:
+            reader = self._readers[frozenset(row)] = RowReader(self.record, self.task, "The row", [row])
+        if isinstance(asked := reader(row), Example):
+            return asked
+        if len(asked.prompt) == 1 and not asked.tools and not reader.reads_chats:
+            return self.pose(asked.prompt[0]["content"])
+        return replace(self.pose_chat(asked.prompt, asked.tools), row=row)
+
+    def pose_chat(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()) -> Example:
+        """A client's conversation as its task's example. Raises InputError."""
+        task = self.task if self.record.posed_by_task else None
+        return Example("chat", posed_chat(task, messages) if task else messages, tools=tools)
+
+    def messages(self, example: Example) -> list[Message]:
+        """What the model reads: the example's messages, under the adapter's system prompt."""
+        if not system_texts(example.messages):
+            return with_system_prompt(example.messages, self.system_prompt)
+        return with_system_prompt(example.messages, self.prompt_for([example]), self.fixed_prompt)
+
+    @cached_property
+    def fixed_prompt(self) -> bool:
+        """Whether a request's own system messages are dropped. Where the record is silent, its rows tell."""
+        fixed, replacement = self.record.fixed_system_prompt, self.record.settings.get("system_prompt")
+        if fixed is None and self.record.task and self.on_own_task:
+            with quietly():
+                rows = self.examples("train") + self.examples("test")
+            fixed = has_fixed_prompt(rows, replacement) if rows else None
+        return self.on_own_task and (self.record.system_prompt is not None if fixed is None else fixed)
+
+    def prompt_for(self, examples: Sequence[Example], training: bool = False) -> str | None:
+        """The system prompt that replaces the examples' own. None leaves them as they are.
+
+        Examples keep another one where they teach it, or where the adapter has no fixed one.
+        """
+        replaces = self.context.settings.system_prompt or self.record.settings.get("system_prompt")
+        if replaces or (not training and self.fixed_prompt):
+            return self.system_prompt
+        theirs = {text for example in examples for text in system_texts(example.messages[:1])}
+        return self.system_prompt if theirs <= {self.system_prompt} else None
+
+    def own_if_equal(self, asked: Constraint | None) -> Constraint | None:
+        """The adapter's own schema in place of one that differs only in order and in our `x-` keywords."""
+        own = self._own_constraint
+        if (
+            isinstance(own, JsonSchema)
+            and isinstance(asked, JsonSchema)
+            and _standard(own) == _standard(asked)
+        ):
+            return own
+        return asked
+
+    @cached_property
+    def reply_constraint(self) -> Constraint | None:
+        """The constraint on its answers to requests. A task's own may need data, so it does not count."""
+        constraint = obeyed(self.constraint, self.context)
+        return None if constraint == "auto" else constraint
+
+    # The guarantee
+
+    @property
+    def is_as_trained(self) -> bool:
+        """Whether the settings leave its task, system prompt, constraint and template as they were."""
+        arguments = self.context.settings.template_overrides().items()
+        same_template = arguments <= self.record.template_arguments.items()
+        same_task = self.on_own_task and not (self.record.posed_by_task and self.task is None)
+        return same_task and self.has_own_prompt and self.constraint == self._own_constraint and same_template
+
+    @cached_property
+    def threshold(self) -> float | None:
+        """The confidence from which its replies are accepted, or None. Read it after `load`."""
+        if not (self.adapter and self.record.calibration):
+            return None
+        if not self.is_as_trained:
+            log.warning(
+                f"The threshold of {self.source} holds only for its own task, prompt and constraint, "
+                "so it is not used."
+            )
+            return None
+        return valid_threshold(self.adapter, self.context, str(self.source))
+
+    def is_own_job(self, example: Example, constraint: ConstraintSetting, stop: Sequence[str] = ()) -> bool:
+        """Whether a request has its constraint, and the system prompt, tools and turns of its calibration."""
+        used, own = (
+            None if constraint == "auto" else constraint,
+            None if example.tools else self.reply_constraint,
+        )
+        return used == own and not stop and has_known_form(example, self.record)
+
+    def threshold_for(
+        self,
+        example: Example,
+        constraint: ConstraintSetting,
+        temperature: float = 0,
+        stop: Sequence[str] = (),
+    ) -> float | None:
+        """The threshold, if it was measured on requests like this one. It was on greedy replies alone."""
+        holds = self.threshold is not None and not temperature and self.is_own_job(example, constraint, stop)
+        return self.threshold if holds else None
+
+    def verdict(self, episode: Episode, sampling: Sampling) -> tuple[float | None, bool | None]:
+        """The confidence of an episode that is one reply, and whether that is accepted."""
+        if len(episode.turns) != 1 or not episode.turns[0].logprobs:
+            return None, None
+        confidence = math.exp(sum(episode.turns[0].logprobs))
+        threshold = self.threshold_for(episode.example, sampling.constraint, sampling.temperature)
+        return confidence, accepts(threshold, confidence, not episode.truncated)
+
+    # Replies
+
+    def answer(self, examples: Sequence[Example], max_tokens: int | None = None) -> list[Prediction]:
+        """Each example's greedy reply. One that fails has an `error`. Call it after `load`."""
+        sampling = Sampling(max_tokens or max(MAX_TOKENS, self.record.max_tokens or 0))
+        return self.context.wait(
+            map_bounded(lambda each: self._answer(each, sampling), examples, CONCURRENCY)
+        )
+
+    def predict(
+        self, items: Sequence[Any], max_tokens: int | None = None, reader: RowReader | None = None
+    ) -> list[Prediction]:
+        """Pose each item and answer it. One that cannot be posed has an `error`, and stops no other."""
+        posed: list[Example | Prediction] = []
+        for item in items:
+            try:
+                posed.append(self.pose(item, reader))
+            except (BadRow, InputError) as error:
+                posed.append(self.failure(str(error).strip()))
+        answers = iter(self.answer([each for each in posed if isinstance(each, Example)], max_tokens))
+        return [next(answers) if isinstance(each, Example) else each for each in posed]
+
+    def failure(self, error: str) -> Prediction:
+        """The prediction for an input that gets no reply."""
+        return Prediction(None, accepted=accepts(self.threshold, 0, False), error=error)
+
+    async def _answer(self, example: Example, sampling: Sampling) -> Prediction:
+        constraint = None if example.tools else self.reply_constraint  # it would leave no way to call a tool
+        request = ChatRequest(
+            self.messages(example), sampling, 0, self.slot, example.tools, constraint=constraint
+        )
+        try:
+            reply = await self.model.complete(request)
+        except (Ungraded, InputError) as error:
+            return self.failure(str(error))
+        text, whole = str(reply.message.get("content") or ""), reply.finish == "stop"
+        accepted = accepts(self.threshold_for(example, constraint), reply.confidence, whole)
+        cut = None if whole else f"the reply was cut off after {reply.length} tokens; raise --max-tokens"
+        value = reply.message.get("tool_calls") or self._value(text)
+        return Prediction(text, value, reply.confidence, accepted, cut, reply.message)
+
+    def _value(self, text: str) -> Any:
+        if self.task and (value := self.task.reply_value(text)) is not None:
+            return value
+        with suppress(ValueError):
+            if not isinstance(self.constraint, Choices) and isinstance(value := read_json(text), dict | list):
+                return value
+        return text
+
+
+def _standard(schema: JsonSchema) -> Mapping[str, Any]:
+    return schema.rewritten(lambda node: {k: v for k, v in node.items() if not k.startswith("x-")}).schema
