@@ -7,13 +7,15 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_XET"] = "1"
 
 import json
+import tempfile
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import pytest
 
 from tests.label_files import label_rows, write_csv
-from tunewright import Backend, Plugin, train_adapter
+from tunewright import Backend, Plugin, Registry, train_adapter
 from tunewright.cli import invoke
 from tunewright.testing import ScriptedModel, echo_registry, make_tiny_model
 
@@ -36,10 +38,17 @@ def tiny_model(tiny_models):
     return tiny_models()
 
 
-@pytest.fixture
-def registry():
-    """The installed plugins and the task `echo`."""
+@pytest.fixture(scope="session")
+def discovered():
     return echo_registry()
+
+
+@pytest.fixture
+def registry(discovered):
+    """The installed plugins and the task `echo`. A test may change it."""
+    own = Registry()
+    own.entries += discovered.entries
+    return own
 
 
 @pytest.fixture(scope="session")
@@ -83,12 +92,18 @@ def cli(registry, capsys):
     return run
 
 
+@pytest.fixture(scope="session")
+def caches(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("caches")
+    (folder / "kernels").mkdir()
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def private_cache(tmp_path_factory, monkeypatch):
+def private_cache(caches, monkeypatch):
     """No test reads or fills the user's own cache of judge replies."""
-    cache, kernels = tmp_path_factory.mktemp("cache"), tmp_path_factory.getbasetemp() / "kernels"
-    kernels.mkdir(exist_ok=True)
-    (cache / "kernels").symlink_to(kernels)  # so that they are compiled once
+    cache = Path(tempfile.mkdtemp(dir=caches))
+    (cache / "kernels").symlink_to(caches / "kernels")  # so that they are compiled once
     monkeypatch.setenv("TUNEWRIGHT_CACHE", str(cache))
 
 

@@ -1,6 +1,10 @@
-"""Tests that lack a program are skipped with advice, and fail in CI."""
+"""Tests that lack a program are skipped with advice, and fail in CI. Slow ones are listed by their names."""
+
+from pathlib import Path
 
 import pytest
+
+from tests.tiers import LISTED
 
 TESTS = """
 import pytest
@@ -39,3 +43,12 @@ def test_in_ci_a_missing_program_fails(run_with_node_alone, monkeypatch):
     result = run_with_node_alone()
     result.assert_outcomes(passed=1, skipped=1, failed=1, errors=1)
     assert "Missing program: Julia" in result.stdout.str()
+
+
+def test_every_line_of_the_list_of_slow_tests_names_a_test():
+    def exists(line):
+        file, _, function = line.partition("[")[0].partition("::")
+        path = Path(__file__).parent / file
+        return path.exists() and (function in ("", "*") or f"def {function}(" in path.read_text())
+
+    assert [line for line in LISTED if not exists(line)] == []
