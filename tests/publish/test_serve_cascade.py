@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import tunewright
 from tests.judge_server import Answer, judge_server
-from tests.label_files import LABELS, label_rows, read_jsonl, with_threshold
+from tests.label_files import LABELS, label_rows, read_jsonl, with_threshold, write_jsonl
 from tests.publish.calls import asking, eventually, streamed, whole
 from tunewright import calibrate_adapter, load_adapter, train_adapter
 from tunewright_publish import serve_adapters
@@ -148,6 +148,24 @@ def test_what_was_recorded_is_trained_on(cascade, large, label_run, tiny_model, 
     )
     adapter = load_adapter(run.folder)
     assert len(adapter.trained_rows) == 170 + 2 and adapter.record.constraint == {"choices": list(LABELS)}
+
+
+def test_rows_of_the_audits_draw_are_never_trained_on(label_run, tiny_model, tmp_path):
+    def recorded(text, audit):
+        messages = [{"role": "user", "content": text}, {"role": "assistant", "content": "first"}]
+        return {
+            "messages": messages,
+            "score": 1,
+            "label_source": "model-labelled",
+            "metadata": {"audit": audit},
+        }
+
+    rows = [recorded("900 a", True), recorded("900 a!", False), recorded("902 a", False)]
+    files = [label_run.parent / "rows.csv", write_jsonl(tmp_path / "record.jsonl", rows)]
+    run = train_adapter(tmp_path / "next", data=files, model=tiny_model, steps=1)
+    assert len(load_adapter(run.folder).trained_rows) == len(load_adapter(label_run).trained_rows) + 1
+    with pytest.raises(tunewright.InputError, match="audit's draw"):
+        train_adapter(tmp_path / "none", data=write_jsonl(files[1], rows[:2]), model=tiny_model, steps=1)
 
 
 def test_an_audit_shows_drift_and_gives_fair_rows_to_calibrate_on(cascade, large, tmp_path, monkeypatch):

@@ -408,6 +408,15 @@ def test_a_served_task_answers_only_those_whom_its_owner_meant(serve, registry, 
             pass
 
 
+def test_the_task_sends_the_key_that_is_named(serve, registry, evaluate, model, monkeypatch):
+    listener, model.script = Listener("127.0.0.1", 0, "sesame", False), lambda request: "a"
+    monkeypatch.setenv("SERVER_KEY", "sesame")
+    with listener.socket, Context(Settings(task="echo"), registry) as context:
+        options = {"url": serve(guarded(build_app(Job(context), 8), listener)), "test_seeds": 2}
+        pytest.raises(RunError, evaluate, "openenv", options).match("api_key_env")
+        assert evaluate("openenv", options | {"api_key_env": "SERVER_KEY"}).models[0]["graded"] == 2
+
+
 def test_serve_env_names_a_port_that_is_taken(cli):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         outcome = cli("serve-env", "sales", "--port", taken.getsockname()[1])

@@ -1,7 +1,6 @@
 """Models that another program serves, found by name and spoken to in messages."""
 
 import logging
-import os
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +11,7 @@ from tunewright.base.episodes import Finish
 from tunewright.base.errors import suggest
 from tunewright.chat.model import ChatRequest, Completion, ContextFull
 from tunewright.providers.client import ProviderClient
-from tunewright.providers.http import CompatibleProvider
+from tunewright.providers.http import CompatibleProvider, named_key
 from tunewright.providers.provider import HttpOptions, Role
 from tunewright_backends.endpoint import EndpointOptions
 
@@ -35,10 +34,7 @@ class EndpointBackend(Backend):
         self.options, self.context = options, context
         if "?" in options.url:
             raise InputError("backend.url is saved, so it may hold no key. Use backend.api_key_env.")
-        self.key = os.environ.get(options.api_key_env, "").strip() if options.api_key_env else None
-        if self.key == "":
-            # The name is not repeated, in case the key itself was given in its place.
-            raise InputError("The variable that backend.api_key_env names is not set. Export the key in it.")
+        self.key = named_key(options.api_key_env, "backend.api_key_env")
         self.server = self.connect("")
 
     def connect(self, model: str) -> CompatibleProvider:

@@ -2,9 +2,10 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tunewright.base.earlier_split import EarlierSplit
 from tunewright.base.episodes import Example, Split
@@ -60,15 +61,26 @@ def file_splits(
             splits[side] = splitter.unrelated(splits[side], splits[other], sources[side], sources[other])
     wanted: Shares = {"test": test_share, "validation": validation_share}
     shares = {side: share for side, share in wanted.items() if share and side not in splits}
-    rows = splits.pop("train")
+    if not (rows := splitter.without_audits(splits.pop("train"), sources["train"])):
+        raise InputError(
+            f"All rows of {sources['train']} are of the audit's draw, which is never trained on. "
+            "Add the file of the first training, and serve with a lower --audit."
+        )
     parts = _parts(rows, splitter.first_file(rows, sources["train"], shares)) | splits
     for source in map(settings.locate, settings.more_data):
-        for side, added in splitter.added_file(read(source), source, parts, wanted).items():
+        rows = splitter.without_audits(read(source), source)
+        for side, added in splitter.added_file(rows, source, parts, wanted).items():
             parts[side] += added
     if splitter.fixed:
         parts["test"] = _unseen(parts)
     log.info("Rows: " + ", ".join(f"{len(examples):,} {side}" for side, examples in parts.items()))
     return parts
+
+
+def is_audited(row: Mapping[str, Any]) -> bool | None:
+    """For a row that `serve --record` wrote, whether it is in the random sample. None for any other row."""
+    metadata = row.get("metadata") if "label_source" in row else None
+    return metadata.get("audit") if isinstance(metadata, Mapping) else None
 
 
 def split_sources(settings: Settings) -> dict[Split, str]:
@@ -180,6 +192,15 @@ class Splitter:
             )
         if count := len(rows) - len(kept):
             log.warning(f"{count:,} rows of {source} are left out, as they or related rows are in {other}.")
+        return kept
+
+    def without_audits(self, rows: Sequence[Example], source: str) -> list[Example]:
+        """The rows but those of an audit's draw and their relatives, unless a stored run used them."""
+        keys = related_keys([row for row in rows if is_audited(row.row)])
+        used = self._recorded(rows) if self.fixed else {}
+        kept = [row for at, row in enumerate(rows) if not keys or at in used or not is_related(row, keys)]
+        if count := len(rows) - len(kept):
+            log.info(f"{count:,} rows of {source} are of the audit's draw, and are kept for calibration.")
         return kept
 
     def _recorded(self, rows: Sequence[Example]) -> Sides:

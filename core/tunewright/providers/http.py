@@ -209,6 +209,15 @@ def find_key(variable: str, folder: Path | None) -> tuple[str | None, dict[str, 
     return key or None, values
 
 
+def named_key(variable: str | None, option: str) -> str | None:
+    """The key in the environment variable that the user named in `option`, if they named one."""
+    key = os.environ.get(variable, "").strip() if variable else None
+    if key == "":
+        # The name is not repeated, in case the key itself was given in its place.
+        raise InputError(f"The variable that {option} names is not set. Export the key in it.")
+    return key
+
+
 def _retry_after(headers: Mapping[str, str]) -> float | None:
     """The seconds that the server asks for. Retry-After is a number or a date; OpenAI also gives ms."""
     if re.fullmatch(r"\d+(\.\d+)?", exact := headers.get("retry-after-ms", "")):

@@ -27,6 +27,7 @@ from tunewright import (
 )
 from tunewright.base.errors import suggest
 from tunewright.chat.model import ContextFull
+from tunewright.providers.http import named_key
 from tunewright_tasks.remote.metrics import LAST_ACTION, ObservationMetric, find_field
 from tunewright_tasks.remote.options import OpenEnvOptions
 from tunewright_tasks.remote.session import Invalid, Sessions, Step
@@ -63,7 +64,9 @@ class OpenEnvTask(Task):
         self.options = options
         self.metric = options.metric
         self.seed = context.settings.seed
-        self.sessions = Sessions(options.url, options.sessions, options.timeout)
+        key = named_key(options.api_key_env, "api_key_env")
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.sessions = Sessions(options.url, options.sessions, options.timeout, self._headers)
 
     def examples(self, split: Split) -> Sequence[Example]:
         count = getattr(self.options, f"{split}_seeds")
@@ -197,7 +200,8 @@ class OpenEnvTask(Task):
         url = f"{self.options.url}/{route}"
         with self._checking():
             try:
-                return dict(httpx2.get(url, timeout=self.options.timeout).raise_for_status().json())
+                response = httpx2.get(url, headers=self._headers, timeout=self.options.timeout)
+                return dict(response.raise_for_status().json())
             except (httpx2.HTTPError, ValueError, TypeError) as error:
                 raise Ungraded(f"{url} could not be read ({type(error).__name__})") from None
 
@@ -208,7 +212,7 @@ class OpenEnvTask(Task):
             yield
         except Ungraded as error:
             raise RunError(
-                f"The task cannot start: {error}. Check the options url and reset, and that the server runs."
+                f"The task cannot start: {error}. Check the options url, reset and api_key_env, and the server."
             ) from None
 
 

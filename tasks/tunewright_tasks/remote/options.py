@@ -28,6 +28,8 @@ class ServerOptions(Options):
 
 
 class OpenEnvOptions(ServerOptions):
+    api_key_env: str | None = None
+    """The environment variable that holds the server's key. No key is sent unless one is named."""
     train_seeds: PositiveInt = 1000
     """Training examples. An example is a seed for `reset`, and no two splits share one."""
     validation_seeds: PositiveInt = 100

@@ -43,13 +43,14 @@ class Invalid(Ungraded):
 
 
 class Session:
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, headers: Mapping[str, str]) -> None:
         self.url = url
         self.timeout = timeout
         self._held = ExitStack()
         try:
             connecting = connect(
                 f"ws{url.removeprefix('http')}/ws",
+                additional_headers=headers,
                 open_timeout=timeout,
                 close_timeout=1,
                 ping_interval=None,  # a server may be too busy with a step to answer
@@ -101,7 +102,8 @@ class Session:
 class Sessions:
     """A pool of as many sessions as the user and the server allow. By default a server allows one."""
 
-    def __init__(self, url: str, limit: int, timeout: float) -> None:
+    def __init__(self, url: str, limit: int, timeout: float, headers: Mapping[str, str]) -> None:
+        self.headers = headers
         self.url = url
         self.timeout = timeout
         self._open = 0
@@ -160,7 +162,7 @@ class Sessions:
                 await asyncio.sleep(SECONDS_BETWEEN_TRIES)
 
     def _start(self, reset: Mapping[str, Any]) -> tuple[Session, Step]:
-        session = Session(self.url, self.timeout)
+        session = Session(self.url, self.timeout, self.headers)
         try:
             return session, session.call("reset", reset)
         except BaseException:
