@@ -16,11 +16,17 @@ class Answer:
     headers: dict = field(default_factory=dict)
     body: object = None  # in place of the usual one
     usage: bool = True
+    calls: tuple = ()  # each tool's name and arguments
 
 
 def chat_completion(answer):
     refused = answer.ending == "refusal"
     message = {"role": "assistant", "content": None if refused else answer.text, "refusal": refused and "No."}
+    for number, (name, arguments) in enumerate(answer.calls):
+        function = {"name": name, "arguments": json.dumps(arguments)}
+        message.setdefault("tool_calls", []).append(
+            {"id": f"c{number}", "type": "function", "function": function}
+        )
     choice = {"index": 0, "message": message, "finish_reason": "stop" if refused else answer.ending}
     usage = (
         {"usage": {"prompt_tokens": 11, "completion_tokens": 7, "total_tokens": 18}} if answer.usage else {}
@@ -32,6 +38,7 @@ def anthropic_message(answer):
     reason = {"stop": "end_turn", "length": "max_tokens", "refusal": "refusal"}[answer.ending]
     usage = {"usage": {"input_tokens": 11, "output_tokens": 7}} if answer.usage else {}
     content = [{"type": "text", "text": answer.text}]
+    content += [{"type": "tool_use", "id": "c", "name": name, "input": given} for name, given in answer.calls]
     return {
         "id": "1",
         "type": "message",

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
-from tunewright import Context, InputError, JudgeOptions, Message, Reply, Row, derive_seed
+from tunewright import Context, InputError, JsonSchema, JudgeOptions, Message, Reply, Row, derive_seed
 from tunewright.adapters.models import find_model
 from tunewright.base.arrays import Floats
 from tunewright.chat.local import LocalModel
@@ -64,13 +65,24 @@ class LocalJudge:
         return model.without_thinking()  # a score is read from the reply's first token
 
     async def complete(self, messages: Sequence[Message]) -> Reply:
-        """Write a reply."""
-        sampling = Sampling(self.options.max_tokens, self.options.temperature)
-        fitted, _ = self._fit(messages, sampling.max_tokens)
-        completion = await self.model.complete(ChatRequest(fitted, sampling, derive_seed(fitted)))
+        """Write a reply. A text that is too long loses its middle."""
+        return await self.send({"messages": self._fit(messages, self.options.max_tokens)[0]})
+
+    async def send(self, request: Mapping[str, Any]) -> Reply:
+        """Answer a whole request, under its schema."""
+        limit = request.get("max_completion_tokens") or request.get("max_tokens") or self.options.max_tokens
+        sampling = Sampling(limit, request.get("temperature") or self.options.temperature)
+        form = (request.get("response_format") or {}).get("json_schema")
+        messages, schema = request["messages"], JsonSchema(form["schema"]) if form else None
+        seed, tools = derive_seed(messages), request.get("tools") or ()
+        completion = await self.model.complete(
+            ChatRequest(messages, sampling, seed, None, tools, constraint=schema)
+        )
         assert completion.turn is not None
         counts = len(completion.turn.prompt), len(completion.turn.tokens)
-        return Reply(completion.message.get("content") or "", completion.finish, *counts)
+        functions = [call["function"] for call in completion.message.get("tool_calls", ())]
+        calls = [(function["name"], function["arguments"]) for function in functions]
+        return Reply(completion.message.get("content") or "", completion.finish, *counts, calls)
 
     async def choose(self, messages: Sequence[Message], options: Sequence[str]) -> Choice:
         """The probability of each option as the reply, normalised over the options."""

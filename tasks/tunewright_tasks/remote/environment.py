@@ -212,7 +212,7 @@ class OpenEnvTask(Task):
             yield
         except Ungraded as error:
             raise RunError(
-                f"The task cannot start: {error}. Check the options url, reset and api_key_env, and the server."
+                f"The task cannot start: {error}. Check the server, and url, reset and api_key_env."
             ) from None
 
 
