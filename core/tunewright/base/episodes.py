@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from tunewright.base.errors import InputError
+from tunewright.base.errors import check_format
 from tunewright.base.text import fold_value, short_hash
 
 Message = dict[str, Any]
@@ -158,8 +158,7 @@ class Episode:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Episode":
         """Rebuild an episode from the result of `to_json`, or from a row that `rank` wrote."""
-        if data.get("format_version", EPISODE_FORMAT) != EPISODE_FORMAT:
-            raise InputError(f"This episode has the format {data['format_version']!r}. Update Tunewright.")
+        check_format(data, EPISODE_FORMAT, "This episode")
         score = data["score"]
         if score is not None:
             score = Score(**score) if isinstance(score, Mapping) else Score(score)

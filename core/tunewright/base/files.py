@@ -1,11 +1,13 @@
-"""Files and folders that appear whole or not at all."""
+"""Files and folders that appear whole or not at all, and that are as private as the rows they hold."""
 
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,14 +15,56 @@ from filelock import FileLock, Timeout
 
 from tunewright.base.errors import InputError
 
+OWNER_ONLY, BY_UMASK = 0o600, 0o666
+
+
+@dataclass(eq=False)
+class _Outputs:
+    private: bool
+    mode: int = BY_UMASK
+
+
+_outputs: list[_Outputs] = []  # the open `private_outputs` blocks, the innermost last
+
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """Yield a file to write, which takes the place of `path` if the block succeeds."""
+def private_outputs(private: bool = True) -> Iterator[None]:
+    """Open the files that the block writes to no one who cannot read the data that it has read.
+
+    With False the umask alone decides, as it should for an export. It also works as a decorator.
+    """
+    _outputs.append(block := _Outputs(private, _outputs[-1].mode if _outputs else BY_UMASK))
+    try:
+        yield
+    finally:
+        _outputs.remove(block)
+
+
+def note_source(path: Path) -> None:
+    """Say that rows are read from this file, so that `private_outputs` takes its mode."""
+    if _outputs and path.is_file():
+        status = path.stat()
+        mode = status.st_mode | OWNER_ONLY
+        if not mode & stat.S_IROTH and hasattr(os, "getegid") and status.st_gid != os.getegid():
+            mode = OWNER_ONLY  # a new file belongs to another group
+        for block in _outputs:
+            block.mode &= mode
+
+
+def output_opener(mode: int = BY_UMASK) -> Callable[[str, int], int]:
+    """An `opener` for `open`, which gives a new file at most this mode, and that of `private_outputs`."""
+    mode &= _outputs[-1].mode if _outputs and _outputs[-1].private else BY_UMASK
+    return lambda path, flags: os.open(path, flags, mode)
+
+
+@contextmanager
+def atomic_file(path: Path, mode: int = BY_UMASK) -> Iterator[BinaryIO]:
+    """Yield a file to write, which takes the place of `path` if the block succeeds, and is no wider."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    mode &= path.stat().st_mode | OWNER_ONLY if path.exists() else BY_UMASK
     try:
-        with partial.open("wb") as file:
+        with open(partial, "wb", opener=output_opener(mode)) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -29,9 +73,9 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write_atomic(path: Path, content: str | bytes) -> None:
+def write_atomic(path: Path, content: str | bytes, mode: int = BY_UMASK) -> None:
     """Write a file so that it appears whole or not at all. Missing parent folders are created."""
-    with atomic_file(path) as file:
+    with atomic_file(path, mode) as file:
         # Lone surrogates, which JSON input can hold, go back to the escapes that they came from.
         file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
 
@@ -102,4 +146,5 @@ def locked(path: Path, lock: Path | None = None) -> Iterator[None]:
             yield
         finally:
             if lock is None:
-                file.unlink(missing_ok=True)
+                with suppress(OSError):  # Windows removes no file that is open
+                    file.unlink()

@@ -78,7 +78,8 @@ def interruptible(seconds: float) -> Iterator[None]:
 
     # A background job ignores Ctrl-C, and there SIGTERM raises at once.
     stopping = handling(signal.SIGINT, stop) if callable(on_interrupt) else nullcontext(False)
-    with stopping, handling(signal.SIGALRM, give_up) as is_handled:
+    alarm = handling(signal.SIGALRM, give_up) if hasattr(signal, "SIGALRM") else nullcontext(False)  # Windows
+    with stopping, alarm as is_handled:
         earlier = signal.setitimer(signal.ITIMER_REAL, seconds, seconds) if is_handled else None
         try:
             yield

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunewright.base.errors import InputError, suggest
-from tunewright.base.files import write_json
+from tunewright.base.files import note_source, write_json
 from tunewright.data.text import STDIN
 
 log = logging.getLogger(__name__)
@@ -47,6 +47,7 @@ def open_source(source: str | Path) -> tuple[list[Path], dict[str, Sequence[str]
     """`source_files`, and the names of the classes in their columns."""
     path = Path(source).expanduser()
     if path.is_file() or path == STDIN:
+        note_source(path)
         return [path], {}
     name, split = _name_and_split(str(source))
     dataset = _open(name)
@@ -56,7 +57,9 @@ def open_source(source: str | Path) -> tuple[list[Path], dict[str, Sequence[str]
         raise InputError(
             f"{name} has no split '{split}'. Write {name}:SPLIT. {suggest(split, dataset.splits)}"
         )
-    return [_fetch(dataset, file) for file in dataset.splits[split]], dict(dataset.classes)
+    for file in (files := [_fetch(dataset, file) for file in dataset.splits[split]]):
+        note_source(file)
+    return files, dict(dataset.classes)
 
 
 def split_names(source: str) -> list[str]:

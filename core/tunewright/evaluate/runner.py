@@ -76,7 +76,7 @@ class EvalRunner:
         return replace(episode, turns=[], accepted=accepted if as_trained else None)
 
     def _saved_groups(self, arm: Arm) -> dict[str, list[Episode]]:
-        self.journal.replace(lines := self.journal.read())
+        lines = self.journal.read()
         saved = {line["episodes"][0]["example"]["id"]: line for line in lines if line["model"] == arm.name}
         return {
             example.id: [

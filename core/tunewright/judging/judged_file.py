@@ -56,8 +56,6 @@ class JudgedFile:
         with locked(self.out):
             kept = self._read(self.partial.path)
             self.done = {index: row for index, row in [*self._read(self.out), *kept] if is_done(row)}
-            if self.partial.path.exists():
-                self.partial.replace(row for _, row in kept)
             if self.done:
                 log.info(f"{len(self.done)} of {len(self.rows)} rows were judged earlier, and are kept.")
             yield

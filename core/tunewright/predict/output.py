@@ -19,7 +19,6 @@ from tunewright.base.text import as_text
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 RESULT_COLUMNS = ("prediction", "confidence", "accepted", "error")
 SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv"}
 # A spreadsheet runs a cell that starts so as a formula, unless it is a plain number.
@@ -72,16 +71,7 @@ def open_output(out: Path | None, format: str, method: Any) -> Iterator[Output]:
 def _to_file(out: Path, format: str, method: Any) -> Iterator[Output]:
     check_new(out)
     journal = Journal(out.with_name(f"{out.name}.partial"))
-    header = {"format_version": FORMAT_VERSION, "method": method}
-    if not journal.path.exists():
-        journal.replace([header])
-    elif next(journal.stream(), None) == header:
-        journal.replace(journal.stream())
-    else:
-        raise InputError(
-            f"{journal.path} holds the answers of another adapter or other settings. "
-            "Pick another --out, or remove it."
-        )
+    journal.begin({"method": method})
     output = Output(journal)
     try:
         yield output

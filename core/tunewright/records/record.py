@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tunewright.base.errors import InputError, check_format
 from tunewright.base.files import write_json
+from tunewright.base.secrets import without_secrets
 
 
 class Record(BaseModel):
@@ -49,6 +50,11 @@ class Record(BaseModel):
             raise InputError(f"{path} is damaged ({error}). {cls.remedy}") from error
         return cls.parse(values, path)
 
+    def to_json(self) -> dict[str, Any]:
+        """Return the values as they are stored, in which no address has its key or password."""
+        values: dict[str, Any] = without_secrets(self.model_dump(mode="json"))
+        return values
+
     def write(self, path: Path) -> None:
         """Write the record to a file, which appears whole or not at all."""
-        write_json(path, self.model_dump(mode="json"))
+        write_json(path, self.to_json())
