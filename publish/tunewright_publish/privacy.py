@@ -15,6 +15,7 @@ from tunewright import InputError, JsonSchema, RunError, load_adapter, save_adap
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.store import CONFIG, RECORD, AdapterFormat
 from tunewright.base.files import write_json
+from tunewright.base.secrets import API_KEY
 from tunewright.chat.constraints import read_constraint
 from tunewright.records.adapter import AdapterRecord
 
@@ -24,7 +25,6 @@ SECRET_NAME = re.compile(
     r"(^|[._-])((api|access|secret|private)_?key|token|secret|password|auth|authorization|headers?)$", re.I
 )
 ADDRESS_NAME = re.compile(r"(^|[._-])(url|endpoint|host)$", re.I)
-SECRET_VALUE = re.compile(r"\b(hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|gsk_\w{20,}|ghp_\w{30,}|AKIA[0-9A-Z]{16})")
 SECRET_IN_URL = re.compile(r"://[^\s/:@]+:[^\s/@]+@|://\S+[?&_-](key|token|secret|password)=\w", re.I)
 SHORTEST_SECRET = 12
 # An optional PROVIDER: and then an absolute path.
@@ -140,7 +140,7 @@ def check_clean(parts: Mapping[str, Any], run: Path, allow_personal_data: bool) 
     private = {what: re.escape(value) for what, value in secrets.items() if len(value) >= SHORTEST_SECRET}
     folders = [folder for folder in (run.resolve(), Path.home()) if len(folder.parts) > 2]
     private |= {f"the local path {folder}": re.escape(str(folder)) for folder in folders}
-    private["what looks like a key or a password"] = f"{SECRET_VALUE.pattern}|(?i:{SECRET_IN_URL.pattern})"
+    private["what looks like a key or a password"] = f"{API_KEY.pattern}|(?i:{SECRET_IN_URL.pattern})"
     for file, value in parts.items():
         for place, text in _texts(value, ""):
             # A chat template is the base model's, and may name its authors.

@@ -5,6 +5,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from rich.text import Text
 
 from tunewright.base.episodes import Example, Split
 from tunewright.base.errors import InputError
-from tunewright.base.files import check_new, write_atomic
+from tunewright.base.files import atomic_file, check_new, private_outputs, write_atomic
 from tunewright.base.terminal import print_json, printable, stderr, stdout
 from tunewright.cli.flags import SPLITS, file_flags, json_flag, judge_flags, judged_file_flags, options_flag
 from tunewright.cli.tables import print_line
@@ -121,20 +122,14 @@ def _print_example(spans: list[dict[str, Any]]) -> None:
 def convert_command(registry: Registry, /, out: Path | None, **values: Any) -> None:
     """Print FILE as chat JSONL: the conversations that training would see."""
     check_new(out)
-    if out:
-        out.parent.mkdir(parents=True, exist_ok=True)
     # Nothing appears until every row has been read, so a bad one never leaves half a file.
-    with tempfile.TemporaryDirectory(dir=out and out.parent, prefix=".") as scratch:
-        whole = Path(scratch) / "rows.jsonl"
-        with whole.open("wb") as file:
-            for row in convert_data(registry=registry, **values):
-                file.write(f"{json.dumps(row, ensure_ascii=False).translate(ESCAPES)}\n".encode())
-        if out:
-            whole.replace(out)
-            return
-        with whole.open("rb") as rows:
-            shutil.copyfileobj(rows, sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+    with private_outputs(), tempfile.TemporaryFile() as whole:
+        for row in convert_data(registry=registry, **values):
+            whole.write(f"{json.dumps(row, ensure_ascii=False).translate(ESCAPES)}\n".encode())
+        whole.seek(0)
+        with atomic_file(out) if out else nullcontext(sys.stdout.buffer) as file:
+            shutil.copyfileobj(whole, file)
+            file.flush()
 
 
 @click.command()

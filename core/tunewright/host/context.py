@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 from tunewright.adapters.models import find_model
 from tunewright.base.errors import InputError
 from tunewright.base.options import Options, parse_options
+from tunewright.base.secrets import check_not_hidden
 from tunewright.base.settings import Settings
 from tunewright.base.user_code import is_in_file, load_from_file
 from tunewright.chat.local import LocalModel
@@ -70,6 +71,7 @@ class Context:
     def options(self, kind: str, name: str, values: Mapping[str, Any]) -> Options:
         """Validate `values` as the options of a plugin, or raise InputError."""
         model = self.plugin(kind, name).options_model()
+        check_not_hidden({f"the {kind}'s option {key}": value for key, value in values.items()})
         return parse_options(model, values, f"Options of the {kind} '{name}'", self.settings.folder)
 
     def build(self, kind: str, name: str, values: Mapping[str, Any]) -> Any:
@@ -155,6 +157,7 @@ class Context:
         plugin = self.registry.get("judge", provider)
         if not model.strip():
             raise InputError(f"The {role.name} '{spec}' names no model. Write it as {provider}:MODEL.")
+        check_not_hidden({f"--{role.name}-url": role.url})
         declared: Any = plugin.options_model()
         if not issubclass(declared, JudgeOptions):
             bases = (JudgeOptions,) if issubclass(JudgeOptions, declared) else (declared, JudgeOptions)

@@ -24,6 +24,7 @@ from tunewright.host.context import Context
 from tunewright.host.job import Job
 from tunewright.host.registry import Registry
 from tunewright.operations.keywords import open_context
+from tunewright.operations.notebook import Rows, reads_rows, stored_inputs
 from tunewright.train.encoding import truncate, weighted_rows
 
 FORMAT_VERSION = 1
@@ -104,10 +105,11 @@ def examine(file: ExampleFile, sample_size: int = 0) -> Findings:
     return found
 
 
+@reads_rows
 def check_data(
-    source: str | Path,
+    source: Rows,
     *,
-    against: str | Path | None = None,
+    against: Rows = None,
     max_tokens: int | None = None,
     registry: Registry | None = None,
     **values: Any,
@@ -211,10 +213,13 @@ def _spans(template: Template, row: Row) -> list[dict[str, Any]]:
 
 
 def convert_data(
-    source: str | Path, *, registry: Registry | None = None, **values: Any
+    source: Rows, *, registry: Registry | None = None, **values: Any
 ) -> Iterator[dict[str, Any]]:
     """Convert a data file to rows with OpenAI-style `messages`. Keywords are the fields of `Settings`."""
-    with opened(source, values, registry) as (job, file):
+    with (
+        stored_inputs({"source": source}, None, registry) as (stored, registry),
+        opened(stored["source"], values, registry) as (job, file),
+    ):
         for example in file.read(job.settings.skip_bad_rows):
             yield _chat_row(job, example, file.format == "preference")
 

@@ -12,19 +12,24 @@ from tunewright.data.splits import TEST_SHARE, VALIDATION_SHARE
 from tunewright.host.job import Job
 from tunewright.host.registry import Registry
 from tunewright.operations.data_files import Findings, examine, opened
+from tunewright.operations.notebook import Rows, stored_inputs
 
 MOST_CPU_ROWS = 5000
 MOST_TEST_ROWS = 500
 
 
 def draft_recipe(
-    source: str | Path, *, folder: str | Path = ".", registry: Registry | None = None, **values: Any
+    source: Rows, *, folder: str | Path = ".", registry: Registry | None = None, **values: Any
 ) -> str:
     """Return the text of a recipe that fits a data file and this machine.
 
-    Its paths are relative to `folder`, where it is to be saved. Keywords are the fields of `Settings`.
+    Its paths are relative to `folder`, where it is to be saved, and where a table is saved for it. Keywords
+    are the fields of `Settings`.
     """
-    with opened(source, values, registry) as (job, file):
+    with (
+        stored_inputs({"data": source}, folder, registry) as (stored, registry),
+        opened(source := stored["data"], values, registry) as (job, file),
+    ):
         found = examine(file)
         if found.problems and not job.settings.skip_bad_rows:
             raise InputError(f"{found.problems[0]} To go on without bad rows, add --skip-bad-rows.")

@@ -9,10 +9,12 @@ from tunewright.host.context import Context
 from tunewright.host.job import Job
 from tunewright.host.registry import Registry
 from tunewright.operations.keywords import judge_settings, parse_keywords
+from tunewright.operations.notebook import Rows, reads_rows
 from tunewright.rollout.rank import RankOptions, rank
 from tunewright.rollout.stage import Format, Rollout, RolloutOptions, unfinished_journal
 
 
+@reads_rows
 def roll_out(
     out: str | Path,
     *,
@@ -39,8 +41,9 @@ def roll_out(
         return rollout.write(out, source, settings.seed, format)
 
 
+@reads_rows
 def rank_file(
-    source: str | Path, out: str | Path, *, registry: Registry | None = None, **values: Any
+    source: Rows, out: str | Path, *, registry: Registry | None = None, **values: Any
 ) -> dict[str, Any]:
     """Write the rows of `source` to `out` with a judge's scores, and return a summary.
 

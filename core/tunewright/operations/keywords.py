@@ -1,6 +1,7 @@
 """The one way from a function's keywords, or a command's flags, to `Settings`."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from tunewright.host.task_file import task_from_file
 from tunewright.tuned.settings import trained_settings
 
 log = logging.getLogger(__name__)
-Sources = Mapping[str, str | Path] | Sequence[str | Path]
+Source = str | os.PathLike[str]
+Sources = Mapping[str, Source] | Sequence[Source] | Source
 JUDGE_REWARDS = ("judge-rank", "judge")
 
 
@@ -32,7 +34,9 @@ def read_keywords(
     Settings that were not given come from the record of `adapter`, unless that is a name on a server.
     """
     given = {
-        k: str(v) if isinstance(v, Path) else v for k, v in values.items() if v not in (None, (), [], {})
+        k: str(v) if isinstance(v, os.PathLike) else v
+        for k, v in values.items()
+        if v not in (None, (), [], {})
     }
     if isinstance(files := given.get("data"), list | tuple):
         given["data"], *given["more_data"] = map(str, [*files, *given.get("more_data", ())])
@@ -106,7 +110,7 @@ def name_sources(sources: Sources) -> dict[str, str]:
     if isinstance(sources, Mapping):
         return {name: str(source) for name, source in sources.items()}
     named: dict[str, str] = {}
-    for argument in map(str, [sources] if isinstance(sources, str) else sources):
+    for argument in map(str, [sources] if isinstance(sources, str | os.PathLike) else sources):
         name, equals, source = argument.partition("=")
         if not equals or Path(argument).exists():
             path = Path(argument).resolve()

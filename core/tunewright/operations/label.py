@@ -18,6 +18,7 @@ from tunewright.judging.client import JudgeClient
 from tunewright.judging.grader import Labelling, load_rubric
 from tunewright.judging.judged_file import JudgedFile, Outcome, Record, check_apart
 from tunewright.operations.keywords import judge_settings
+from tunewright.operations.notebook import Rows, reads_rows
 
 SPEAKER = ("speaker", "author", "username", "user", "name", "from")
 TEXT = ("text", "content", "message")
@@ -41,8 +42,9 @@ class LabelOptions(Options):
     """Fail when more than this share of the rows could not be labelled."""
 
 
+@reads_rows
 def label_file(
-    source: str | Path, out: str | Path, *, registry: Registry | None = None, **values: Any
+    source: Rows, out: str | Path, *, registry: Registry | None = None, **values: Any
 ) -> dict[str, Any]:
     """Write the rows of `source` to `out` with a judge's labels, and return a summary.
 

@@ -1,16 +1,19 @@
 """Tables and functions from a program's memory, saved as files so that a run can be resumed and evaluated."""
 
+import inspect
 import json
 import keyword
 import logging
+import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, cast
 
 from tunewright.base.errors import InputError
-from tunewright.base.files import write_atomic
+from tunewright.base.files import private_outputs, write_atomic
 from tunewright.base.text import short_hash
 from tunewright.host.registry import Registry
 from tunewright.operations.function_source import Unstorable, module_source
@@ -19,7 +22,11 @@ from tunewright.run.folder import GIVEN, earlier_run
 
 log = logging.getLogger(__name__)
 
-TABLES = ("data", "test_data", "train_data", "out_of_scope")
+P = ParamSpec("P")
+T = TypeVar("T")
+Rows = Any
+"""A file of rows, or a table in its place: a list of dicts, a pandas DataFrame or a `datasets.Dataset`."""
+TABLES = ("source", "file", "against", "data", "more_data", "test_data", "train_data", "out_of_scope")
 
 
 def table_rows(table: Any) -> list[dict[str, Any]] | None:
@@ -40,13 +47,28 @@ def table_rows(table: Any) -> list[dict[str, Any]] | None:
     return None
 
 
+def reads_rows(function: Callable[P, T]) -> Callable[P, T]:
+    """Let an operation take a table for any file of rows, and keep what it writes as private as its rows."""
+    names = list(inspect.signature(function).parameters)
+
+    @wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        inspect.signature(function).bind(*arguments, **keywords)
+        given: dict[str, Any] = dict(zip(names, arguments, strict=False)) | keywords
+        with private_outputs(), stored_inputs(given, None, given.get("registry")) as (values, registry):
+            return cast(Callable[..., T], function)(**values | {"registry": registry})
+
+    return call
+
+
 @contextmanager
 def stored_inputs(
-    values: Mapping[str, Any], out: str | Path | None, registry: Registry | None, resume: bool = False
+    values: Mapping[str, Any], out: str | Path | None, registry: Registry | None, resume: bool | None = None
 ) -> Iterator[tuple[dict[str, Any], Registry]]:
     """The keywords with a path in place of each table and function, and a registry that knows the functions.
 
-    The files go into the run folder `out` or, without one, into a folder that lasts as long as the block.
+    The files go into the folder `out` or, without one, into a folder that lasts as long as the block.
+    `resume` is given where `out` is a run's folder.
     """
     registry, files = registry or Registry.discover(), {}
     with ExitStack() as stack:
@@ -63,9 +85,9 @@ def stored_inputs(
             if rows := table_rows(value):
                 lines = (json.dumps(row, ensure_ascii=False, default=_plain) + "\n" for row in rows)
                 return store(key, ".jsonl", "".join(lines))
-            if key == "data" and isinstance(value, list | tuple) and value:
+            if isinstance(value, list | tuple) and (key == "more_data" or (key == "data" and value)):
                 return [table("more_data", each) for each in value]
-            if not isinstance(value, str | Path | None):
+            if not isinstance(value, str | os.PathLike | None):
                 raise InputError(
                     f"{key} is an empty table or a {type(value).__name__}. Give a path, a list of dicts, "
                     "a pandas DataFrame or one split of a dataset."
@@ -84,11 +106,15 @@ def stored_inputs(
             return function if weight is None else f"{function}@{weight}"
 
         stored = dict(values) | {key: table(key, values[key]) for key in TABLES if key in values}
+        if isinstance(predictions := values.get("predictions"), Mapping):
+            stored["predictions"] = {name: table("predictions", each) for name, each in predictions.items()}
+        elif rows := table_rows(predictions):
+            stored["predictions"] = {"predictions": table("predictions", rows)}
         if rewards := values.get("rewards"):
             stored["rewards"] = list(
                 map(reward, [rewards] if callable(rewards) or isinstance(rewards, str) else rewards)
             )
-        if files and out:
+        if files and out and resume is not None:
             earlier_run(Path(out), resume)
         for path, text in files.items():
             if not path.exists():

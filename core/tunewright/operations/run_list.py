@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from tunewright.adapters.store import load_adapter
 from tunewright.base.errors import InputError
 from tunewright.evaluate.conclusion import conclusion_of
-from tunewright.records.run import RUN_FILE, Recipe, RunRecord
+from tunewright.records.run import RUN_FILE, Recipe, RunRecord, kept_evaluations
 from tunewright.run.folder import LOCK
 
 DAMAGE = (InputError, OSError, ValueError, LookupError, TypeError, AttributeError)
@@ -47,13 +47,13 @@ def _entry(run: Path, root: Path) -> Entry:
     with suppress(*DAMAGE):
         record = RunRecord.find(run)
         assert record is not None
-        config = record.config
+        config = Recipe.model_validate(record.to_json()["config"])
         files = [config.data, *config.more_data, config.test_data]
         entry |= {"task": config.task, "data": list(filter(None, files)), "settings": _settings(config)}
         entry |= {"stages": [stage.kind for stage in config.stages], "started": record.started}
         entry["options"] = {k: v for k, v in config.options.items() if not k.startswith("train.")}
-        if (run / "eval.json").is_file():
-            result = json.loads((run / "eval.json").read_bytes())
+        for file in kept_evaluations(run)[:1]:
+            result = json.loads(file.read_bytes())
             entry |= {
                 "conclusion": conclusion_of(result),
                 "measured": result["models"][-1].get("adapter_hash"),

@@ -1,13 +1,19 @@
 """`run`, `train`, `eval`, `optimize-prompt` and `learning-curve`. All but the first are short recipes."""
 
 import json
+import logging
+import os
+import shutil
 import tempfile
-from collections.abc import Collection, Mapping
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from tunewright.adapters.store import find_adapter
 from tunewright.base.errors import InputError
+from tunewright.base.moves import enclosing_run
 from tunewright.base.options import parse_options
 from tunewright.base.settings import Settings
 from tunewright.base.terminal import quietly
@@ -17,11 +23,13 @@ from tunewright.host.job import Job
 from tunewright.host.registry import Registry
 from tunewright.operations.keywords import Sources, name_sources, read_keywords, whole_file
 from tunewright.operations.notebook import stored_inputs
-from tunewright.records.run import RUN_FILE, Recipe
+from tunewright.records.run import EVALUATIONS, RUN_FILE, Recipe
 from tunewright.run.execute import advising_resume, execute, trains
 from tunewright.run.folder import overwriting
 from tunewright.run.recipe import load_recipe
 from tunewright.run.run import RunResult
+
+log = logging.getLogger(__name__)
 
 
 def run_recipe(
@@ -93,14 +101,14 @@ def evaluate_models(
     """Compare adapters and full models with the base model, and return what eval.json holds.
 
     Keywords are the fields of `Settings` and `EvalOptions`; here `data` is evaluated whole. What is not
-    given comes from the last adapter's record.
+    given comes from the last adapter's record. Without `out`, the results are kept in that adapter's run.
     """
     if resume and out is None:
         raise InputError("--resume needs the --out folder of the unfinished evaluation.")
     named = name_sources(adapters)
     last = next(reversed(named.values()), None)
     with ExitStack() as stack:
-        folder = Path(out or stack.enter_context(tempfile.TemporaryDirectory()))
+        folder = Path(out) if out else stack.enter_context(_evaluation_folder(last))
         stack.enter_context(overwriting(folder, overwrite, resume))
         values, registry = stack.enter_context(stored_inputs(values, folder, registry, resume))
         if data := whole_file(values, "eval"):
@@ -180,6 +188,23 @@ def learning_curve(
         run = run_recipe(recipe, out, resume=resume, registry=registry)
     curve: dict[str, Any] = json.loads((run.folder / CURVE).read_bytes())
     return curve
+
+
+@contextmanager
+def _evaluation_folder(adapter: str | None) -> Iterator[Path]:
+    """A new folder in the adapter's run, where `publish` looks, or else a temporary one."""
+    run = enclosing_run(find_adapter(adapter)) if adapter and Path(adapter).expanduser().exists() else None
+    if run is None or not os.access(run, os.W_OK):
+        with tempfile.TemporaryDirectory() as scratch:
+            yield Path(scratch)
+        return
+    folder = run / EVALUATIONS / f"{datetime.now(UTC):%Y-%m-%d-%H%M%S-%f}"
+    try:
+        yield folder
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    log.info(f"The report is kept in {folder / 'report.html'}")
 
 
 def _default_folder(name: str, resume: bool) -> Path:

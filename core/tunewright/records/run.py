@@ -11,6 +11,7 @@ from tunewright.records import migrate
 from tunewright.records.record import Record
 
 RUN_FILE = "run.json"
+EVALUATIONS = "evaluations"  # in a run folder: later evaluations of its adapters, named after their time
 Status = Literal["pending", "running", "done", "no_signal", "skipped", "interrupted", "failed"]
 
 
@@ -135,3 +136,8 @@ class RunRecord(Record):
         """The values of a recipe that repeats the run, and leaves to each stage what the user left to it."""
         stages = [{"kind": stage.kind, "name": stage.name, **stage.given} for stage in self.stages]
         return self.config.model_dump(exclude_unset=True) | {"stages": stages}
+
+
+def kept_evaluations(folder: Path) -> list[Path]:
+    """The files eval.json that a run folder holds, the newest first and the run's own last."""
+    return [*sorted(folder.glob(f"{EVALUATIONS}/*/eval.json"), reverse=True), *folder.glob("eval.json")]

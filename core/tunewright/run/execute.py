@@ -18,7 +18,7 @@ from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.models import find_model
 from tunewright.base.earlier_split import EarlierSplit
 from tunewright.base.errors import DiskFull, InputError, is_disk_full, suggest
-from tunewright.base.files import atomic_folder, locked
+from tunewright.base.files import atomic_folder, locked, private_outputs
 from tunewright.base.options import parse_options
 from tunewright.base.process import sigterm_as_ctrl_c, uninterrupted
 from tunewright.base.terminal import duration
@@ -42,6 +42,7 @@ log = logging.getLogger(__name__)
 PACKAGES = ("tunewright", "torch", "transformers", "peft", "mlx", "mlx-lm", "trl", "numpy")
 
 
+@private_outputs()
 def execute(
     recipe: Recipe,
     out: Path,
@@ -84,7 +85,7 @@ def execute(
         else:
             _run_stages(run)
         evaluation = json.loads((out / "eval.json").read_bytes()) if (out / "eval.json").exists() else None
-        return world.broadcast(RunResult(out, run.record.model_dump(mode="json"), evaluation))
+        return world.broadcast(RunResult(out, run.record.to_json(), evaluation))
 
 
 @contextmanager
@@ -229,9 +230,7 @@ def _run_stages(run: Run) -> None:
     run.save()
     try:
         save_split(run.job, run.folder)
-        run.trackers.start(
-            TrackedRun(run.record.id, run.folder.resolve(), run.record.config.model_dump(mode="json"))
-        )
+        run.trackers.start(TrackedRun(run.record.id, run.folder.resolve(), run.record.to_json()["config"]))
         for entry in run.record.stages:
             if entry.status == "pending":
                 _run_stage(run, entry)

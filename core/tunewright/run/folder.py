@@ -63,6 +63,7 @@ def overwriting(folder: Path, asked: bool, resume: bool) -> Iterator[None]:
 
 def check_same_run(folder: Path, earlier: RunRecord, asked: RunRecord) -> None:
     """Refuse to resume a run with other settings, options or files than it began with."""
+    earlier, asked = (RunRecord.model_validate(record.to_json()) for record in (earlier, asked))  # as stored
     before, now = _facts(earlier), _facts(asked)
     for stage in earlier.stages:
         if same := next((each for each in asked.stages if each.name == stage.name), None):

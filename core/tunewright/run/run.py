@@ -40,11 +40,19 @@ class Stage(Protocol):
 
 @dataclass(frozen=True)
 class RunResult:
-    """A finished run: its folder, the contents of run.json and, if it evaluated, those of eval.json."""
+    """A finished run: its folder, the contents of run.json and, if it evaluated, those of eval.json.
+
+    It stands for its folder wherever a path or an adapter is taken.
+    """
 
     folder: Path
     record: dict[str, Any]
     evaluation: dict[str, Any] | None
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    __str__ = __fspath__
 
     @property
     def adapter(self) -> Path | None:

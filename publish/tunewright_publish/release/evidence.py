@@ -8,8 +8,10 @@ from typing import Any
 from tunewright import InputError
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.store import find_adapter
+from tunewright.base.errors import check_format
+from tunewright.base.moves import enclosing_run
 from tunewright.evaluate import conclusion_of
-from tunewright.records.run import RunRecord
+from tunewright.records.run import RunRecord, kept_evaluations
 
 FORMAT_VERSION = 1
 FLAWS = {
@@ -55,23 +57,27 @@ class Evidence:
     def remedy(self) -> str:
         if self.status == "worse":
             return "Train a better one"
-        return "Run `tunewright eval --adapter RUN --out DIR` and pass --evidence DIR"
+        return "Run `tunewright eval --adapter RUN`, or pass an evaluation's folder as --evidence"
 
 
 def run_folder(source: str) -> Path:
-    """The run that an adapter is the final one of, or a stage's; else the adapter's own folder."""
-    folder = find_adapter(source).absolute()
-    around = [folder.parent] if folder.name == "adapter" else []
-    around += [folder.parents[2]] if folder.parent.parent.name == "stages" else []
-    return next((run for run in around if (run / "run.json").is_file()), folder)
+    """The run that made an adapter, or else the adapter's own folder."""
+    return enclosing_run(folder := find_adapter(source).absolute()) or folder
 
 
 def find_evidence(adapter: Adapter, source: str, given: Path | None, include_values: bool) -> Evidence:
-    path = given if given and given.is_file() else (given or run_folder(source)) / "eval.json"
-    if not path.is_file():
-        if given:
-            raise InputError(f"There is no evaluation at {given}. Give a folder that `eval --out` wrote.")
-        return Evidence("none")
+    """What the `given` evaluation says, or else the newest one of these weights that their run holds."""
+    if given is None:
+        found = [_evidence(adapter, path, include_values) for path in kept_evaluations(run_folder(source))]
+        return min(
+            found, key=lambda each: each.status in ("none", "stale", "rival"), default=Evidence("none")
+        )
+    if not (path := given if given.is_file() else given / "eval.json").is_file():
+        raise InputError(f"There is no evaluation at {given}. Give a folder that `eval --out` wrote.")
+    return _evidence(adapter, path, include_values)
+
+
+def _evidence(adapter: Adapter, path: Path, include_values: bool) -> Evidence:
     try:
         return _read(json.loads(path.read_bytes()), adapter.digest(), path, include_values)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
@@ -80,8 +86,7 @@ def find_evidence(adapter: Adapter, source: str, given: Path | None, include_val
 
 
 def _read(result: dict[str, Any], digest: str, path: Path, include_values: bool) -> Evidence:
-    if result["format_version"] != FORMAT_VERSION:
-        raise InputError(f"{path} has the format {result['format_version']}. Upgrade Tunewright.")
+    check_format(result, FORMAT_VERSION, path)
     base, last = result["models"][0], result["models"][-1]
     if last.get("adapter_hash") != digest:
         # Only the last model meets every rival.

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import Field, NonNegativeInt
 
 from tunewright import Context, InputError, Options, Publisher, StageResult, load_adapter
+from tunewright.base.files import private_outputs
 from tunewright.chat.chat import with_system_prompt
 from tunewright.run.run import Run
 from tunewright_publish.privacy import shareable
@@ -77,6 +78,7 @@ class PublishStage:
         log.info(f"Published at {result['url']}" if result["url"] else "Dry run: nothing was published.")
         return StageResult(details={key: result[key] for key in ("url", "dry_run", "evidence")})
 
+    @private_outputs(False)
     def publish(self, source: str) -> dict[str, Any]:
         options = self.options
         adapter = load_adapter(source)
