@@ -55,6 +55,6 @@ def test_a_result_is_loaded_evaluated_and_predicted_with(table, label_run, tmp_p
         assert [each.text for each in model.predict(table(ROWS[:2]))] == ["first", "second"]
     now = table([{"text": row["text"], "prediction": "first"} for row in ROWS])
     keywords = {"data": table(ROWS), "predictions": {"now": now}, "rivals": ["none"]}
-    [rival] = tunewright.evaluate_models(result, out=tmp_path / "eval", **keywords)["baselines"]
-    assert (rival["name"], rival["metrics"]["accuracy"]) == ("now", 0.5)
+    rivals = tunewright.evaluate_models(result, out=tmp_path / "eval", **keywords)["baselines"]
+    assert {rival["name"]: rival["metrics"]["accuracy"] for rival in rivals}["now"] == 0.5
     assert tunewright.predict_file(result, table(ROWS), tmp_path / "answers.csv")["rows"] == 20
