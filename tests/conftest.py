@@ -99,6 +99,14 @@ def caches(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(autouse=True, scope="session")
+def private_state(tmp_path_factory):
+    """No test leaves a mark of its runs in the user's home."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def private_cache(caches, monkeypatch):
     """No test reads or fills the user's own cache of judge replies."""

@@ -18,10 +18,10 @@ from tunewright.adapters.tensors import Unusable
 from tunewright.base.errors import InputError
 from tunewright.base.files import atomic_folder, write_atomic, write_json
 from tunewright.base.moves import enclosing_run, follow_move
-from tunewright.records.adapter import AdapterRecord
+from tunewright.records.adapter import ADAPTER_FILE, AdapterRecord
 from tunewright.records.run import RUN_FILE, RunRecord
 
-CONFIG, RECORD, TRAINED_ROWS = "adapter_config.json", "tunewright.json", "trained_rows.txt"
+CONFIG, RECORD, TRAINED_ROWS = "adapter_config.json", ADAPTER_FILE, "trained_rows.txt"
 TRAINED_KEYS, TRAINED_PROMPTS = "trained_keys.txt", "trained_prompts.txt"  # the second is no longer written
 HUB_ID = re.compile(r"(?P<repo>(?P<user>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 TOKENIZER_FILES = (

@@ -49,8 +49,8 @@ class Journal:
             self.replace([header])
         elif changed := [key for key, value in header.items() if stored.get(key, value) != value]:
             raise InputError(
-                f"{self.path} holds unfinished work with another {', '.join(changed)}. "
-                "Go on with the same settings, pick another --out, or delete that file."
+                f"{self.path} holds unfinished work with other settings ({', '.join(changed)}). "
+                "Go on with the same ones, pick another --out, or delete that file."
             )
 
     def entries(self) -> Iterator[Any]:

@@ -6,13 +6,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tunewright.adapters.store import find_adapter, read_adapter_record
 from tunewright.base.errors import InputError, suggest
 from tunewright.base.options import Options, OptionsT, parse_options
 from tunewright.base.settings import Settings
+from tunewright.base.text import as_text
 from tunewright.base.user_code import is_in_file
 from tunewright.host.context import Context
 from tunewright.host.registry import Registry
 from tunewright.host.task_file import task_from_file
+from tunewright.records.trust import distrusted
 from tunewright.tuned.settings import trained_settings
 
 log = logging.getLogger(__name__)
@@ -46,7 +49,19 @@ def read_keywords(
     registry = registry or Registry.discover()
     if adapter and ("backend" not in typed or registry.get("backend", typed["backend"]).load().local):
         settings = trained_settings(adapter, typed, keep_prompt)
+        _say_what_is_distrusted(adapter, typed)
     return graded_by_judge(settings, typed, registry) if judge_grades else settings, given
+
+
+def _say_what_is_distrusted(adapter: str | Path, typed: Mapping[str, Any]) -> None:
+    refused = distrusted(folder := find_adapter(adapter), read_adapter_record(folder))
+    replaced = {*typed, *(f"-o {key}" for key in typed.get("options", ()))}
+    flags = {"task": "--task", "rewards": "--reward", "judge": "--judge", "judge_url": "--judge-url"}
+    if left := [f"{flags.get(key, key)} {as_text(refused[key])}" for key in refused if key not in replaced]:
+        log.warning(
+            f"You did not train {adapter} here, so the code and addresses that it names are not used. "
+            f"If you trust them, give them yourself: {', '.join(left)}."
+        )
 
 
 def parse_keywords(

@@ -18,7 +18,7 @@ from tunewright.data.rows import ReadOptions
 from tunewright.host.context import Context
 from tunewright.host.registry import Registry
 from tunewright.operations.keywords import read_keywords
-from tunewright.operations.notebook import table_rows
+from tunewright.operations.notebook import Rows, reads_rows, table_rows
 from tunewright.predict.output import open_output, output_format
 from tunewright.predict.rows import BATCH_ROWS, FileRows
 from tunewright.tuned.model import Prediction, TunedModel
@@ -119,9 +119,10 @@ def load(adapter: str | Path, *, registry: Registry | None = None, **values: Any
     return Predictor(adapter, registry, **values)
 
 
+@reads_rows
 def predict_file(
     adapter: str | Path,
-    file: str | Path,
+    file: Rows,
     out: str | Path | None = None,
     *,
     registry: Registry | None = None,

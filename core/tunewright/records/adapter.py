@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from tunewright.records import migrate
 from tunewright.records.record import Record
 
+ADAPTER_FILE = "tunewright.json"
+
 USUAL = "usual"  # a request of one message, without tools, and with the adapter's own system prompt or none
 
 

@@ -4,7 +4,7 @@ This is the only module that knows an old default. Records pass through it as pl
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -64,6 +64,22 @@ def task_options(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _or_old_default(defaults: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:
     return {key: stored.get(key, value) for key, value in defaults.items()}
+
+
+def rollout(header: dict[str, Any], stored: Any) -> dict[str, Any]:
+    """The header of an unfinished rollout, as the release that wrote the `stored` one would have it."""
+    if not (isinstance(stored, dict) and "options" in stored):
+        return header
+    old, options = TASK_OPTIONS.get(header["task"], {}), stored["options"] | header["options"]
+    options = {k: v for k, v in options.items() if k in (stored if k in old else header)["options"]}
+    return {k: v for k, v in header.items() if k in stored or k != "constraint"} | {"options": options}
+
+
+def made_in(run: Path, folders: Sequence[str], relative_to: str) -> bool:
+    """Whether a run lies where it began. One of the first release says only where its command ran."""
+    if folders:
+        return folders == [str(run)]
+    return len(Path(relative_to).parts) > 2 and Path(relative_to) in run.parents[:2]
 
 
 def split(adapter: Path, run: Path, data_hashes: Mapping[str, str]) -> EarlierSplit | None:

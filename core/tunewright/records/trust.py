@@ -7,13 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from tunewright.base.cache import digest
+from tunewright.base.errors import InputError
 from tunewright.base.files import file_hash
+from tunewright.base.moves import enclosing_run
 from tunewright.base.secrets import URL, without_secrets
 from tunewright.base.user_code import is_in_file
-from tunewright.records.adapter import AdapterRecord
-from tunewright.records.run import RunRecord
+from tunewright.records import migrate
+from tunewright.records.adapter import ADAPTER_FILE, AdapterRecord
+from tunewright.records.run import RUN_FILE, RunRecord
 
-PARTS_THAT_CALL_OUT = ("judge.", "sandbox", "rival.", "tracker.", "backend.", "publisher.")
+PARTS_THAT_CALL_OUT = ("judge.", "sandbox", "rival.")
+NEVER_INHERITED = ("train.", "backend.", "tracker.", "publisher.")
 
 
 def _mark(settings: Mapping[str, Any], data_hashes: Mapping[str, str]) -> Path:
@@ -30,40 +34,42 @@ def mark_as_own(settings: Mapping[str, Any], data_hashes: Mapping[str, str]) -> 
             mark.touch()
 
 
-def is_own(stored: AdapterRecord, moved: AdapterRecord, folder: Path, run: RunRecord | None) -> bool:
-    """Whether the code and addresses in a record are this user's choice. `moved` has today's paths.
+def distrusted(folder: Path, record: AdapterRecord) -> dict[str, Any]:
+    """The code, addresses and judges in the record of the adapter in `folder`, unless this user chose them.
 
-    They are if the user trained with them, and any code at a new path is as it was then. They also are if
-    the record's run, in `folder`, has them too, belongs to the user and lies where it was made.
+    An option's name starts with `-o `.
     """
+    unsafe = _unsafe(record.settings)
+    return unsafe if unsafe and not _is_own(folder, record) else {}
+
+
+def _is_own(folder: Path, record: AdapterRecord) -> bool:
+    stored = AdapterRecord.read(folder / ADAPTER_FILE)  # with the paths that it had before any move
     with suppress(OSError, RuntimeError):
-        code = {Path(p): old for p, old in moved.data_hashes.items() if p not in stored.data_hashes}
-        same = all(file_hash(file) == old for file, old in code.items() if file.suffix == ".py")
-        if same and _mark(stored.settings, stored.data_hashes).exists():
+        moved = {
+            Path(path): old for path, old in record.data_hashes.items() if path not in stored.data_hashes
+        }
+        same_code = all(file_hash(file) == old for file, old in moved.items() if file.suffix == ".py")
+        if same_code and _mark(stored.settings, stored.data_hashes).exists():
             return True
-    if run is None or (hasattr(os, "getuid") and folder.stat().st_uid != os.getuid()):
-        return False
-    # A run of the first release says only where its command ran.
-    beside = len(Path(run.relative_to).parts) > 2 and Path(run.relative_to) in folder.parents[:2]
-    in_place = str(folder) in run.folders[:1] if run.folders else beside
-    return in_place and _unsafe(stored.settings) == _unsafe(run.config.model_dump(mode="json"))
-
-
-def safe_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings without those that name code, an address, or a service that spends the user's keys."""
-    unsafe = _unsafe(settings)
-    options = {k: v for k, v in settings.get("options", {}).items() if f"-o {k}" not in unsafe}
-    return {key: value for key, value in settings.items() if key not in unsafe} | {"options": options}
+    # Earlier releases left no mark. A run of the user's own that lies where it was made counts as well.
+    with suppress(InputError):
+        if (home := enclosing_run(folder)) and (os.name != "posix" or home.stat().st_uid == os.getuid()):
+            run = RunRecord.read(home / RUN_FILE)
+            agrees = _unsafe(stored.settings) == _unsafe(run.config.model_dump(mode="json"))
+            return agrees and migrate.made_in(home, run.folders, run.relative_to)
+    return False
 
 
 def _unsafe(settings: Mapping[str, Any]) -> dict[str, Any]:
     unsafe = {key: settings[key] for key in ("judge", "judge_url") if settings.get(key)}
     if is_in_file(settings.get("task") or ""):
         unsafe["task"] = settings["task"]
-    if (rewards := settings.get("rewards")) and (unsafe or any(map(is_in_file, rewards))):
+    if (rewards := settings.get("rewards")) and (unsafe or any(".py:" in reward for reward in rewards)):
         unsafe["rewards"] = rewards
     for key, value in settings.get("options", {}).items():
         reaches_out = key.endswith("url") or URL.fullmatch(str(value).strip()) or is_in_file(str(value))
-        if reaches_out or key.startswith(PARTS_THAT_CALL_OUT + ("reward.",) * ("rewards" in unsafe)):
+        in_part = key.startswith(PARTS_THAT_CALL_OUT) or (key.startswith("reward.") and "rewards" in unsafe)
+        if (reaches_out or in_part) and not key.startswith(NEVER_INHERITED):
             unsafe[f"-o {key}"] = value
     return unsafe

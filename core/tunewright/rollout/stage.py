@@ -1,24 +1,24 @@
 """Rollouts: one model plays a task, and its episodes go to a JSONL file, for `rank`, SFT or people."""
 
-import json
 import logging
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
 from tunewright.base.episodes import Episode, Example
-from tunewright.base.errors import InputError
 from tunewright.base.files import locked
 from tunewright.base.journal import Journal
+from tunewright.base.secrets import without_secrets
 from tunewright.base.seeds import derive_seed, seeded_sample
 from tunewright.base.terminal import progress_bar
 from tunewright.host.context import Context
 from tunewright.host.job import Job
 from tunewright.play.groups import PlayOptions, check_ungraded, failures, play_groups
 from tunewright.play.player import Player
+from tunewright.records import migrate
 from tunewright.rollout.steps import to_trajectory
 from tunewright.run.episodes import EPISODES
 from tunewright.run.run import Run, StageResult
@@ -114,12 +114,12 @@ class Rollout:
         """Each group goes into the journal as it ends. One with a failure does not, and is played again."""
         job, options = self.job, self.options
         examples = seeded_sample(job.examples(options.split), options.limit, seed)
-        identity = self._identity(source, seed)
-        if any("constraint" not in first for first in journal.read()[:1]):
-            del identity["constraint"]  # it began before there were constraints
+        identity = migrate.rollout(self._identity(source, seed), next(journal.stream(), None))
         player = self._player(source, examples, "constraint" in identity)
-        played = _open_journal(journal, identity)
-        self._times = {g[0]["example"]["id"]: g[0]["times"] for g in journal.read()[1:] if "times" in g[0]}
+        journal.begin(identity)
+        groups = {group[0]["example"]["id"]: group for group in journal.entries()}
+        played = {key: list(map(Episode.from_json, group)) for key, group in groups.items()}
+        self._times = {key: group[0]["times"] for key, group in groups.items() if "times" in group[0]}
         started: dict[str, float] = {}
         causes: Counter[str] = Counter()
         total, remedy = len(examples) * options.samples, "Fix that, and go on with --resume."
@@ -164,8 +164,7 @@ class Rollout:
         movable = ("backend.", "sandbox.", "judge.")
         settings["options"] = {k: v for k, v in settings["options"].items() if not k.startswith(movable)}
         return {
-            "format_version": 1,
-            **settings,
+            **without_secrets(settings),
             **self.options.model_dump(exclude={"concurrency", "max_ungraded"}),
             "seed": seed,
             "data_hashes": self.job.data_hashes(),
@@ -176,16 +175,3 @@ class Rollout:
 def unfinished_journal(out: Path) -> Journal:
     """The file beside `out` that holds the episodes of a rollout until it ends."""
     return Journal(out.with_name(f"{out.name}.unfinished"))
-
-
-def _open_journal(journal: Journal, identity: Mapping[str, Any]) -> dict[str, list[Episode]]:
-    """The groups played so far, by example. The first line says what played them."""
-    earlier, *groups = journal.read() or [{}]
-    identity = json.loads(json.dumps(identity, default=str))
-    if groups and (changed := [k for k, v in identity.items() if earlier.get(k) != v]):
-        raise InputError(
-            f"{journal.path} was played with another {', '.join(changed)}. "
-            "Resume with the same settings, or delete that file."
-        )
-    journal.replace([identity, *groups])
-    return {group[0]["example"]["id"]: [Episode.from_json(row) for row in group] for group in groups}

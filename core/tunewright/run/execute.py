@@ -31,6 +31,7 @@ from tunewright.host.tracker import TrackedRun, Trackers
 from tunewright.records import migrate
 from tunewright.records.run import RUN_FILE, Recipe, RunRecord, StageRecord, StageSpec
 from tunewright.records.split import SPLIT_FILE, read_split
+from tunewright.records.trust import mark_as_own
 from tunewright.run.folder import LOCK, check_same_run, earlier_run
 from tunewright.run.held_out import save_split, split_to_extend
 from tunewright.run.processes import check_same_inputs, connect, own_folder, run_stage
@@ -228,6 +229,7 @@ def _check_stages(run: Run, skip: Collection[str]) -> None:
 
 def _run_stages(run: Run) -> None:
     run.save()
+    mark_as_own(run.record.config.model_dump(mode="json"), run.record.data_hashes)
     try:
         save_split(run.job, run.folder)
         run.trackers.start(TrackedRun(run.record.id, run.folder.resolve(), run.record.to_json()["config"]))

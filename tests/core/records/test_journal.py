@@ -16,7 +16,7 @@ def test_work_goes_on_only_under_its_own_header(tmp_path):
     journal.begin({"seed": 1})  # there is no work to lose yet
     journal.append("a")
     journal.begin({"seed": 1, "later": True})
-    with pytest.raises(InputError, match="with another seed"):
+    with pytest.raises(InputError, match=r"other settings \(seed\)"):
         journal.begin({"seed": 2})
     assert list(journal.entries()) == ["a"]
 

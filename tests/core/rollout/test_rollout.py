@@ -63,7 +63,7 @@ def test_an_outage_ends_the_rollout_and_it_resumes(rollout, model, tmp_path):
         journal.write('[{"cut sh')
     model.script, model.requests = lambda request: "a", []
     assert "--resume" in rollout().err
-    assert "another max_tokens" in rollout("--resume", "--max-tokens", 2).err
+    assert "other settings (max_tokens)" in rollout("--resume", "--max-tokens", 2).err
     assert rollout("--resume").json["ungraded"] == 0
     assert (len(model.requests), len(read(tmp_path / "out.jsonl"))) == (24, 64)
 
