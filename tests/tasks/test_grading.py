@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tunewright import Context, Episode, Example, Job, Settings, Ungraded, check_data, file_splits
+from tunewright import Context, Episode, Example, InputError, Job, Settings, Ungraded, check_data, file_splits
 from tunewright.evaluate.results import summarize_evaluation
 from tunewright_plugins.rewards.formulas import FormulaChecker
 
@@ -134,10 +134,29 @@ def test_lists_of_labels_are_sets_and_other_lists_are_not(job_of):
     assert scores(ordered, '["billing", "bug"]') == [0] * 4
 
 
-def test_targets_that_cannot_be_matched_and_a_constant_that_would_do_are_warned_of(job_of, caplog):
-    job_of(["4", "four", "5"], rewards=["final-number"]).examples("test")
-    assert "1 of 3 targets do not score 1" in caplog.text and "rows.jsonl:2" in caplog.text
-    caplog.clear()
+def test_a_target_that_no_reply_can_match_is_a_bad_row(job_of):
+    with pytest.raises(
+        InputError, match="cannot grade 1 of the 3 targets. The first is rows.jsonl:2: 'four'"
+    ):
+        job_of(["4", "four", "5"], rewards=["final-number"]).examples("test")
+    skipping = job_of(["4", "four", "5"], rewards=["final-number"], skip_bad_rows=True)
+    assert [example.target for example in skipping.examples("test")] == ["4", "5"]
+
+
+def test_the_reply_limit_has_room_for_the_longest_target(job_of):
+    assert job_of([f"{n} " + "word " * 400 for n in range(5)]).task.max_tokens > 2000
+
+
+def test_over_2000_labels_are_labels_or_are_asked_about(job_of):
+    targets = [f"code-{n % 2100}" for n in range(4200)]
+    with pytest.raises(InputError, match="2,100 different answers.*many_labels=true"):
+        job_of(targets).examples("test")
+    for many, labels in (("true", 2100), ("false", 0)):
+        job = job_of(targets, options={"many_labels": many})
+        assert len(job.examples("test")) == 4200 and len(job.task.labels.names) == labels
+
+
+def test_a_constant_that_would_do_is_warned_of(job_of, caplog):
     job_of([f"Room {n} costs 5" for n in range(9)], rewards=["final-number"]).examples("test")
     assert "always replying 'Room 0 costs 5' scores about 1.00" in caplog.text
     caplog.clear()

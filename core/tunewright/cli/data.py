@@ -12,7 +12,7 @@ from typing import Any
 import click
 from rich.text import Text
 
-from tunewright.base.episodes import Example, Split
+from tunewright.base.episodes import Split
 from tunewright.base.errors import InputError
 from tunewright.base.files import atomic_file, check_new, private_outputs, write_atomic
 from tunewright.base.terminal import print_json, printable, stderr, stdout
@@ -21,10 +21,9 @@ from tunewright.cli.tables import print_line
 from tunewright.data.examples import describe_reading
 from tunewright.host.job import Job
 from tunewright.host.registry import Registry
-from tunewright.operations.data_files import check_data, convert_data
+from tunewright.operations.data_files import chat_row, check_data, convert_data
 from tunewright.operations.keywords import open_context
 from tunewright.operations.label import label_file
-from tunewright.play.task import Task
 
 SHOWN_PROBLEMS = 10
 SHOWN_LABELS = 8
@@ -163,18 +162,13 @@ def generate_command(
                 f"The task has {len(examples)} {split} rows, fewer than --limit. "
                 f"`tunewright plugins {job.name}` lists the options that make more."
             )
-        rows = [e.row if e.row and form == "native" else _chat_row(job.task, e) for e in examples]
+        rows = [e.row if e.row and form == "native" else chat_row(job, e) for e in examples]
     text = "".join(json.dumps(row) + "\n" for row in rows)
     if out:
         write_atomic(out, text)
         stderr.print(f"Wrote {len(rows)} rows to {out}.", soft_wrap=True)
     else:
         click.echo(text, nl=False)
-
-
-def _chat_row(task: Task, example: Example) -> dict[str, Any]:
-    shown = task.demonstration(example) or example
-    return {"messages": list(shown.messages)} | ({"tools": list(shown.tools)} if shown.tools else {})
 
 
 @click.command()

@@ -6,10 +6,11 @@ INPUTS = (
     *("prompt", "instruction", "question", "query", "input", "inputs", "problem", "text", "sentence"),
     *("utterance", "message", "review", "comment", "request", "user", "human", "document", "article"),
 )
+LABELS = ("label", "labels", "category", "intent", "class", "sentiment")
 TARGETS = (
     *("completion", "output", "response", "answer", "target", "targets", "reply", "assistant", "solution"),
-    *("label", "labels", "category", "intent", "class", "sentiment", "summary", "translation"),
-    "ground_truth",
+    *LABELS,
+    *("summary", "translation", "ground_truth"),
 )
 CONVERSATIONS = ("messages", "conversations", "conversation", "dialog", "dialogue", "chat")
 PAIRS = {

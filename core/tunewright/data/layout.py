@@ -13,7 +13,7 @@ from tunewright.data import columns
 from tunewright.data.cells import Row, cell, cell_text, is_blank, nested
 from tunewright.data.choices import Choices
 from tunewright.data.markup import MARKUPS, Markup, calls_in, is_tagged, untagged, with_schema, without_end
-from tunewright.data.messages import Notes, is_message, plain_text, read_messages, read_tools
+from tunewright.data.messages import Notes, is_message, plain_text, read_messages, read_tools, without_weights
 from tunewright.data.rows import BadRow, Fields, TableRow, fold_name
 from tunewright.data.trajectories import read_trajectory
 
@@ -105,7 +105,7 @@ class Layout:
             asked.pop()
         if all(message["role"] != "user" for message in asked):
             raise BadRow(self.conversation, "there is no user message to answer", "Add one.")
-        return replace(parsed, prompt=[{k: v for k, v in m.items() if k != "weight"} for m in asked])
+        return replace(parsed, prompt=without_weights(asked))
 
     def group_ids(self, row: Row) -> dict[str, str] | None:
         """The row's `Example.group_ids`."""

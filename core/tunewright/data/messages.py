@@ -68,6 +68,11 @@ def read_tools(value: Any, field: str) -> list[dict[str, Any]]:
         return normalize_tools(openai_tools([nested(entry, field) for entry in _listed(value, field)]))
 
 
+def without_weights(messages: list[Message]) -> list[Message]:
+    """The messages of a prompt, which a model reads and is not trained on."""
+    return [{k: v for k, v in m.items() if k != "weight"} if "weight" in m else m for m in messages]
+
+
 def _is_plain(entry: Any) -> bool:
     """Most messages need none of the checks below, which would take most of the time of reading."""
     if not (

@@ -221,10 +221,11 @@ def convert_data(
         opened(stored["source"], values, registry) as (job, file),
     ):
         for example in file.read(job.settings.skip_bad_rows):
-            yield _chat_row(job, example, file.format == "preference")
+            yield chat_row(job, example, file.format == "preference")
 
 
-def _chat_row(job: Job, example: Example, paired: bool) -> dict[str, Any]:
+def chat_row(job: Job, example: Example, paired: bool = False) -> dict[str, Any]:
+    """An example as a row of a chat file."""
     demonstration = job.task.demonstration(example)
     if demonstration and demonstration.text is not None:
         return {"messages": [{"role": "assistant", "content": demonstration.text}]}

@@ -28,7 +28,7 @@ def run(values: dict[str, Any]) -> dict[str, Any]:
     config = values["config"]
     specs = {spec["name"]: stage(spec) for spec in config["stages"]}
     options = {k: v for k, v in config["options"].items() if k.removeprefix("train.") not in FITTING}
-    pinned = _or_old_default(SETTINGS, config) | {"options": task_options(config)}
+    pinned = _or_old_default(SETTINGS, config) | {"options": task_options(config) | _training_options(config)}
     stages = []
     for entry, stored in zip(values["stages"], config["stages"], strict=True):
         own = {key: value for key, value in specs[entry["name"]].items() if key not in ("kind", "name")}
@@ -60,6 +60,13 @@ def fitted_options(run: Path, name: str) -> dict[str, Any]:
 def task_options(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Of stored settings, the values of those options of the task that have an old default."""
     return _or_old_default(TASK_OPTIONS.get(settings.get("task") or "", {}), settings.get("options", {}))
+
+
+def _training_options(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What a run keeps so that it resumes to the same weights, and a new evaluation of it does not."""
+    cap = 2048 if settings["options"].get("reasoning") else 512
+    kept = {"tidy_json": False, "many_labels": False, "reply_cap": cap}
+    return kept if settings.get("task") == "dataset" else {}
 
 
 def _or_old_default(defaults: Mapping[str, Any], stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 from typing import Any
 
 from tunewright import Example, Ungraded
@@ -18,8 +19,7 @@ LONGEST_LABEL = 6  # words
 LONGEST_LIST = 400  # characters
 MOST_GRADES = 20  # more distinct numbers than these are quantities, unless they count up as class ids do
 ROWS_THAT_SHOW_THE_KIND = 2000
-MOST_LABELS = 2000
-LONGEST_REPLY = 512
+MOST_COUNTED = 50_000  # different answers
 NEAR_ONE = 0.9
 ROWS_FOR_A_CONSTANT = 300
 
@@ -33,17 +33,18 @@ def mostly(flags: Sequence[object]) -> bool:
     return bool(flags) and sum(map(bool, flags)) >= 0.95 * len(flags)
 
 
-def label_spellings(targets: Iterable[Any]) -> dict[str, str]:
-    """The commonest spelling of each label, by its folded form. Empty unless the targets are labels."""
+def count_labels(targets: Iterable[Any]) -> Counter[str]:
+    """The rows of each label, under its commonest spelling. Empty unless the targets repeat as labels do."""
     counts: Counter[str] = Counter()
     for target in targets:
-        if not isinstance(target, str) or len(counts) > 2 * MOST_LABELS:
-            return {}
+        if not isinstance(target, str) or len(counts) > MOST_COUNTED:
+            return Counter()
         counts[target.strip()] += 1
     spellings: dict[str, str] = {}
-    for spelling, _ in counts.most_common():
-        spellings.setdefault(fold_text(spelling), spelling)
-    return spellings if len(spellings) <= min(MOST_LABELS, counts.total() * 2 / 3) else {}
+    labels: Counter[str] = Counter()
+    for spelling, rows in counts.most_common():
+        labels[spellings.setdefault(fold_text(spelling), spelling)] += rows
+    return labels if len(labels) <= counts.total() * 2 / 3 else Counter()
 
 
 def are_labels(spellings: Collection[str]) -> bool:
@@ -113,30 +114,27 @@ def _is_math(texts: Collection[str]) -> bool:
 def reply_limit(targets: Sequence[Any]) -> int:
     """Room for the longest target, as no tokenizer needs more than a token a byte. Calls have a wrapper."""
     sizes = (len(t.encode()) + 8 if isinstance(t, str) else len(json.dumps(t)) + 64 for t in targets)
-    return min(max(sizes), LONGEST_REPLY)
+    return max(sizes)
 
 
-def grading_warnings(name: str, reward: TargetReward, examples: Sequence[Example]) -> list[str]:
-    """Warnings of targets that no reply can match, and of a reply that matches nearly all."""
-    targets = {e.id: reward.target_text(e.target) for e in examples if e.target is not None}
-    counts = Counter(targets.values())
-    failing = {text for text in counts if _value(reward, text, text) != 1}
-    warnings = []
-    if ids := [id for id, text in targets.items() if text in failing]:
-        warnings.append(
-            f"With the reward '{name}', {len(ids):,} of {len(targets):,} targets do not score 1 against "
-            f"themselves, so no reply can. The first is {ids[0]}. Correct them, or pick another --reward."
-        )
-    sample = seeded_sample([text for text in targets.values() if text not in failing], ROWS_FOR_A_CONSTANT, 0)
+def unmatchable(reward: TargetReward, examples: Sequence[Example]) -> list[Example]:
+    """The examples whose targets do not score 1 against themselves, so that no reply can."""
+    matches = cache(lambda text: _value(reward, text, text) == 1)
+    return [e for e in examples if e.target is not None and not matches(reward.target_text(e.target))]
+
+
+def constant_warning(name: str, reward: TargetReward, examples: Sequence[Example]) -> str | None:
+    """A warning of one reply that matches nearly all targets."""
+    targets = [example.target for example in examples if example.target is not None]
+    sample = list(map(reward.target_text, seeded_sample(targets, ROWS_FOR_A_CONSTANT, 0)))
     for reply, _ in Counter(sample).most_common(2) if len(sample) > 1 else ():
         if (mean := _mean_if_near_one(reward, reply, sample)) is not None:
             shown = reply if len(reply) <= 60 else f"{reply[:60]}..."
-            return [
-                *warnings,
+            return (
                 f"With the reward '{name}', always replying {shown!r} scores about {mean:.2f}, so a high "
-                "score shows little. Add rows with other answers, or pick a --reward that tells them apart.",
-            ]
-    return warnings
+                "score shows little. Add rows with other answers, or pick a --reward that tells them apart."
+            )
+    return None
 
 
 def _mean_if_near_one(reward: TargetReward, reply: str, targets: Sequence[str]) -> float | None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
@@ -9,19 +10,25 @@ from pathlib import Path
 from typing import Any
 
 from tunewright import Example, InputError, Message, Settings, Split
+from tunewright.base.labels import MOST_LABELS
 from tunewright.base.related import is_related, related_keys
-from tunewright.base.text import fold_text
+from tunewright.base.text import fold_text, fold_value
 from tunewright.chat.chat import with_system_prompt
+from tunewright.data.columns import LABELS
 from tunewright.data.detection import find_layout
 from tunewright.data.examples import ExampleFile, LeftOut
 from tunewright.data.layout import Layout, ParsedRow, column_of
+from tunewright.data.messages import without_weights
 from tunewright.data.reader import sound_rows
-from tunewright.data.rows import BadRow, ReadOptions
+from tunewright.data.rows import BadRow, ReadOptions, fold_name
 from tunewright.data.splits import split_sources
-from tunewright_tasks.dataset import answers
+from tunewright_tasks.dataset import answers, shapes
 from tunewright_tasks.dataset.options import DatasetOptions
 
 WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
+
+ROWS_OF_A_LABEL = 10
+FEWEST_KEPT = 0.1  # of a label's rows, by a score that the user did not ask for
 
 
 class Files:
@@ -41,7 +48,7 @@ class Files:
     def open(self, source: str) -> ExampleFile:
         if source not in self._files:
             layout = self._find_layout(source)
-            self._check_scale(source, layout)
+            self._check_scores(source, layout)
             name = source if Path(source).name in self._layouts else Path(source).name
             repeated = any(other.roles == layout.roles for other in self._layouts.values())
             self._layouts[name], self._marked_bad[source] = layout, {}
@@ -136,12 +143,27 @@ class Files:
             return {}
         mixed = self.options.strict and any(_whole(t) != t and _whole(t) in first for t in first)
         every = chain(first, targets)
-        labels = answers.label_spellings(map(_whole, every) if mixed else every)
+        counts = answers.count_labels(map(_whole, every) if mixed else every)
+        if len(counts) > MOST_LABELS and not self._are_many_labels(source, layout, counts):
+            return {}
+        labels = {fold_text(label): label for label in counts}
         return {
             k: v
             for k, v in labels.items()
             if _whole(k) == k or _whole(k) not in labels or not self.options.strict
         }
+
+    def _are_many_labels(self, source: str, layout: Layout, counts: Counter[str]) -> bool:
+        """Short answers to open questions repeat too, and must not be held to those that were seen."""
+        if self.options.many_labels is not None or not answers.are_labels(counts):
+            return bool(self.options.many_labels)
+        if fold_name(layout.target or "") in LABELS or counts.total() >= ROWS_OF_A_LABEL * len(counts):
+            return True
+        raise InputError(
+            f"{source} has {len(counts):,} different answers that repeat, and over {MOST_LABELS:,} are not "
+            "taken for labels unasked. To hold replies to them, add -o many_labels=true; for free text, "
+            "add -o many_labels=false."
+        )
 
     def _example(
         self, source: str, name: str, layout: Layout, row: dict[str, Any], number: int
@@ -152,16 +174,16 @@ class Files:
         target = parsed.target
         if self.labels and isinstance(target, str):
             target = self._usual.get(target) or self._label(target)
-        messages = [_without_weight(message) for message in self.prompt(parsed)]
+        if self.options.tidy_json and parsed.reply and not parsed.rejected:
+            target = shapes.tidied(target)
+        messages = without_weights(self.prompt(parsed))
         slices = {column: _slice(row, column) for column in self.options.slices}
         ids = layout.group_ids(row)
         cluster = None if ids is None else parsed.cluster
         example = Example(f"{name}:{number}", messages, target, row, slices, cluster, parsed.tools, ids)
         if self._keeping:
             self._parsed[id(row)] = row, parsed
-        if parsed.score is None:
-            return example
-        if parsed.score >= least:
+        if parsed.score is None or parsed.score >= least:
             return example
         self._marked_bad[source][example.id] = example
         if layout.score in ("label", "kto_tag") and parsed.score in (-1, 0):
@@ -174,21 +196,34 @@ class Files:
             self._usual[target] = label
         return label or target
 
-    def _check_scale(self, source: str, layout: Layout) -> None:
-        """The default threshold is for scores from 0 to 1. Episodes hold rewards, on a task's own scale."""
+    def _check_scores(self, source: str, layout: Layout) -> None:
+        """The default threshold is for a reply's quality, from 0 to 1. Episodes have their task's scale."""
         given = "min_score" in self.options.model_fields_set
         if given or not (layout.score and self.options.strict) or layout.format == "episodes":
             return
-        found = sound_rows(source, lambda row, _: layout.parse(row).score, self._reading)
-        scores = {score for score in found if score is not None} - {-1}  # -1 is a thumb down
+        parsed = sound_rows(source, lambda row, _: layout.parse(row), self._reading)
+        scored = [(row.target, row.score) for row in parsed if row.score is not None]
+        scores = {score for _, score in scored} - {-1}  # -1 is a thumb down
         low, high = min(scores, default=0), max(scores, default=0)
-        if low >= 0 and high <= 1:
+        if low < 0 or high > 1:
+            raise InputError(
+                f"The scores of {source} run from {low:g} to {high:g}, and the default threshold is for 0 to "
+                f"1. Give the least score to learn from, as in -o min_score={low + 0.75 * (high - low):.2g}, "
+                f"or learn from every row with -o min_score={low:g}."
+            )
+        # What Tunewright scored, or the user named, is known to mark quality.
+        ours = layout.format == "trajectory" or {"isscored", "label_source"} & set(layout.roles)
+        if layout.score != "score" or self.options.score or ours:
             return
-        raise InputError(
-            f"The scores of {source} run from {low:g} to {high:g}, and the default threshold is for 0 to 1. "
-            f"Give the least score to learn from, as in -o min_score={low + 0.75 * (high - low):.2g}, "
-            f"or learn from every row with -o min_score={low:g}."
-        )
+        least = self.options.min_score
+        kept = Counter(fold_value(target) for target, score in scored if score >= least)
+        for label, rows in answers.count_labels(target for target, _ in scored).items():
+            if rows > 1 and answers.is_short(label) and kept[fold_text(label)] < FEWEST_KEPT * rows:
+                raise InputError(
+                    f"The column 'score' of {source} is below {least:g} in {rows - kept[fold_text(label)]:,} "
+                    f"of the {rows:,} rows of '{label}', so it may not mark how good a reply is. To learn "
+                    "from every row, add -o unused=score; to leave those rows out, add -o score=score."
+                )
 
     def _turns(self, example: Example) -> list[Message]:
         parsed = self.parse(example)
@@ -213,7 +248,3 @@ def _slice(row: Mapping[str, Any], column: str) -> str:
     if column not in row:
         raise BadRow(column, "it is missing", "Fill it in, or take it out of -o slices.")
     return str(row[column])
-
-
-def _without_weight(message: Message) -> Message:
-    return {k: v for k, v in message.items() if k != "weight"} if "weight" in message else message

@@ -3,7 +3,7 @@
 import codecs
 from typing import Self
 
-from pydantic import AliasChoices, Field, field_validator, model_validator
+from pydantic import AliasChoices, Field, PositiveInt, field_validator, model_validator
 
 from tunewright_tasks.shares import ShareOptions
 
@@ -42,6 +42,14 @@ class DatasetOptions(ShareOptions):
     """The sheet of a workbook, where more than one could hold the rows."""
     class_names: bool = True
     """Whether the model learns the names of a `ClassLabel` column, and not their numbers."""
+    many_labels: bool | None = None
+    """Whether over 2,000 different short answers that repeat are labels. By default they are, if their
+    column's name says so or each has 10 rows on average. Otherwise the command asks."""
+    tidy_json: bool = True
+    """Whether JSON targets are learned without needless escapes and white space, and their schema knows
+    integers and the order of optional keys."""
+    reply_cap: PositiveInt | None = None
+    """The most tokens that the reply limit gets from the longest target."""
     strict: bool = True
     """Stop at what is in doubt: a column that may belong in the prompt, scores outside 0 to 1, or a cell such
     as `#N/A`. With false, these are taken as they stand, and so are chat templates and calls within text."""

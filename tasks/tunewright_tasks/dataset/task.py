@@ -25,7 +25,7 @@ from tunewright import (
     per_episode,
 )
 from tunewright.base.seeds import seeded_sample
-from tunewright.base.text import split_thought
+from tunewright.base.text import as_text, split_thought
 from tunewright.chat.chat import with_system_prompt
 from tunewright.chat.constraints import Constraint
 from tunewright.chat.local import LocalModel
@@ -37,7 +37,6 @@ from tunewright.play.json_values import json_fields
 from tunewright.play.rewards import TargetReward
 from tunewright.train.validation import mean_logprob
 from tunewright_tasks.dataset import answers, shapes
-from tunewright_tasks.dataset.answers import grading_warnings
 from tunewright_tasks.dataset.files import Files
 from tunewright_tasks.dataset.labels import Labels
 from tunewright_tasks.dataset.options import DatasetOptions
@@ -47,7 +46,6 @@ log = logging.getLogger(__name__)
 OTHER = "(no label)"
 ROOM_TO_REASON = 256
 REPLIES_CHECKED = 100
-LONGEST_REASONING = 2048
 
 
 class Dataset(Task):
@@ -57,7 +55,6 @@ class Dataset(Task):
         self.context = context
         self.labels = Labels()
         self._files = Files(options, context.settings)
-        self._checked = False
 
     def open_file(self, source: str) -> ExampleFile:
         file = self._open(source)
@@ -80,8 +77,7 @@ class Dataset(Task):
                 "test": "Evaluate on other rows, with --data or a recipe's `test_data`, or see -o group.",
             }
             raise InputError(f"There are no {split} rows. {remedy[split]}")
-        self._check_grading()
-        return self._splits[split]
+        return self._gradable[split]
 
     @cached_property
     def metric(self) -> str:  # type: ignore[override]
@@ -94,14 +90,15 @@ class Dataset(Task):
 
     @cached_property
     def max_tokens(self) -> int:  # type: ignore[override]
+        replies = self._targets
         if self.options.reasoning:
-            sample = seeded_sample(next(iter(self._splits.values())), answers.ROWS_THAT_SHOW_THE_KIND, 0)
-            replies = (self._files.parse(example).reply[0]["content"] for example in sample)
-            return max(ROOM_TO_REASON, min(max(map(len, replies)), LONGEST_REASONING))
-        limit = answers.reply_limit(self._targets)
-        return (
-            limit if self._reward_names in (["exact"], ["f1"], ["json-value"]) else max(limit, ROOM_TO_REASON)
-        )
+            replies = [
+                self._files.parse(e).reply[0]["content"] for side in self._splits.values() for e in side
+            ]
+        limit = answers.reply_limit(replies)
+        limit = min(limit, self.options.reply_cap or limit)
+        terse = not self.options.reasoning and self._reward_names in (["exact"], ["f1"], ["json-value"])
+        return limit if terse else max(limit, ROOM_TO_REASON)
 
     def ask(self, text: str) -> Example:
         prompt = self.options.system_prompt
@@ -181,22 +178,37 @@ class Dataset(Task):
         self.labels = Labels(spellings if spellings and answers.are_labels(set(spellings)) else ())
         return file
 
-    def _check_grading(self) -> None:
-        if self._checked:
-            return
-        self._checked = True
+    @cached_property
+    def _gradable(self) -> Mapping[Split, Sequence[Example]]:
+        """The splits. A target that no reply can match makes a bad row."""
+        name = next(iter(self._reward_names), "") if self._format != "text" else ""
+        plugin = {e.plugin.name: e.plugin for e in self.context.registry.entries if e.kind == "reward"}.get(
+            name
+        )
+        # Other rewards are not even built, as a judge would ask for its key.
+        if not plugin or plugin.missing() or not isinstance(plugin.load(), TargetReward):
+            return self._splits
+        reward = cast(TargetReward, self.context.reward(name, self.reward_options).reward)
         examples = [example for side in self._splits.values() for example in side]
-        plugins = {e.plugin.name: e.plugin for e in self.context.registry.entries if e.kind == "reward"}
-        for name in self._reward_names if self._format != "text" else ():
-            # Other rewards are not even built, as a judge would ask for its key.
-            if (
-                name in plugins
-                and not plugins[name].missing()
-                and isinstance(plugins[name].load(), TargetReward)
-            ):
-                reward = cast(TargetReward, self.context.reward(name, self.reward_options).reward)
-                for warning in grading_warnings(name, reward, examples):
-                    log.warning(warning)
+        if warning := answers.constant_warning(name, reward, examples):
+            log.warning(warning)
+        if not (bad := answers.unmatchable(reward, examples)):
+            return self._splits
+        fault = (
+            f"The reward '{name}' cannot grade {len(bad):,} of the {len(examples):,} targets. "
+            f"The first is {bad[0].id}: {as_text(bad[0].target)[:60]!r}."
+        )
+        stored = earlier if (earlier := self.settings.earlier_split) and not earlier.grows else None
+        if len(bad) == len(examples) or not (self.settings.skip_bad_rows or stored):
+            raise InputError(f"{fault} Correct them, pick another --reward, or add --skip-bad-rows.")
+        log.warning(f"{fault} They are left out.")
+        ids = {example.id for example in bad}
+        # A stored run goes on with the rows that it began with.
+        used = {e.id for e in bad if stored and (not stored.sides or stored.side_of(e))}
+        return {
+            side: [e for e in rows if e.id not in ids or (side != "test" and e.id in used)]
+            for side, rows in self._splits.items()
+        }
 
     @cached_property
     def _splits(self) -> Mapping[Split, Sequence[Example]]:
@@ -249,7 +261,9 @@ class Dataset(Task):
         ):
             return None
         if self._reward_names == ["json-value"]:
-            return shapes.target_schema(targets, [quoted_text(example.messages) for example in train])
+            return shapes.target_schema(
+                targets, [quoted_text(e.messages) for e in train], self.options.tidy_json
+            )
         labels = sorted(set(targets)) if self.labels and not self.labels.unordered else []
         return Choices(labels) if len(labels) > 1 else None
 
