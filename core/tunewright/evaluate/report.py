@@ -58,8 +58,11 @@ def write_report(
     write_atomic(folder / "chart.png", chart.scores_png(result))
 
 
-def write_calibration_report(adapter_folder: Path, calibration: Calibration) -> Path:
-    """Put a calibration into the report of the adapter's run, or else into a page of its own."""
+def write_calibration_report(adapter_folder: Path, calibration: Calibration | None) -> Path:
+    """Put a calibration into the report of the adapter's run, or else into a page of its own.
+
+    None says there that the threshold is withdrawn.
+    """
     run = adapter_folder.parent
     folder = run if adapter_folder.name == "adapter" and (run / "run.json").is_file() else adapter_folder
     page = render_page("calibration.html", title="Calibration", calibration=calibration)

@@ -2,10 +2,14 @@
 
 Thresholds are tested in a fixed order, from strict to loose, and a sequence ends at its first failure. The
 order depends on the confidences alone, so the sequence as a whole is wrong no more often than one test.
+
+The error is that of the accepted rows, repeats included. Related rows may all fail together, so each test
+counts them at their effective sample size (Kish), as Korn and Graubard do for an exact binomial interval.
 """
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +18,10 @@ RISK = 0.05  # the chance that the bound does not hold
 GRID_POINTS = 100
 # Sequences start at these shares of the rows, and divide the risk. A sequence that reaches the next start
 # hands its part on. The first serves a weak model, and the last one with a few confident mistakes.
-STARTS = {0.1: 0.01, 0.3: 0.03, 0.7: 0.01}
+STARTS = {0.1: 0.2, 0.3: 0.6, 0.7: 0.2}
+FIRST_TRY = 0.8  # the share of the risk that a first try spends
+
+Groups = Sequence[Hashable] | None  # the group of each row; with None, the rows are independent
 
 
 class Cut(NamedTuple):
@@ -38,22 +45,64 @@ def error_curve(confidences: Sequence[float], right: Sequence[bool]) -> list[Cut
     return [Cut(t, float((ranked >= t).mean()), float(wrong[ranked >= t].mean())) for t in thresholds]
 
 
-def certify(confidences: Sequence[float], right: Sequence[bool], max_error: float) -> Cut | None:
-    """The loosest threshold above which the error is under `max_error` with 95% confidence, if any is."""
-    from scipy.stats import binom
+def effective_rows(groups: Sequence[Hashable]) -> float:
+    """How many independent rows tell as much as these, if the rows of a group stand or fall together."""
+    return len(groups) ** 2 / max(1, sum(size**2 for size in Counter(groups).values()))
 
-    curve, rows = error_curve(confidences, right), len(confidences)
-    counts = np.array([round(cut.coverage * rows) for cut in curve])
-    errors = np.array([round(cut.error * count) for cut, count in zip(curve, counts, strict=True)])
+
+def certify(
+    confidences: Sequence[float],
+    right: Sequence[bool],
+    max_error: float,
+    groups: Groups = None,
+    risk: float = RISK,
+) -> Cut | None:
+    """The loosest threshold above which the error is under `max_error`, if any is.
+
+    `groups` names the group of each row, where some are related. The bound is false with the chance `risk`.
+    """
+    curve, ranked = error_curve(confidences, right), np.array(confidences)
+    units = np.arange(len(ranked)) if groups is None else np.unique(np.array(groups), return_inverse=True)[1]
+    sizes = [np.bincount(units[ranked >= cut.threshold]) for cut in curve]
+    counts = [float(size.sum() ** 2 / (size @ size)) for size in sizes]
     risks = np.zeros(len(curve))
-    for share, risk in STARTS.items():
-        start = int(np.searchsorted(counts, max(share * rows, rows_needed(max_error, risk))))
-        risks[min(start, len(curve) - 1)] += risk
+    for coverage, share in STARTS.items():
+        needed = rows_needed(max_error, share * risk)
+        starts = (at for at, cut in enumerate(curve) if cut.coverage >= coverage and counts[at] >= needed)
+        risks[next(starts, -1)] += share * risk
     best, level = None, 0.0
-    for cut, p_value, risk in zip(curve, binom.cdf(errors, counts, max_error), risks, strict=True):
-        level += risk
-        if level and p_value <= level:
+    for cut, count, spent in zip(curve, counts, risks, strict=True):
+        level += spent
+        if level and _at_most(cut.error * count, count, max_error) <= level * (1 + 1e-9):
             best = cut
         else:
             level = 0.0
     return best
+
+
+def refutes(right: Sequence[bool], groups: Sequence[Hashable], max_error: float) -> bool:
+    """Whether these accepted rows show, with 95% confidence, that the error is above `max_error`."""
+    count = effective_rows(groups)
+    return bool(right) and _at_most(count * sum(right) / len(right), count, 1 - max_error) <= RISK
+
+
+def risk_left(spent: Sequence[float]) -> float:
+    """What earlier tries have left of the risk."""
+    return max(RISK - sum(spent), 1e-12)
+
+
+def next_risk(spent: Sequence[float], least: float = 0.0) -> float:
+    """The risk for a try, after earlier ones on some of the same rows. All together stay within `RISK`.
+
+    `least` is the risk below which the rows could show nothing. They get that much, if it is left.
+    """
+    left = risk_left(spent)
+    planned = left * (1 / (len(spent) + 1) if spent else FIRST_TRY)
+    return least if planned < least <= left else planned
+
+
+def _at_most(events: float, count: float, chance: float) -> float:
+    """The binomial distribution function, for counts that need not be whole."""
+    from scipy.special import betainc
+
+    return float(betainc(count - events, events + 1, 1 - chance)) if events < count else 1.0

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from statistics import NormalDist
 from typing import Any
 
 from huggingface_hub import constants
@@ -23,18 +24,27 @@ from tunewright.data.reader import read_rows
 from tunewright.evaluate.report import write_calibration_report
 from tunewright.evaluate.results import choose_headline, headline
 from tunewright.evaluate.rival import answered
-from tunewright.evaluate.threshold import Cut, certify, error_curve, rows_needed
+from tunewright.evaluate.threshold import (
+    Cut,
+    certify,
+    effective_rows,
+    error_curve,
+    next_risk,
+    refutes,
+    risk_left,
+    rows_needed,
+)
 from tunewright.host.job import Job
 from tunewright.host.registry import Registry
 from tunewright.operations.keywords import whole_file
 from tunewright.operations.notebook import stored_inputs
 from tunewright.operations.predict import AnswerOptions, adapter_context, open_to_predict
 from tunewright.play.groups import check_ungraded, failures
-from tunewright.predict.held_out import fair_rows, is_audited
+from tunewright.predict.held_out import Tries, fair_rows, independent_units, is_audited
 from tunewright.predict.rows import BATCH_ROWS
 from tunewright.records.adapter import AdapterRecord, Calibration
 from tunewright.tuned.calibration import arithmetic, calibrated_forms, calibration_fingerprint
-from tunewright.tuned.model import CONCURRENCY, TunedModel
+from tunewright.tuned.model import CONCURRENCY, Prediction, TunedModel
 from tunewright.tuned.rows import RowReader
 
 log = logging.getLogger(__name__)
@@ -52,7 +62,8 @@ def calibrate_adapter(
 
     Keywords are `max_error`, `out_of_scope` (a file of inputs that no answer fits), `max_tokens` and the
     fields of `Settings`. `data` is used whole; without it, the run's test rows are. If no threshold can be
-    certified, `threshold` is None, `problem` says why, and the adapter stays as it was.
+    certified, `threshold` is None, and `problem` says why. A stored threshold then stays, unless the rows
+    refute it: then `withdrawn` is true.
     """
     folder = find_adapter(adapter)
     if folder.is_relative_to(constants.HF_HUB_CACHE):
@@ -73,13 +84,8 @@ def calibrate_adapter(
             if not own_file:
                 log.info("No --data was given, so the run's test rows are used.")
             examples, left_out = fair_rows(tuned, _examples(tuned, job, options))
-            result = {
-                "threshold": None,
-                "coverage": 0.0,
-                "max_error": options.max_error,
-                "rows": len(examples),
-            }
-            result |= _calibrate(tuned, job, examples, options)
+            result = {"threshold": None, "coverage": 0.0, "max_error": options.max_error, "withdrawn": False}
+            result |= {"rows": len(examples)} | _calibrate(tuned, job, examples, options)
     return result | {"left_out": left_out}
 
 
@@ -104,26 +110,54 @@ def _examples(tuned: TunedModel, job: Job, options: CalibrateOptions) -> list[Ex
 def _calibrate(
     tuned: TunedModel, job: Job, examples: Sequence[Example], options: CalibrateOptions
 ) -> dict[str, Any]:
-    max_error = options.max_error
-    needed, bound = rows_needed(max_error), f"A bound of {max_error * 100:g}%"
-    if len(examples) < needed:
-        return {
-            "problem": f"{bound} needs at least {needed:,} rows, even if none is answered wrongly, and there "
-            f"are {len(examples):,}. Give more with --data, or raise --max-error."
-        }
+    max_error, stored = options.max_error, tuned.record.calibration
+    groups, tries = independent_units(examples), Tries(tuned, examples)
+    count, bound = effective_rows(groups), f"A bound of {max_error * 100:g}%"
+    if count < len(examples):
+        log.info(f"The {len(examples):,} rows form {len(set(groups)):,} groups of repeated or related rows.")
+    risk, problem = tries.risk(least=(1 - max_error) ** math.floor(count)), None
+    if count < (needed := rows_needed(max_error, risk_left(tries.spent))):
+        related = f", which count as {math.floor(count):,} since some are related" * (count < len(examples))
+        again = " after the earlier tries on these rows" * bool(tries.spent)
+        problem = (
+            f"{bound} needs at least {needed:,} rows{again}, even if none is answered wrongly, and there are "
+            f"{len(examples):,}{related}. Give more with --data, or raise --max-error."
+        )
+        if not stored or len(examples) < rows_needed(stored.max_error):
+            return {"problem": problem}
     tuned.load()
-    confidences, right = _measure(tuned, job, examples, options.max_tokens)
-    curve, cut = error_curve(confidences, right), certify(confidences, right, max_error)
-    if cut is None or cut.threshold <= 0:
-        return {"curve": curve, "problem": f"{bound} cannot be shown: {_shortfall(curve, max_error)}"}
-    assert tuned.adapter and tuned.source
+    answers, right = _measure(tuned, job, examples, options.max_tokens)
+    confidences = [0.0 if answer.error else answer.confidence or 0.0 for answer in answers]
+    curve = error_curve(confidences, right)
+    if problem is None:
+        tries.add(risk)
+        if (cut := certify(confidences, right, max_error, groups, risk)) and cut.threshold > 0:
+            found = {**cut._asdict(), "max_error": max_error, "curve": curve, "groups": len(set(groups))}
+            return _store(tuned, _calibration(tuned, job, examples, found))
+        next_try = next_risk([*tries.spent, risk])
+        problem = f"{bound} cannot be shown: {_shortfall(curve, max_error, next_try, len(examples) / count)}"
+    accepted = [at for at, answer in enumerate(answers) if answer.accepted]
+    outcomes = [right[at] for at in accepted]
+    if not (stored and refutes(outcomes, [groups[at] for at in accepted], stored.max_error)):
+        return {"curve": curve, "problem": problem}
+    _store(tuned, None)
+    withdrawal = (
+        f"The stored threshold is withdrawn: {outcomes.count(False):,} of the {len(outcomes):,} rows that it "
+        f"accepts are wrong, where it promised under {stored.max_error * 100:g}%."
+    )
+    return {"curve": curve, "problem": f"{withdrawal} {problem}", "withdrawn": True}
+
+
+def _calibration(
+    tuned: TunedModel, job: Job, examples: Sequence[Example], found: dict[str, Any]
+) -> Calibration:
+    """What was found, with what it was measured on."""
+    assert tuned.adapter is not None
     (backend, precision), base = arithmetic(tuned.context), find_model(tuned.context.pinned_model())
-    calibration = Calibration(
-        **cut._asdict(),
-        max_error=max_error,
+    return Calibration(
+        **found,
         rows=len(examples),
         out_of_scope=_count_out_of_scope(tuned, job, examples),
-        curve=list(curve),
         fingerprint=calibration_fingerprint(tuned.adapter),
         backend=backend,
         precision=precision,
@@ -131,23 +165,31 @@ def _calibrate(
         base_fingerprint=base.fingerprint(),
         forms=calibrated_forms(examples, tuned.record),
     )
-    folder, stored = find_adapter(tuned.source), calibration.model_dump(mode="json")
+
+
+def _store(tuned: TunedModel, calibration: Calibration | None) -> dict[str, Any]:
+    """Put the calibration into the adapter's record and report, or with None take it out."""
+    folder = find_adapter(str(tuned.source))
     # Read anew, as the loaded record has paths that followed a move.
     record = AdapterRecord.read(folder / RECORD) if (folder / RECORD).exists() else AdapterRecord()
-    record.model_copy(update={"calibration": calibration}).write(folder / RECORD)
-    return stored | {"report": str(write_calibration_report(folder, calibration))}
+    record.calibration = calibration
+    record.chat_template = record.chat_template or tuned.template.source  # the threshold depends on it
+    record.write(folder / RECORD)
+    report = write_calibration_report(folder, calibration)
+    return calibration.model_dump(mode="json") | {"report": str(report)} if calibration else {}
 
 
 def _measure(
     tuned: TunedModel, job: Job, examples: Sequence[Example], max_tokens: int | None
-) -> tuple[list[float], list[bool]]:
-    """Each example's confidence, and whether its answer is right. A failed answer is never accepted."""
-    confidences, episodes = [], []
+) -> tuple[list[Prediction], list[bool]]:
+    """Each example's answer, and whether that is right."""
+    answers: list[Prediction] = []
+    episodes = []
     with progress_bar("calibrate", len(examples)) as advance:
         for start in range(0, len(examples), BATCH_ROWS):
             batch = examples[start : start + BATCH_ROWS]
-            for example, answer in zip(batch, tuned.answer(batch, max_tokens), strict=True):
-                confidences.append(0.0 if answer.error else answer.confidence or 0.0)
+            answers += tuned.answer(batch, max_tokens)
+            for example, answer in zip(batch, answers[start:], strict=True):
                 reply = answer.message or {"role": "assistant", "content": ""}
                 episodes.append(Episode(example, [*tuned.messages(example), reply]))
                 advance()
@@ -162,16 +204,18 @@ def _measure(
             f"An answer counts as right when it scores 1, and this {metric} is not between 0 and 1. "
             "Name a reward that is, with --reward."
         )
-    return confidences, [math.isclose(score, 1) for score in scores]
+    return answers, [math.isclose(score, 1) for score in scores]
 
 
-def _shortfall(curve: Sequence[Cut], max_error: float) -> str:
+def _shortfall(curve: Sequence[Cut], max_error: float, risk: float, rows_a_unit: float) -> str:
+    """What is lacking for a next try at this `risk`."""
     best = min((cut for cut in curve if cut.coverage >= 0.3), key=lambda cut: cut.error)
     said = f"at best {best.error:.1%} are wrong, among the most confident {best.coverage:.0%} of the rows."
     if best.error >= max_error:
         return f"{said} Train a better adapter, or raise --max-error."
     # The normal approximation of the test, at the rate that was seen.
-    accepted = max(rows_needed(max_error), 4 * max_error * (1 - max_error) / (max_error - best.error) ** 2)
+    spread = NormalDist().inv_cdf(risk / 2) ** 2 * max_error * (1 - max_error)
+    accepted = rows_a_unit * max(rows_needed(max_error, risk), spread / (max_error - best.error) ** 2)
     return (
         f"{said} If that holds, about {math.ceil(accepted / best.coverage / 10) * 10:,} rows would show it."
     )

@@ -25,6 +25,8 @@ from tunewright.tuned.model import Prediction, TunedModel
 
 log = logging.getLogger(__name__)
 
+NOT_OF_THE_METHOD = {"groups", "forms", "base_revision", "base_fingerprint"}  # the other fields imply them
+
 
 class AnswerOptions(Options):
     max_tokens: PositiveInt | None = None
@@ -149,7 +151,8 @@ def predict_file(
             tuned.adapter and tuned.adapter.digest(),
             interface,
             options.max_tokens,
-            (stored := tuned.record.calibration) and stored.model_dump(mode="json"),
+            (stored := tuned.record.calibration)
+            and stored.model_dump(mode="json", exclude=NOT_OF_THE_METHOD),
         ]
         with open_output(path, format, short_hash(json.dumps(method))) as output:
             rows.skip_answered(output)

@@ -1,5 +1,6 @@
-"""The rows that a threshold may be certified on: those that neither taught the adapter nor chose it."""
+"""The rows that a threshold is certified on: which count, which are related, and which were used before."""
 
+import json
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,25 +11,38 @@ from tunewright.base.earlier_split import row_key
 from tunewright.base.episodes import Example
 from tunewright.base.errors import TunewrightError
 from tunewright.base.moves import enclosing_run
+from tunewright.base.related import group_rows
 from tunewright.base.terminal import quietly
+from tunewright.base.text import fold_value, short_hash
+from tunewright.evaluate.threshold import next_risk
+from tunewright.records.adapter import CalibrationTries, CalibrationTry
 from tunewright.records.run import RunRecord
 from tunewright.records.split import read_split
+from tunewright.tuned.calibration import calibration_fingerprint
 from tunewright.tuned.model import TunedModel
 
 log = logging.getLogger(__name__)
 
 REASONS = {
-    "trained_on": "the adapter was trained on them",
+    "trained_on": "the adapter was trained on them, or on related rows",
     "chose_checkpoint": "they chose its checkpoint or its prompt",
-    "repeated": "they repeat another row",
     "not_audited": "they were recorded for being hard, and not by --audit",
 }
+TRIES = "calibration_tries.json"
+LEAST_SHARED = 0.25  # of the smaller sample; two draws from the same traffic share their commonest prompts
 
 
 def is_audited(row: Mapping[str, Any]) -> bool | None:
     """For a row that `serve --record` wrote, whether it is in the random sample. None for any other row."""
     metadata = row.get("metadata") if "label_source" in row else None
     return metadata.get("audit") if isinstance(metadata, Mapping) else None
+
+
+def independent_units(examples: Sequence[Example]) -> list[str]:
+    """The group of each example. The server drew each of its rows by itself, so those are in none."""
+    others = [example for example in examples if is_audited(example.row) is None]
+    groups = iter(group_rows(others))
+    return [next(groups) if is_audited(e.row) is None else f"draw {at}" for at, e in enumerate(examples)]
 
 
 def fair_rows(tuned: TunedModel, examples: Sequence[Example]) -> tuple[list[Example], dict[str, int]]:
@@ -39,27 +53,62 @@ def fair_rows(tuned: TunedModel, examples: Sequence[Example]) -> tuple[list[Exam
         log.warning(
             "The adapter does not say which rows it was trained on. Make sure that none is among these."
         )
-    kept: dict[str, Example] = {}
-    left_out: Counter[str] = Counter()
-    for example in examples:
-        key = row_key(example)
-        faults = [adapter.has_seen(example), key in chosen_on, key in kept, is_audited(example.row) is False]
-        if any(faults):
-            left_out[list(REASONS)[faults.index(True)]] += 1
-        else:
-            kept[key] = example
+    groups = independent_units(examples)
+    faults = {
+        "trained_on": {group for group, e in zip(groups, examples, strict=True) if adapter.has_seen(e)},
+        "chose_checkpoint": {
+            group for group, e in zip(groups, examples, strict=True) if row_key(e) in chosen_on
+        },
+        "not_audited": {
+            group for group, e in zip(groups, examples, strict=True) if is_audited(e.row) is False
+        },
+    }
+    reasons = [next((reason for reason in REASONS if group in faults[reason]), None) for group in groups]
+    left_out = Counter(filter(None, reasons))
+    kept = [example for example, reason in zip(examples, reasons, strict=True) if reason is None]
     for reason, count in left_out.items():
         log.warning(f"{count:,} of the {len(examples):,} rows are left out: {REASONS[reason]}.")
-    return list(kept.values()), {reason: left_out[reason] for reason in REASONS}
+    return kept, {reason: left_out[reason] for reason in REASONS}
+
+
+class Tries:
+    """A search for a threshold on these rows, and the earlier ones with which it divides the risk."""
+
+    def __init__(self, tuned: TunedModel, examples: Sequence[Example]) -> None:
+        assert tuned.adapter is not None
+        self._path = find_adapter(str(tuned.source)) / TRIES
+        self._record = CalibrationTries.read(self._path) if self._path.exists() else CalibrationTries()
+        answered = sorted((row_key(example), fold_value(example.target)) for example in examples)
+        rows, sample = {key for key, _ in answered}, short_hash(json.dumps(answered))
+        adapter = calibration_fingerprint(tuned.adapter)
+        earlier = [each for each in self._record.tries if each.adapter == adapter]
+        # The very same rows give the same measurements, so they are no new try.
+        new = CalibrationTry(adapter=adapter, sample=sample, rows=sorted(rows), risk=0)
+        self._own = next((each for each in earlier if each.sample == sample), new)
+        self.spent = [
+            each.risk
+            for each in earlier
+            if each is not self._own
+            and len(rows.intersection(each.rows)) >= LEAST_SHARED * min(len(rows), len(each.rows))
+        ]
+
+    def risk(self, least: float) -> float:
+        """This try's part of the risk. `least` is as in `next_risk`."""
+        return max(next_risk(self.spent, least), self._own.risk)
+
+    def add(self, risk: float) -> None:
+        """Record that this try has spent `risk`."""
+        others = [each for each in self._record.tries if each is not self._own]
+        CalibrationTries(tries=[*others, self._own.model_copy(update={"risk": risk})]).write(self._path)
 
 
 def _validation_keys(tuned: TunedModel) -> set[str]:
-    run = enclosing_run(find_adapter(str(tuned.source)))
+    run = enclosing_run(folder := find_adapter(str(tuned.source)))
     record = RunRecord.find(run) if run else None
     stages = [spec.model_dump() for spec in record.config.stages] if record else [tuned.record.train]
     if not any(stage.get("validate_every") or stage.get("kind") == "optimize-prompt" for stage in stages):
         return set()
-    if run and (split := read_split(run)):
+    if split := read_split(run or folder):
         return {key for key, side in split.sides.items() if side == "validation"}
     try:
         with quietly():

@@ -27,6 +27,8 @@ class Calibration(BaseModel):
     """The share of the accepted calibration rows that were wrong."""
     rows: int
     """The number of calibration rows."""
+    groups: int | None = None
+    """The number of groups of related rows among them."""
     out_of_scope: int = 0
     """How many of those rows fit no label."""
     curve: list[tuple[float, float, float]] = []
@@ -43,6 +45,23 @@ class Calibration(BaseModel):
     """A hash of that model's weights."""
     forms: dict[str, list[str]] = {part: [USUAL] for part in ("system", "tools", "turns")}
     """Hashes of the system prompts and tools of the calibration rows, and whether any had earlier turns."""
+
+
+class CalibrationTry(BaseModel):
+    """One search for a threshold, whether it found one or not."""
+
+    adapter: str  # the calibration's fingerprint
+    sample: str  # a hash of all its rows, with their answers and repeats
+    rows: list[str]  # a hash of each distinct prompt
+    risk: float
+
+
+class CalibrationTries(Record):
+    """The searches so far. Those that share rows divide the risk, so that trying again earns nothing."""
+
+    remedy: ClassVar[str] = "Delete it, and calibrate on rows that no earlier try has used."
+
+    tries: list[CalibrationTry] = []
 
 
 class AdapterRecord(Record):

@@ -21,6 +21,7 @@ from tunewright.chat.chat import system_texts, with_system_prompt
 from tunewright.chat.constraints import Choices, Constraint, ConstraintSetting, JsonSchema, read_constraint
 from tunewright.chat.local import LocalModel
 from tunewright.chat.model import ChatModel, ChatRequest, Sampling
+from tunewright.chat.template import Template
 from tunewright.data.rows import BadRow, Fields, check_characters
 from tunewright.host.context import Context
 from tunewright.host.job import Job
@@ -126,6 +127,12 @@ class TunedModel:
                 model.add_adapter(slot, self.source)
             self.slot = slot
         return model
+
+    @cached_property
+    def template(self) -> Template:
+        """The tokenizer and the chat template that it was trained with. Loads no weights."""
+        base, overrides = self.context.template(), self.context.settings.template_overrides()
+        return base.of_adapter(self.adapter, overrides) if self.adapter else base
 
     # The task
 

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 import tunewright
-from tests.label_files import label_rows, write_csv, write_jsonl
+from tests.label_files import LABELS, label_rows, read_jsonl, write_csv, write_jsonl
 from tunewright import calibrate_adapter, evaluate_models, load_adapter, run_recipe, train_adapter
 from tunewright.tuned.calibration import read_calibration
 from tunewright_publish import export_adapter
@@ -43,8 +43,8 @@ def test_rows_that_taught_or_chose_the_adapter_are_left_out(tiny_model, tmp_path
     rows = label_rows(range(100, 300))
     train_adapter(tmp_path / "run", data=rows, model=tiny_model, steps=2, validate_every=1)
     result = calibrate_adapter(tmp_path / "run", data=rows + FRESH[:5] + FRESH[:2])
-    assert result["rows"] == 20 + 5
-    assert result["left_out"] == {"trained_on": 170, "chose_checkpoint": 10, "repeated": 2, "not_audited": 0}
+    assert result["rows"] == 20 + 5 + 2
+    assert result["left_out"] == {"trained_on": 170, "chose_checkpoint": 10, "not_audited": 0}
 
 
 def test_rows_that_fit_no_label_are_errors_when_accepted(run, tmp_path):
@@ -55,12 +55,53 @@ def test_rows_that_fit_no_label_are_errors_when_accepted(run, tmp_path):
         assert (result["coverage"], result["out_of_scope"], result["error"]) == (1, 30, 30 / 130)
 
 
-def test_a_bound_that_cannot_be_shown_keeps_the_earlier_threshold(cli, run, tmp_path):
-    earlier = calibrate_adapter(run, data=FRESH)["threshold"]
-    wrong = [row | {"label": other["label"]} for row, other in zip(FRESH, FRESH[1:], strict=False)]
-    outcome = cli("calibrate", run, "--data", write_csv(tmp_path / "wrong.csv", wrong))
-    assert outcome.code == 1 and "at best 100.0% are wrong" in outcome.err
+def drifted(rows):
+    return [row | {"label": LABELS[row["label"] == "first"]} for row in rows]
+
+
+@pytest.mark.parametrize("max_error", [0.05, 0.01])
+def test_rows_that_refute_the_threshold_withdraw_it(cli, run, tmp_path, max_error):
+    calibrate_adapter(run, data=FRESH)
+    file = write_csv(tmp_path / "drifted.csv", drifted(label_rows(range(500, 650))))
+    outcome = cli("calibrate", run, "--data", file, "--max-error", max_error, "--json")
+    assert outcome.code == 1 and "threshold is withdrawn" in outcome.err
+    assert json.loads(outcome.out)["withdrawn"] and "withdrawn" in (run / "calibration.html").read_text()
+    assert {row["accepted"] for row in read_jsonl(cli("predict", run, file).out)} == {None}
+
+
+def test_rows_that_neither_show_nor_refute_a_bound_leave_the_threshold(run):
+    earlier, more = calibrate_adapter(run, data=FRESH)["threshold"], label_rows(range(500, 560))
+    for rows in (drifted(more[:10]), drifted(more[:4]) + more[4:]):
+        result = calibrate_adapter(run, data=rows)
+        assert (result["threshold"], result["withdrawn"]) == (None, False)
     assert read_calibration(load_adapter(run)).threshold == earlier
+
+
+def test_every_repeat_of_a_wrong_row_counts(run):
+    with tunewright.load(run) as model:
+        _, surest = max(zip([a.confidence for a in model.predict(FRESH)], range(100), strict=True))
+    rows = label_rows(range(500, 700)) + drifted([FRESH[surest]]) * 100
+    result = calibrate_adapter(run, data=rows)
+    assert (result["rows"], result["threshold"]) == (300, None)
+
+
+def test_related_rows_count_as_one_and_audited_repeats_as_many(run):
+    tickets = [row | {"conversation_id": f"c{n // 10}"} for n, row in enumerate(FRESH)]
+    assert "100, which count as 10 " in calibrate_adapter(run, data=tickets)["problem"]
+    assert "100, which count as 10 " in calibrate_adapter(run, data=FRESH[:10] * 10)["problem"]
+    audited = [row | {"label_source": "model", "metadata": {"audit": True}} for row in FRESH[:10] * 10]
+    result = calibrate_adapter(run, data=audited)
+    assert (result["coverage"], result["rows"], result["groups"]) == (1, 100, 100)
+
+
+def test_tries_that_share_rows_divide_the_risk(label_run, run, tmp_path):
+    rows = label_rows(range(400, 470))
+    first = calibrate_adapter(run, data=rows[:65])
+    assert calibrate_adapter(run, data=rows[:65])["threshold"] == first["threshold"] > 0
+    assert "after the earlier tries" in calibrate_adapter(run, data=rows)["problem"]
+    assert calibrate_adapter(shutil.copytree(label_run, tmp_path / "untried"), data=rows)["threshold"]
+    assert calibrate_adapter(run, data=label_rows(range(400, 520)))["threshold"]
+    assert calibrate_adapter(run, data=label_rows(range(600, 659)), max_error=0.05).get("curve")
 
 
 def test_further_training_drops_the_threshold(run, tmp_path):
