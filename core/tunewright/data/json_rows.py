@@ -128,11 +128,12 @@ def _row(text: str) -> Fields | BadRow:
     try:
         value = parse_json(text)
     except BadRow as error:
-        return error
+        return error.holding([text], ["raw_row"])
     if isinstance(value, dict):
         return Fields(value)
     kind = "a list" if isinstance(value, list) else "a bare value"
-    return BadRow(None, f"the row is {kind}", 'Make it an object, such as {"messages": [...]}.')
+    remedy = 'Make it an object, such as {"messages": [...]}.'
+    return BadRow(None, f"the row is {kind}", remedy).holding([text], ["raw_row"])
 
 
 def _check_nesting(value: Any) -> None:

@@ -16,6 +16,7 @@ from tunewright.data.rows import (
     DETECT,
     MAX_ROW_CHARACTERS,
     BadRow,
+    EmptyRow,
     Fields,
     ReadOptions,
     Rows,
@@ -103,6 +104,8 @@ def scan_rows(
 
     for path in paths:
         for line, row in _file_rows(path, options, classes, note_a_few):
+            if isinstance(row, EmptyRow) and not options.empty_rows:
+                continue
             number += 1
             try:
                 if isinstance(row, BadRow):
@@ -166,15 +169,17 @@ def _text_rows(pieces: Iterator[str], suffix: str, note: Callable[[str], None]) 
         return json_rows(pieces)
     if suffix in (".txt", ".md") and "\t" not in "".join(opening[:1]):
         lines = enumerate(whole_lines(pieces), 1)
-        return ((number, _text_row(line)) for number, line in lines if line.strip())
+        return ((number, _text_row(line)) for number, line in lines)
     return csv_rows(whole_lines(pieces), suffix, note)
 
 
 def _text_row(line: str) -> Fields | BadRow:
+    if not line.strip():
+        return EmptyRow().holding((), ["text"])
     try:
         check_characters(line)
     except BadRow as error:
-        return error
+        return error.holding([line.strip()], ["text"])
     return too_large() if len(line) > MAX_ROW_CHARACTERS else Fields(text=line.strip())
 
 

@@ -5,7 +5,8 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from itertools import zip_longest
+from typing import Any, Self
 
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 64
@@ -21,6 +22,8 @@ class ReadOptions:
     """The sheet of a workbook."""
     class_names: bool = True
     """Whether the numbers of a `ClassLabel` column are replaced by their names."""
+    empty_rows: bool = False
+    """Whether a row without any text is a bad row. By default it is no row at all."""
 
 
 DETECT = ReadOptions()
@@ -32,9 +35,32 @@ class BadRow(Exception):
     def __init__(self, field: str | None, problem: str, remedy: str) -> None:
         super().__init__(field, problem, remedy)
         self.field, self.problem, self.remedy = field, problem, remedy
+        self.cells: Sequence[str] = ()  # what could be read of the row
+        self.header: Sequence[str] = ()
+
+    def holding(self, cells: Sequence[str], header: Sequence[str] = ()) -> Self:
+        """Keep the row's cells with the error."""
+        self.cells, self.header = cells, header
+        return self
+
+    def as_written(self) -> dict[str, Any]:
+        """The cells under their columns' names, with a question mark for each damaged character."""
+        pairs = enumerate(zip_longest(self.header, self.cells, fillvalue=""), 1)
+        return {
+            name or f"column_{index}": cell.encode(errors="replace").decode()
+            for index, (name, cell) in pairs
+            if name or cell
+        }
 
     def __str__(self) -> str:
         return f"{f'field {self.field!r}: ' if self.field else ''}{self.problem}. {self.remedy}"
+
+
+class EmptyRow(BadRow):
+    """A row without any text. A blank line has no cells."""
+
+    def __init__(self) -> None:
+        super().__init__(None, "the row is empty", "Fill it in, or remove it.")
 
 
 class Unreadable(BadRow):

@@ -18,6 +18,7 @@ from tunewright.data.columns import FAMILIAR
 from tunewright.data.rows import (
     MAX_ROW_CHARACTERS,
     BadRow,
+    EmptyRow,
     Rows,
     TableRow,
     Unreadable,
@@ -77,9 +78,12 @@ def table_rows(records: Iterable[Cells], header: Header, note: Callable[[str], N
     for line, cells in records:
         if line > header.line:
             if isinstance(cells, BadRow):
-                yield line, cells
+                yield line, cells.holding(cells.cells, written)
             elif any(cells):
-                yield line, _row(names, written, cells)
+                row = _row(names, written, cells)
+                yield line, row.holding(cells, written) if isinstance(row, BadRow) else row
+            elif cells or len(names) == 1:  # in a table of one column, a blank line is an empty cell
+                yield line, EmptyRow().holding(cells, written)
         elif line < header.line:
             title = title or ("" if isinstance(cells, BadRow) else " ".join(cells).strip())
         elif not isinstance(cells, BadRow):
@@ -162,9 +166,10 @@ def _records(lines: Iterable[str], separator: str) -> Iterator[Cells]:
             returned.extendleft(reversed(taken[1:]))
             del taken[1:]
         last_cells.extend(cells[-1:] if cells else ())
+        split = () if cells else taken[0].rstrip("\n").split(separator)
         # Many programs write TSV with no quoting at all.
         quoted = cells is not None or separator == "\t" or len(taken[0]) > MAX_ROW_CHARACTERS
-        yield number, _cleaned(cells, "".join(taken)) if quoted else BadRow(None, *fault)
+        yield number, _cleaned(cells, "".join(taken)) if quoted else BadRow(None, *fault).holding(split)
         number += len(taken)
         taken.clear()
 
@@ -186,11 +191,11 @@ def _are_rows(lines: list[str], separator: str, cells: list[str], last_cells: Co
 def _cleaned(cells: list[str] | None, text: str) -> list[str] | BadRow:
     if len(text) > MAX_ROW_CHARACTERS:
         return too_large()
+    cells = text.rstrip("\n").split("\t") if cells is None else cells
     try:
         check_characters(text)
     except BadRow as error:
-        return error
-    cells = text.rstrip("\n").split("\t") if cells is None else cells
+        return error.holding(cells)
     return list(map(_stripped, cells))
 
 

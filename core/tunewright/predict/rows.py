@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
@@ -15,7 +16,7 @@ from tunewright.base.text import as_text, short_hash
 from tunewright.data.examples import describe_reading
 from tunewright.data.layout import UNUSED
 from tunewright.data.reader import Problem, scan_rows
-from tunewright.data.rows import BadRow, Fields, ReadOptions, Unreadable
+from tunewright.data.rows import BadRow, EmptyRow, Fields, ReadOptions, Unreadable
 from tunewright.predict.output import RESULT_COLUMNS, Line, Output, Row
 from tunewright.tuned.model import Prediction, TunedModel
 from tunewright.tuned.rows import RowReader
@@ -35,7 +36,8 @@ class FileRows:
         rows = _read(source, options)
         first = list(islice(rows, BATCH_ROWS))
         if not (sound := [row for row in first if not isinstance(row, Problem)]):
-            raise InputError(f"The first rows of {source} are all bad. The first: {first[0]}")
+            cause = f"The first rows of {source} are all bad. The first: {first[0]}" if first else None
+            raise InputError(cause or f"{source} holds no rows. Check that it is the right file.")
         self.reader = RowReader(tuned.record, tuned.task, source, sound, inputs)
         self._describe(sound)
         self.rows = chain(first, rows)
@@ -87,11 +89,18 @@ class FileRows:
 
 
 def _read(source: str, options: ReadOptions, quiet: bool = False) -> Iterator[Read]:
-    rows: Iterator[Any] = scan_rows(source, lambda row, _: row, log.debug if quiet else log.warning, options)
+    """Every row, the empty ones too. Blank lines at the end of the file are none."""
+    note, blank = log.debug if quiet else log.warning, list[Problem]()
+    rows: Iterator[Any] = scan_rows(source, lambda row, _: row, note, replace(options, empty_rows=True))
     for row in rows:
-        if isinstance(row, Problem) and isinstance(row.error, Unreadable):
+        error = row.error if isinstance(row, Problem) else None
+        if isinstance(error, Unreadable):
             raise InputError(str(row))
-        yield row
+        if isinstance(error, EmptyRow) and not error.cells:
+            blank.append(row)
+        else:
+            yield from [*blank, row]
+            blank.clear()
 
 
 def _key(row: Read) -> str:
@@ -99,7 +108,7 @@ def _key(row: Read) -> str:
 
 
 def _with_answer(row: Read, answer: Prediction) -> Row:
-    own = {} if isinstance(row, Problem) else row.as_written()
+    own = (row.error if isinstance(row, Problem) else row).as_written()
     for name in RESULT_COLUMNS:
         make_room(own, name)
     called = answer.message and answer.message.get("tool_calls")

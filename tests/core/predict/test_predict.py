@@ -50,7 +50,30 @@ def test_a_line_that_cannot_be_read_keeps_its_place(cli, label_run, tmp_path):
     (tmp_path / "new.jsonl").write_text('{"text": "1 b"}\n{"text": oops}\n{"text": "2 a"}\n')
     answers = read_jsonl(cli("predict", label_run, tmp_path / "new.jsonl").out)
     assert [row["prediction"] for row in answers] == ["second", None, "first"]
-    assert "line 2" in answers[1]["error"]
+    assert "line 2" in answers[1]["error"] and answers[1]["raw_row"] == '{"text": oops}'
+
+
+def test_malformed_and_empty_rows_come_back_in_their_place_with_their_cells(cli, label_run, tmp_path):
+    lines = ["Id,Text", "1,501 b", ",", "3,too,wide", "4", "", '5,"unclosed', "6,502 a", ",", "", ""]
+    (tmp_path / "new.csv").write_text("\n".join(lines))
+    answers = read_jsonl(cli("predict", label_run, tmp_path / "new.csv").out)
+    assert [(row["Id"], row["Text"], row["prediction"]) for row in answers] == [
+        ("1", "501 b", "second"),
+        ("", "", None),
+        ("3", "too", None),
+        ("4", "", None),
+        ("5", '"unclosed', None),
+        ("6", "502 a", "first"),
+        ("", "", None),
+    ]
+    assert answers[2]["column_3"] == "wide" and all(row["error"] for row in answers if not row["prediction"])
+
+
+@pytest.mark.parametrize(("name", "header"), [("new.csv", "text\n"), ("new.txt", "")])
+def test_a_blank_line_between_the_texts_of_one_column_is_a_row(cli, label_run, tmp_path, name, header):
+    (tmp_path / name).write_text(f"{header}501 b\n\n\n502 a\n\n")
+    answers = read_jsonl(cli("predict", label_run, tmp_path / name).out)
+    assert [row["text"] for row in answers] == ["501 b", "", "", "502 a"]
 
 
 def test_it_answers_as_the_evaluation_did(model, label_run, tmp_path):
