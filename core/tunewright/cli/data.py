@@ -37,7 +37,7 @@ out_flag = click.option(
 
 @click.command()
 @click.argument("source", metavar="FILE")
-@click.option("--against", metavar="OTHER", help="Count the prompts that the two files share.")
+@click.option("--against", metavar="OTHER", help="Count the rows that have a relative in OTHER.")
 @click.option("--model", metavar="ID", help="Also count this model's tokens, and show what is trained on.")
 @click.option("--max-tokens", type=click.IntRange(1), help="The longest row. By default the model's context.")
 @file_flags
@@ -74,6 +74,10 @@ def _print_report(report: Mapping[str, Any]) -> None:
         "Rows": f"{report['rows']:,}, of which {report['usable']:,} can be used",
         "Duplicates": f"{report['duplicates']:,}",
     }
+    if (groups := report["groups"])["by"]:
+        reasons = "; ".join(f"{reason} ({count:,})" for reason, count in groups["by"].items())
+        first = "the first " * (groups["rows"] < report["usable"])
+        facts["Groups"] = f"{groups['groups']:,} in {first}{groups['rows']:,} rows, by {reasons}"
     if report["labels"]:
         facts["Labels"] = _balance(report["labels"])
     if "overlap" in report:

@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Any, Self
+
+from pydantic import model_validator
 
 from tunewright.base.errors import InputError, suggest
+from tunewright.base.options import Options
 from tunewright.data import columns
 from tunewright.data.cells import Row, cell, is_blank, nested
 from tunewright.data.choices import Choices, fit_choices, option_columns
@@ -22,7 +25,7 @@ from tunewright.data.trajectories import are_trajectories
 
 SAMPLE_ROWS = 500
 USUAL_PAIRS = (("prompt", "completion"), ("instruction", "output"), ("instruction", "response"))
-NO_TARGET = "none"
+NONE = "none"  # in place of a column
 EXTRAS = (*columns.SYSTEM, *columns.TOOLS, "history", *columns.MEDIA)
 TALKS = (
     *columns.CONVERSATIONS,
@@ -40,67 +43,91 @@ class UnknownLayout(InputError):
     pass
 
 
+class ColumnOptions(Options):
+    """What the user says of a file's columns."""
+
+    input: list[str] = []
+    """The column that the model reads. Several, separated by commas, are shown under their names."""
+    target: str | None = None
+    """The column that the model should write, or `none` for prompts alone."""
+    text: str | None = None
+    """A column of plain text to learn whole, with no prompt."""
+    rejected: str | None = None
+    """The column of worse replies, which makes each row a pair for DPO."""
+    reasoning: str | None = None
+    """A column that the model learns to write before the target, between `<think>` tags."""
+    choices: list[str] = []
+    """The column that lists the options of a multiple-choice question, or one column for each option."""
+    system_column: str | None = None
+    """The column that holds each row's system prompt, if it is not called `system`."""
+    score: str | None = None
+    """The column that picks the rows to learn from: a number, or a mark such as true or false."""
+    group: list[str] = []
+    """The columns whose ids keep rows in one split, or `none` to relate only repeated prompts. By default
+    they are those that name a conversation, thread, ticket or customer."""
+    unused: list[str] = []
+    """Columns that get no role, whatever their names suggest."""
+    min_score: float = 0.7
+    """Of scored rows, only those at or above this are used."""
+    strict: bool = True
+    """Stop at what is in doubt: a column that may belong in the prompt, scores outside 0 to 1, or a cell such
+    as `#N/A`. With false, these are taken as they stand, and so are chat templates and calls within text."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.text and (self.input or self.target):
+            raise ValueError("give text, or input and target, not both")
+        if self.target in self.input:
+            raise ValueError("the target cannot be an input too")
+        if both := {*self.input, self.target, self.text} & set(self.unused):
+            raise ValueError(f"the column {both.pop()} cannot be used and unused")
+        return self
+
+
 def find_layout(
-    source: str,
-    inputs: Sequence[str] = (),
-    target: str | None = None,
-    text: str | None = None,
-    scored: bool = False,
-    *,
-    rejected: str | None = None,
-    reasoning: str | None = None,
-    system: str | None = None,
-    score: str | None = None,
-    choices: Sequence[str] = (),
-    unused: Sequence[str] = (),
-    group: Sequence[str] = (),
-    strict: bool = True,
-    options: ReadOptions = DETECT,
-    rows: Sequence[Row] | None = None,
+    source: str, given: ColumnOptions, reading: ReadOptions = DETECT, rows: Sequence[Row] | None = None
 ) -> Layout:
     """Find the format of a file and the role of each column, or stop where two readings are plausible.
 
-    The arguments name the columns that have a role, or none. `scored` demands a `score` column where that
-    is not the custom. Without `strict`, columns and cells that are in doubt are taken as they stand.
     `rows` are the file's first rows, for a caller that has read them already.
     """
 
     def every_row() -> Iterable[Row]:
-        return sound_rows(source, lambda row, _: row, options) if rows is None else rows
+        return sound_rows(source, lambda row, _: row, reading) if rows is None else rows
 
-    sample = _Sample(source, list(islice(every_row(), SAMPLE_ROWS)), unused, strict)
+    sample = _Sample(source, list(islice(every_row(), SAMPLE_ROWS)), given.unused, given.strict)
     if not sample.rows:
         return Layout("unknown")  # every row is bad, which reading them reports
-    named = [*inputs, text, target, rejected, reasoning, system, score, *choices, *unused, *group]
-    for name in filter(None, named):
-        if name != NO_TARGET and not (fold_name(name) in sample.every_name or sample.values(name)):
+    text, reasoning, system = given.text, given.reasoning, given.system_column
+    aside = [given.rejected, reasoning, system, given.score, *given.choices]
+    for name in filter(None, [*given.input, text, given.target, *aside, *given.unused, *given.group]):
+        if name != NONE and not (fold_name(name) in sample.every_name or sample.values(name)):
             raise InputError(
                 f"{source} has no column '{name}'. {suggest(fold_name(name), sample.every_name)}"
             )
-    sample.set_aside(rejected, reasoning, system, score, *choices)
-    layout = Layout("text", [text]) if text else sample.layout(inputs, target, rejected, choices)
+    sample.set_aside(*aside)
+    layout = Layout("text", [text]) if text else sample.layout(given)
     if reasoning and (layout.format in ("text", "prompts", "preference", "trajectory")):
         raise InputError(
             f"-o reasoning needs one reply to go before, and {source} is read as {layout.format}."
         )
     system = system and fold_name(system)
-    used = {
-        column_of(name)
-        for name in (*layout.inputs, layout.conversation, layout.target, layout.rejected)
-        if name
-    }
+    read = (*layout.inputs, layout.conversation, layout.target, layout.rejected)
+    used = {column_of(name) for name in read if name}
     # Only the sample has been seen, so a column that it lacks may still come.
     extras = {name for name in EXTRAS if column_of(name) not in used | sample.aside}
     extras |= {*filter(sample.values, NESTED_EXTRAS), *filter(None, [system])}
     extras -= {"history"} if layout.conversation or "history" not in sample.names else set()
-    layout = replace(layout, extras=frozenset(extras), reasoning=reasoning, system=system, strict=strict)
-    layout = layout if text else sample.with_contents(layout)
     layout = replace(
-        layout, score=score or (None if "score" in used else sample.score_column(layout, scored))
+        layout, extras=frozenset(extras), reasoning=reasoning, system=system, strict=given.strict
     )
+    layout = layout if text else sample.with_contents(layout)
+    demanded = "min_score" in given.model_fields_set
+    score = given.score or (None if "score" in used else sample.score_column(layout, demanded))
     # An id that every row shares, such as the user's own account, tells no rows apart.
-    ids = group or [path for path in sample.id_paths(layout.target) if _has_two_ids(every_row(), path)]
-    return with_roles(replace(layout, groups=None if NO_TARGET in ids else ids), sample.every_name, unused)
+    ids = given.group or [path for path in sample.id_paths(layout.target) if _has_two_ids(every_row(), path)]
+    layout = replace(layout, score=score, groups=None if NONE in ids else ids)
+    return with_roles(layout, sample.every_name, given.unused)
 
 
 def _has_two_ids(rows: Iterable[Row], path: str) -> bool:
@@ -140,10 +167,8 @@ class _Sample:
                 count += bool(test(value))
         return 2 * count > len(values)
 
-    def layout(
-        self, inputs: Sequence[str], target: str | None, rejected: str | None, choices: Sequence[str]
-    ) -> Layout:
-        names = self.common
+    def layout(self, given: ColumnOptions) -> Layout:
+        names, inputs, target, rejected = self.common, given.input, given.target, given.rejected
         talks = [*inputs] if len(inputs) == 1 else [] if inputs else [t for t in TALKS if t not in self.aside]
         conversation = next((name for name in talks if self._holds_messages(name)), None)
         chosen = next((key for key, other in columns.PAIRS.items() if {key, other} <= set(names)), None)
@@ -168,7 +193,7 @@ class _Sample:
             return self._chat(conversation, target)
         if not inputs and target is None and are_trajectories(names):
             return Layout("trajectory")
-        return self._table(inputs, target or self._target(inputs), choices)
+        return self._table(inputs, target or self._target(inputs), given.choices)
 
     def with_contents(self, layout: Layout) -> Layout:
         """The layout, with what its cells hold: a chat template, whole responses, tool calls or JSON."""
@@ -284,17 +309,17 @@ class _Sample:
         replied = "assistant" in endings or (
             "tool" in endings and not set(columns.REPLIES) & set(self.common)
         )
-        answered = target != NO_TARGET and (replied or not talks)
+        answered = target != NONE and (replied or not talks)
         if target is None and not answered:
             target = self._target([name])
-        if target == NO_TARGET or (target is None and not answered):
+        if target == NONE or (target is None and not answered):
             return Layout("prompts", conversation=name, answered=False)
         form = "sharegpt" if name == "conversations" else "chat"
         episodes = {"example", "format_version"} <= set(self.names)
         return Layout("episodes" if episodes else form, conversation=name, target=target)
 
     def _table(self, inputs: Sequence[str], target: str | None, options: Sequence[str]) -> Layout:
-        answered = target not in (None, NO_TARGET)
+        answered = target not in (None, NONE)
         found = (
             option_columns([n for n in self.common if n != target])
             if answered and self.strict and not inputs

@@ -107,7 +107,7 @@ def describe_left_out(reasons: Counter[str]) -> list[str]:
 
 
 class Survey:
-    """Duplicates, labels and overlap, counted in a few bytes a row."""
+    """Duplicates and conflicting labels, counted in a few bytes a row."""
 
     def __init__(self, examples: Iterable[Example] = ()) -> None:
         # 64-bit hashes: among ten million rows, the odds of one false match are 3 in a million.
@@ -119,7 +119,7 @@ class Survey:
 
     def add(self, example: Example) -> None:
         prompt = hash(example.prompt_key())
-        self._prompts.append(prompt)
+        self._prompts.append(hash((prompt, example.system_text())))
         self._rows.append(hash((prompt, fold_value(example.target))))
         self._verbatim.append(hash((prompt, repr(example.messages), repr(example.target))))
 
@@ -139,10 +139,6 @@ class Survey:
         _, distinct = np.unique(self._rows, return_index=True)
         _, answers = np.unique(np.asarray(self._prompts)[distinct], return_counts=True)
         return int((answers > 1).sum())
-
-    def shared_with(self, other: "Survey") -> "np.ndarray[Any, np.dtype[np.bool_]]":
-        """For each row, whether its prompt is also in `other`."""
-        return np.isin(self._prompts, other._prompts)
 
     def warnings(self, labels: Counter[str]) -> list[str]:
         found = []

@@ -1,5 +1,6 @@
 """`data check` and `data convert`: one pass over a file, as the task that reads it sees it."""
 
+import math
 import random
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ import numpy as np
 
 from tunewright.base.episodes import Example
 from tunewright.base.errors import InputError
+from tunewright.base.related import find_groups, related_keys, related_rows
 from tunewright.base.settings import Settings
 from tunewright.chat.chat import with_system_prompt
 from tunewright.chat.template import Template
@@ -30,6 +32,7 @@ from tunewright.train.encoding import truncate, weighted_rows
 FORMAT_VERSION = 1
 MOST_PROBLEMS = 1000
 MOST_TOKENIZED = 10_000
+MOST_GROUPED = 20_000  # rows, which are held in memory
 
 
 @contextmanager
@@ -79,10 +82,10 @@ class Findings:
     left_out: Counter[str] = field(default_factory=Counter)
     notes: list[str] = field(default_factory=list)
     sample: list[Example] = field(default_factory=list)
-    first: Example | None = None
+    start: list[Example] = field(default_factory=list)  # the first of the usable rows
 
 
-def examine(file: ExampleFile, sample_size: int = 0) -> Findings:
+def examine(file: ExampleFile, sample_size: int = 0, kept: float = 0) -> Findings:
     found, draw = Findings(), random.Random(0)
     for parsed in file.scan(found.notes.append):
         found.rows += 1
@@ -94,7 +97,8 @@ def examine(file: ExampleFile, sample_size: int = 0) -> Findings:
             found.left_out[parsed.reason] += 1
         else:
             found.survey.add(parsed)
-            found.first = found.first or parsed
+            if len(found.start) < kept:
+                found.start.append(parsed)
             if (label := file.label(parsed)) is not None:
                 found.labels[label] += 1
             if len(found.sample) < sample_size:
@@ -120,24 +124,28 @@ def check_data(
     """
     with opened(source, values, registry) as (job, file):
         other = open_file(job, against) if against else None
-        found = examine(file, MOST_TOKENIZED if job.settings.model else 0)
+        found = examine(
+            file, MOST_TOKENIZED if job.settings.model else 0, math.inf if other else MOST_GROUPED
+        )
+        groups = find_groups(found.start)
         report: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "task": job.name,
             "format": file.format,
             "columns": dict(file.columns),
-            "first_row": file.turns(found.first) if found.first else [],
+            "first_row": file.turns(found.start[0]) if found.start else [],
             "rows": found.rows,
             "usable": len(found.survey),
             "bad_rows": found.bad_rows,
             "duplicates": found.survey.duplicates(),
             "near_duplicates": found.survey.near_duplicates(),
+            "groups": {"rows": len(found.start), "groups": len(groups.members), "by": dict(groups.reasons)},
             "labels": dict(found.labels.most_common()),
             "problems": [_entry(problem) for problem in found.problems],
             "warnings": found.notes,
         }
         if other:
-            report |= _overlap(file, found, other, examine(other))
+            report |= _overlap(file, found, other, examine(other, kept=math.inf))
         if found.sample:
             report["tokens"] = token_report(job, found.sample, max_tokens, found.notes)
         return report
@@ -149,15 +157,15 @@ def _entry(problem: Problem) -> dict[str, Any]:
 
 
 def _overlap(file: ExampleFile, ours: Findings, other: ExampleFile, theirs: Findings) -> dict[str, Any]:
-    """Count the prompts that two files share.
+    """Count the rows that have a relative in the other file.
 
     They are counted in the smaller file, which is the one to evaluate on, so the order does not matter.
     """
-    sides = [(file.source, ours.survey), (other.source, theirs.survey)]
+    sides = [(file.source, ours.start), (other.source, theirs.start)]
     (small, few), (large, many) = sorted(sides, key=lambda side: len(side[1]))
-    if leaked := int(few.shared_with(many).sum()):
+    if leaked := sum(related_rows(few, related_keys(many))):
         ours.notes.append(
-            f"{leaked:,} of the {len(few):,} rows of {small} have a prompt that is also in {large}. "
+            f"{leaked:,} of the {len(few):,} rows of {small} are also in {large}, or related to a row there. "
             "A model trained on one would score too well on the other."
         )
     if theirs.problems:

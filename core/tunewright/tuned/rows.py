@@ -9,7 +9,7 @@ from tunewright.base.episodes import Example
 from tunewright.base.errors import InputError, TunewrightError
 from tunewright.base.terminal import quietly
 from tunewright.data.columns import METADATA
-from tunewright.data.detection import NO_TARGET, find_layout
+from tunewright.data.detection import NONE, ColumnOptions, find_layout
 from tunewright.data.layout import Layout, ParsedRow, column_of, with_roles
 from tunewright.data.rows import BadRow, fold_name
 from tunewright.play.task import Task
@@ -67,7 +67,7 @@ class RowReader:
             )
         only = names if len(names) == 1 and names[0] not in METADATA else []
         try:
-            found = find_layout(source, inputs or only, NO_TARGET, rows=rows)
+            found = find_layout(source, ColumnOptions(input=list(inputs or only), target=NONE), rows=rows)
         except InputError:
             if inputs:
                 raise

@@ -15,7 +15,7 @@ from tunewright.base.related import is_related, related_keys
 from tunewright.base.text import fold_text, fold_value
 from tunewright.chat.chat import with_system_prompt
 from tunewright.data.columns import LABELS
-from tunewright.data.detection import find_layout
+from tunewright.data.detection import NONE, ColumnOptions, find_layout
 from tunewright.data.examples import ExampleFile, LeftOut
 from tunewright.data.layout import Layout, ParsedRow, column_of
 from tunewright.data.messages import without_weights
@@ -107,26 +107,12 @@ class Files:
         first = next(sound_rows(source, lambda row, _: row, self._reading), {})
         # Only the training file must have the column that -o group names.
         trains = source == split_sources(self.settings).get("train")
-        group = [name for name in options.group if trains or name == "none" or column_of(name) in first]
+        group = [name for name in options.group if trains or name == NONE or column_of(name) in first]
         if "label_source" in first and "messages" in first and "messages" not in options.input:
             # What `serve --record` wrote, whichever columns the file of the first training had.
-            return find_layout(source, scored="min_score" in options.model_fields_set, group=group)
-        return find_layout(
-            source,
-            options.input,
-            options.target,
-            options.text,
-            "min_score" in options.model_fields_set,
-            rejected=options.rejected,
-            reasoning=options.reasoning,
-            system=options.system_column,
-            score=options.score,
-            choices=options.choices,
-            unused=options.unused,
-            group=group,
-            strict=options.strict,
-            options=self._reading,
-        )
+            given = options.model_dump(include={"min_score"}, exclude_unset=True)
+            return find_layout(source, ColumnOptions(group=group, **given))
+        return find_layout(source, options.model_copy(update={"group": group}), self._reading)
 
     def _find_labels(self, source: str, layout: Layout) -> dict[str, str]:
         column = None if layout.markup or layout.reply_path else layout.target

@@ -196,3 +196,10 @@ def test_a_label_that_only_an_added_file_has_gets_test_rows(tmp_path):
     assert {e.target for e in parts["train"]} == set("abcd")
     stored = EarlierSplit("run", {row_key(example): side for side in SIDES for example in parts[side]})
     assert splits(first, [more], stored) == parts
+
+
+def test_data_check_counts_groups_and_relatives_in_another_file(cli, endings, tmp_path):
+    other = write_csv(tmp_path / "b.csv", [{"text": f"Text {n};", "label": "a"} for n in (1, 2, 99)])
+    report = cli("data", "check", endings, "--against", other, "--json").json
+    assert (report["groups"]["groups"], report["overlap"]) == (60, 2)
+    assert "60 in 600 rows, by the same prompt" in cli("data", "check", endings).out
