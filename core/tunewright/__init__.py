@@ -22,10 +22,8 @@ from tunewright.data.splits import file_splits
 from tunewright.evaluate.statistics import paired_test
 from tunewright.host.backend import Backend
 from tunewright.host.context import Context
-from tunewright.host.hookspecs import hookimpl
 from tunewright.host.job import Job
-from tunewright.host.plugin import Plugin
-from tunewright.host.publisher import Publisher
+from tunewright.host.plugin import Plugin, Publisher, hookimpl
 from tunewright.host.registry import Registry
 from tunewright.host.tracker import Tracker
 from tunewright.judging.client import JudgeClient

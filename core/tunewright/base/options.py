@@ -4,7 +4,7 @@ import json
 import types
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 
@@ -23,7 +23,7 @@ class Options(BaseModel):
     def _read_command_line_text(cls, value: Any, info: ValidationInfo) -> Any:
         if not isinstance(value, str) or info.field_name is None:
             return value
-        kinds = _kinds(cls.model_fields[info.field_name].annotation)
+        kinds = kinds_of(cls.model_fields[info.field_name].annotation)
         if str in kinds or not kinds & {list, tuple, dict}:
             return value
         if value.lstrip().startswith(("[", "{")):
@@ -65,13 +65,14 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
     return values
 
 
-def _kinds(annotation: Any) -> set[Any]:
+def kinds_of(annotation: Any) -> set[Any]:
+    """The types that a field's annotation allows, with its Literal, if it has one, left whole."""
     origin = get_origin(annotation)
     if origin is Annotated:
-        return _kinds(get_args(annotation)[0])
+        return kinds_of(get_args(annotation)[0])
     if origin in (Union, types.UnionType):
-        return {kind for member in get_args(annotation) for kind in _kinds(member)}
-    return {origin or annotation}
+        return {kind for member in get_args(annotation) for kind in kinds_of(member)}
+    return {annotation if origin is Literal else origin or annotation}
 
 
 def _explain(model: type[BaseModel], problem: Mapping[str, Any]) -> str:

@@ -41,7 +41,7 @@ class Settings(Options):
     judge_url: str | None = None
     """The address of the server, for an `openai-compatible` judge."""
     trackers: list[str] = []
-    """Experiment trackers that also receive the training metrics."""
+    """Experiment trackers that also receive the training metrics: trackio, wandb, tensorboard or a plugin."""
     system_prompt: str | None = None
     """A system prompt to use in place of the task's own."""
     constraint: str | dict[str, Any] = "auto"

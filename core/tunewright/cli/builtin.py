@@ -3,8 +3,7 @@
 from tunewright.evaluate.learning_curve import CurveOptions, CurveStage
 from tunewright.evaluate.metrics import BUILT_IN
 from tunewright.evaluate.stage import EvalOptions, EvalStage
-from tunewright.host.hookspecs import hookimpl
-from tunewright.host.plugin import Plugin
+from tunewright.host.plugin import Plugin, hookimpl
 from tunewright.prompts.search import PromptOptions
 from tunewright.prompts.stage import PromptStage
 from tunewright.rollout.rank import RankStage, RankStageOptions

@@ -16,14 +16,22 @@ from tunewright.base.episodes import Split
 from tunewright.base.errors import InputError
 from tunewright.base.files import atomic_file, check_new, private_outputs, write_atomic
 from tunewright.base.terminal import print_json, printable, stderr, stdout
-from tunewright.cli.flags import SPLITS, file_flags, json_flag, judge_flags, judged_file_flags, options_flag
+from tunewright.cli.flags import (
+    SPLITS,
+    file_flags,
+    json_flag,
+    judge_flags,
+    judged_file_flags,
+    option_flags,
+    options_flag,
+)
 from tunewright.cli.tables import print_line
 from tunewright.data.examples import describe_reading
 from tunewright.host.job import Job
 from tunewright.host.registry import Registry
 from tunewright.operations.data_files import chat_row, check_data, convert_data
 from tunewright.operations.keywords import open_context
-from tunewright.operations.label import label_file
+from tunewright.operations.label import LabelOptions, label_file
 
 SHOWN_PROBLEMS = 10
 SHOWN_LABELS = 8
@@ -180,10 +188,7 @@ def generate_command(
 @judge_flags
 @click.option("--task", metavar="NAME", help="Take the labels and their rules from this task.")
 @click.option("--labels", metavar="A,B,...", help="The allowed labels, without a task.")
-@click.option("--rubric", metavar="FILE", help="A text that says what each label means.")
-@click.option("--field", metavar="NAME", help="Where the label goes. Default label, or the task's own.")
-@click.option("--agent", metavar="NAME", help="FILE is a chat log of this agent, one message a row.")
-@click.option("--history", type=int, help="Messages in each row made from a chat log. Default 6.")
+@option_flags(LabelOptions, "--rubric FILE", "--field NAME", "--agent NAME", "--history")
 @judged_file_flags
 @click.pass_obj
 def label_command(registry: Registry, /, file: str, as_json: bool, **values: Any) -> None:

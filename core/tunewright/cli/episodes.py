@@ -17,6 +17,7 @@ from tunewright.cli.flags import (
     json_flag,
     judge_flags,
     judged_file_flags,
+    option_flags,
     options_flag,
     reward_flag,
     sampling_flags,
@@ -31,6 +32,8 @@ from tunewright.judging.grader import NAMED
 from tunewright.operations.episodes import rank_file, roll_out
 from tunewright.operations.keywords import open_context
 from tunewright.play.player import Player
+from tunewright.rollout.rank import RankOptions
+from tunewright.rollout.stage import RolloutOptions
 
 
 @click.command()
@@ -83,20 +86,8 @@ def play_command(
 @click.command()
 @settings_flags
 @click.option("--adapter", metavar="ADAPTER", help="Let this adapter play, in place of the base model.")
-@click.option("--split", type=SPLITS, help="The split whose examples are played. Default train.")
-@click.option("--limit", type=int, help="Play a seeded sample of this many examples.")
+@option_flags(RolloutOptions, "--split", "--limit", "--grade", "--max-ungraded SHARE")
 @sampling_flags
-@click.option(
-    "--grade/--no-grade",
-    default=None,
-    help="Whether to score the episodes. By default they are scored if there is a reward.",
-)
-@click.option(
-    "--max-ungraded",
-    type=float,
-    metavar="SHARE",
-    help="Fail if more than this share of the episodes cannot be graded. Default 0.1.",
-)
 @click.option(
     "--out", type=Path, metavar="FILE", help="The file to write. By default the episodes are printed."
 )
@@ -131,13 +122,7 @@ def rollout_command(registry: Registry, /, out: Path | None, as_json: bool, **va
 @click.argument("file")
 @judge_flags
 @click.option("--rubric", metavar="NAME|FILE", help=f"A text file, or one of {', '.join(NAMED)}.")
-@click.option(
-    "--mode",
-    type=click.Choice(["rubric", "group"]),
-    help="Score each row alone (the default), or attempts at one problem against each other.",
-)
-@click.option("--known-score", metavar="FIELD", help="Measure the judge against this field. Default score.")
-@click.option("--reference/--no-reference", default=True, help="Show the judge known answers. On by default.")
+@option_flags(RankOptions, "--mode", "--known-score FIELD", "--reference")
 @click.option("--seed", type=int, help="The seed that shuffles each group's order. Default 0.")
 @judged_file_flags
 @click.pass_obj

@@ -9,6 +9,7 @@ from tunewright.base.terminal import print_json
 from tunewright.cli.flags import (
     HELD_OUT_SPLITS,
     json_flag,
+    option_flags,
     resume_flag,
     run_folder_flag,
     sampling_flags,
@@ -18,6 +19,7 @@ from tunewright.cli.launch import processes_flag
 from tunewright.cli.tables import print_evaluation, print_line, print_table
 from tunewright.evaluate.conclusion import check_bar, check_requirement
 from tunewright.evaluate.learning_curve import curve_sentence, curve_table
+from tunewright.evaluate.stage import EvalOptions
 from tunewright.host.registry import Registry
 from tunewright.operations.runs import evaluate_models, learning_curve
 
@@ -31,30 +33,9 @@ from tunewright.operations.runs import evaluate_models, learning_curve
     metavar="[NAME=]ADAPTER",
     help="An adapter to compare: a folder or a Hub id.",
 )
-@click.option(
-    "--candidate", "candidates", multiple=True, metavar="NAME=MODEL", help="A full model to compare."
-)
-@click.option("--split", type=HELD_OUT_SPLITS, help="The split to evaluate on. Default test.")
-@click.option("--limit", type=int, help="Evaluate on a seeded sample of this many examples.")
+@option_flags(EvalOptions, "--candidate NAME=MODEL", "--split", "--limit")
 @sampling_flags
-@click.option(
-    "--rival",
-    "rivals",
-    multiple=True,
-    metavar="NAME",
-    help="Add a rival, such as embeddings. `none` drops tfidf and prompted.",
-)
-@click.option(
-    "--predictions", multiple=True, metavar="NAME=FILE", help="Another system's answers, as a rival."
-)
-@click.option(
-    "--train-data",
-    metavar="FILE",
-    help="What the rivals learn from. By default the last adapter's training rows.",
-)
-@click.option(
-    "--metric", metavar="NAME", help="The headline metric, such as macro_f1. By default the task's."
-)
+@option_flags(EvalOptions, "--rival NAME", "--predictions NAME=FILE", "--train-data FILE", "--metric NAME")
 @click.option(
     "--require",
     type=click.Choice(["better", "not-worse"]),
@@ -66,8 +47,8 @@ from tunewright.operations.runs import evaluate_models, learning_curve
 @click.option("--against", metavar="NAME", help="Apply --require to this model or rival, not to all.")
 @click.option("--at-least", type=float, metavar="VALUE", help="Exit with 1 if the headline metric is lower.")
 @click.option("--at-most", type=float, metavar="VALUE", help="The same, for a metric where lower is better.")
-@click.option("--cache/--no-cache", default=None, help="Reuse the base model's replies. On by default.")
-@click.option("--out", type=Path, metavar="DIR", help="Keep eval.json, the episodes and the report here.")
+@option_flags(EvalOptions, "--cache")
+@click.option("--out", type=Path, metavar="DIR", help="Keep the results here, not in the adapter's run.")
 @resume_flag
 @processes_flag
 @json_flag

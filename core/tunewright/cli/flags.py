@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import click
 
-from tunewright.base.options import parse_assignments
+from tunewright.base.options import Options, kinds_of, parse_assignments
+from tunewright.base.settings import Settings
 from tunewright.data.text import read_text
 from tunewright.host.registry import Registry
+from tunewright.play.groups import PlayOptions
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,6 +27,29 @@ def combine(*flags: Callable[[F], F]) -> Callable[[F], F]:
     return decorate
 
 
+def option_flags(model: type[Options], *usages: str) -> Callable[[F], F]:
+    """Flags for some of a model's fields, with their types and help. A usage is `--NAME` or `--NAME METAVAR`.
+
+    The flag of a list may be repeated, and may be its name's singular. A flag that is left out gives None.
+    """
+    return combine(*(_option_flag(model, *usage.split()) for usage in usages))
+
+
+def _option_flag(model: type[Options], flag: str, metavar: str | None = None) -> Callable[[F], F]:
+    name = flag.removeprefix("--").replace("-", "_")
+    name += "" if name in model.model_fields else "s"
+    field = model.model_fields[name]
+    kinds, text = kinds_of(field.annotation), " ".join(str(field.description).split())
+    if bool in kinds:
+        flag += "" if field.default is False else f"/--no-{flag[2:]}"
+        return click.option(flag, name, is_flag=True, default=None, help=text)
+    if field.default not in (None, [], {}) and "default" not in text:
+        text += f" Default {field.default}."
+    choices = [click.Choice(get_args(kind)) for kind in kinds if get_origin(kind) is Literal]
+    kind = next(iter([*choices, *kinds & {int, float}]), str)
+    return click.option(flag, name, type=kind, multiple=kinds <= {list, dict}, metavar=metavar, help=text)
+
+
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 """A click decorator that adds `--json`, passed to the command as `as_json`."""
 
@@ -32,9 +57,7 @@ run_folder_flag = click.option("--out", type=Path, required=True, metavar="DIR",
 
 resume_flag = click.option("--resume", is_flag=True, help="Continue the interrupted run in the --out folder.")
 
-skip_bad_rows_flag = click.option(
-    "--skip-bad-rows", is_flag=True, default=None, help="Leave out and count the rows that cannot be read."
-)
+skip_bad_rows_flag = option_flags(Settings, "--skip-bad-rows")
 
 options_flag = click.option(
     "-o",
@@ -67,14 +90,7 @@ model_flags = combine(
 )
 """A click decorator that adds `--model` and `--backend`."""
 
-judge_flags = combine(
-    click.option(
-        "--judge",
-        metavar="PROVIDER:MODEL",
-        help="The model that acts as the judge, such as local:MODEL or openai:MODEL.",
-    ),
-    click.option("--judge-url", metavar="URL", help="The address of an openai-compatible judge."),
-)
+judge_flags = option_flags(Settings, "--judge PROVIDER:MODEL", "--judge-url URL")
 """A click decorator that adds `--judge` and `--judge-url`."""
 
 server_flags = combine(
@@ -107,29 +123,10 @@ system_prompt_flag = click.option(
     help="Use the text of this file in place of the task's system prompt.",
 )
 
-constraint_flag = click.option(
-    "--constraint",
-    metavar="SPEC",
-    help="Which replies are possible: auto (the default), none, choices:A,B, regex:PATTERN or SCHEMA.json.",
-)
-thinking_flag = click.option(
-    "--thinking",
-    type=click.Choice(["auto", "on", "off", "template"]),
-    help="Whether a model that can reason does so. By default as the adapter or the task's answers do.",
-)
-reward_flag = click.option(
-    "--reward",
-    "rewards",
-    multiple=True,
-    metavar="SPEC[@WEIGHT]",
-    help="Grade with this reward in place of the task's own: a name or FILE.py:FUNCTION.",
-)
-
-task_flag = click.option(
-    "--task",
-    metavar="NAME",
-    help="The task, as `tunewright plugins` lists it, or FILE.py:CLASS. With --data alone it is dataset.",
-)
+constraint_flag = option_flags(Settings, "--constraint SPEC")
+thinking_flag = option_flags(Settings, "--thinking")
+reward_flag = option_flags(Settings, "--reward SPEC[@WEIGHT]")
+task_flag = option_flags(Settings, "--task NAME")
 
 settings_flags = combine(
     task_flag,
@@ -141,7 +138,7 @@ settings_flags = combine(
         help="A data file, a folder of them or a Hub dataset. Repeat it to add training rows to the first.",
     ),
     model_flags,
-    click.option("--seed", type=int, help="The random seed. Default 0."),
+    option_flags(Settings, "--seed"),
     reward_flag,
     judge_flags,
     system_prompt_flag,
@@ -159,18 +156,7 @@ file_flags = combine(
     options_flag,
 )
 
-sampling_flags = combine(
-    click.option("--samples", type=int, help="Episodes for each example. Default 1."),
-    click.option(
-        "--temperature", type=float, help="The sampling temperature. Default 0, or 1 with several samples."
-    ),
-    click.option(
-        "--top-p",
-        type=float,
-        help="Sample from the likeliest tokens up to this total probability. Default 1.",
-    ),
-    click.option("--max-tokens", type=int, help="The longest reply, in tokens. By default the task decides."),
-)
+sampling_flags = option_flags(PlayOptions, "--samples", "--temperature", "--top-p", "--max-tokens")
 
 judged_file_flags = combine(
     click.option(

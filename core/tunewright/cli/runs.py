@@ -15,6 +15,7 @@ from tunewright.cli.flags import (
     file_flags,
     json_flag,
     model_flags,
+    option_flags,
     resume_flag,
     run_folder_flag,
     settings_flags,
@@ -27,7 +28,9 @@ from tunewright.host.registry import Registry
 from tunewright.operations.draft import draft_recipe
 from tunewright.operations.run_list import list_runs
 from tunewright.operations.runs import optimize_prompt, run_recipe, train_adapter
+from tunewright.prompts.search import PromptOptions
 from tunewright.prompts.stage import HISTORY_FILE, PROMPT_FILE
+from tunewright.train.options import GrpoOptions, TrainOptions
 
 LONGEST_VALUE = 40
 
@@ -80,41 +83,15 @@ def run_command(
 @click.option(
     "--from", "start", metavar="ADAPTER", help="Start from this adapter, with its model, task and data."
 )
-@click.option("--steps", type=int, help="The number of training steps, in place of --epochs.")
-@click.option(
-    "--epochs",
-    type=float,
-    help="The number of passes over the examples. By default SFT fits it to the data, and other "
-    "methods make one.",
-)
-@click.option("--limit", type=int, help="Train on a seeded sample of this many rows.")
+@option_flags(TrainOptions, "--steps", "--epochs", "--limit")
 @click.option(
     "--batch-size", type=int, help="The number of examples in a step. Default 8, or 16 for a long SFT run."
 )
-@click.option("--group-size", type=int, help="GRPO: times that each example is played. Default 8.")
 @click.option("--lr", type=float, help="The peak learning rate.")
 @click.option("--rank", type=int, help="The LoRA rank. Default 16, or 32 for a long SFT run.")
-@click.option("--max-tokens", type=int, help="GRPO: the longest reply. SFT and DPO: the longest row.")
-@click.option("--temperature", type=float, help="GRPO: the sampling temperature. Default 1.")
-@click.option(
-    "--checkpoint-every",
-    type=int,
-    metavar="STEPS",
-    help="Save a checkpoint at this interval. By default one is saved every two minutes.",
-)
-@click.option(
-    "--validate-every",
-    type=int,
-    metavar="STEPS",
-    help="Validate at this interval, and keep the best checkpoint.",
-)
-@click.option(
-    "--tracker",
-    "trackers",
-    multiple=True,
-    metavar="NAME",
-    help="Also log the metrics to this tracker: trackio, wandb or tensorboard.",
-)
+@option_flags(GrpoOptions, "--group-size", "--temperature")
+@option_flags(TrainOptions, "--max-tokens", "--checkpoint-every STEPS", "--validate-every STEPS")
+@option_flags(Settings, "--tracker NAME")
 @resume_flag
 @processes_flag
 @json_flag
@@ -149,20 +126,10 @@ def init_command(registry: Registry, /, out: Path, **values: Any) -> None:
 
 @click.command()
 @settings_flags
-@click.option(
-    "--out",
-    type=Path,
-    required=True,
-    metavar="DIR",
-    help="The folder for the prompt, its history and the report.",
-)
-@click.option("--budget", type=int, help="The most episodes that the search may play. Default 600.")
-@click.option("--rounds", type=int, help="The most rewrites to ask for. Default 20.")
-@click.option("--validation-limit", type=int, help="Examples that prompts are compared on. Default 50.")
-@click.option("--batch-size", type=int, help="Training examples that each rewrite is made from. Default 8.")
+@run_folder_flag
+@option_flags(PromptOptions, "--budget", "--rounds", "--validation-limit", "--batch-size")
 @click.option("--limit", type=int, help="Test the winner on a seeded sample of this many examples.")
-@click.option("--temperature", type=float, help="The temperature at which the model replies. Default 0.")
-@click.option("--max-tokens", type=int, help="The longest reply of the model.")
+@option_flags(PromptOptions, "--temperature", "--max-tokens")
 @resume_flag
 @json_flag
 @click.pass_obj

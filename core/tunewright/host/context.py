@@ -8,7 +8,6 @@ import logging
 import platform
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -24,8 +23,7 @@ from tunewright.chat.template import Template, TemplateDefaults, load_template
 from tunewright.compute.policy import Policy
 from tunewright.host.backend import Backend
 from tunewright.host.plugin import Plugin
-from tunewright.host.registry import Registry
-from tunewright.host.task_file import task_from_file
+from tunewright.host.registry import Registry, task_from_file
 from tunewright.judging.client import JudgeClient
 from tunewright.play.function_reward import FunctionOptions, FunctionReward
 from tunewright.play.rewards import Reward, Weighted, split_weight
@@ -167,10 +165,6 @@ class Context:
         client = kind(spec, self.owned(plugin.load()(options, self)), options)
         self.on_close(client.report)
         return client
-
-    def judge_usage(self) -> dict[str, dict[str, int]]:
-        """The calls and tokens of each judge that has been opened."""
-        return {key[1]: asdict(kept.usage) for key, kept in self._shared.items() if key[0] == "judge"}
 
     def sandbox(self, name: str | None = None) -> Sandbox:
         """The named sandbox, by default this platform's own."""

@@ -1,34 +1,25 @@
 """Discovery of plugins through the `tunewright` entry-point group, and lookup by name."""
 
+import inspect
 import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import entry_points
-from typing import Any
+from pathlib import Path
+from typing import Any, get_type_hints
 
 import pluggy
 
 from tunewright.base.errors import InputError, install_command, suggest
-from tunewright.host.hookspecs import Hooks
-from tunewright.host.plugin import Plugin
+from tunewright.base.options import Options
+from tunewright.base.user_code import load_from_file
+from tunewright.host.plugin import Hooks, Plugin
+from tunewright.play.task import Task
 
 log = logging.getLogger(__name__)
 
-HOOKS = {
-    "task": "register_tasks",
-    "reward": "register_rewards",
-    "judge": "register_judges",
-    "rival": "register_rivals",
-    "metric": "register_metrics",
-    "backend": "register_backends",
-    "sandbox": "register_sandboxes",
-    "tracker": "register_trackers",
-    "publisher": "register_publishers",
-    "stage": "register_stages",
-    "recipe": "register_recipes",
-    "command": "register_commands",
-}
+HOOKS = {hook.removeprefix("register_")[:-1]: hook for hook in vars(Hooks) if hook.startswith("register_")}
 
 
 @dataclass(frozen=True)
@@ -128,3 +119,19 @@ class Registry:
                 f"Upgrade or reinstall {entry.distribution}."
             ) from error
         return plugin
+
+
+def task_from_file(spec: str) -> Plugin:
+    """The class takes no argument, or `options` and `context` as the factory of a plugin does."""
+    file, _, name = spec.rpartition(":")
+    kind = load_from_file(Path(file), name, "task", "class")
+    if not (isinstance(kind, type) and issubclass(kind, Task)) or inspect.isabstract(kind):
+        raise InputError(f"'{name}' in {file} must extend tunewright.Task, and have an `examples` method.")
+    if len(inspect.signature(kind).parameters) == 2:
+        return Plugin(spec, kind, get_type_hints(kind.__init__).get("options", Options))
+
+    def make(*_: object) -> Task:
+        return kind()
+
+    make.uses_judge = kind.uses_judge  # type: ignore[attr-defined]
+    return Plugin(spec, make)

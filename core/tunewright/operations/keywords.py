@@ -13,8 +13,7 @@ from tunewright.base.settings import Settings
 from tunewright.base.text import as_text
 from tunewright.base.user_code import is_in_file
 from tunewright.host.context import Context
-from tunewright.host.registry import Registry
-from tunewright.host.task_file import task_from_file
+from tunewright.host.registry import Registry, task_from_file
 from tunewright.records.trust import distrusted
 from tunewright.tuned.settings import trained_settings
 
@@ -22,6 +21,12 @@ log = logging.getLogger(__name__)
 Source = str | os.PathLike[str]
 Sources = Mapping[str, Source] | Sequence[Source] | Source
 JUDGE_REWARDS = ("judge-rank", "judge")
+
+
+def passed_on(arguments: Mapping[str, Any], *own: str) -> dict[str, Any]:
+    """Of a function's `locals()` as it starts, the keywords that are not its `own`, with those in `more`."""
+    named = {key: value for key, value in arguments.items() if key not in (*own, "more", "registry")}
+    return {key: value for key, value in (named | arguments["more"]).items() if value is not None}
 
 
 def read_keywords(

@@ -6,7 +6,7 @@ import keyword
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from pathlib import Path
@@ -26,6 +26,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Rows = Any
 """A file of rows, or a table in its place: a list of dicts, a pandas DataFrame or a `datasets.Dataset`."""
+Reward = str | Callable[..., Any]
+Rewards = Reward | Sequence[Reward | tuple[Reward, float]]
+"""Rewards by name, as FILE.py:FUNCTION or as functions. In a tuple, each comes with its weight."""
 TABLES = ("source", "file", "against", "data", "more_data", "test_data", "train_data", "out_of_scope")
 
 

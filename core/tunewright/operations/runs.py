@@ -5,7 +5,7 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,8 +21,8 @@ from tunewright.evaluate.learning_curve import CURVE
 from tunewright.host.context import Context
 from tunewright.host.job import Job
 from tunewright.host.registry import Registry
-from tunewright.operations.keywords import Sources, name_sources, read_keywords, whole_file
-from tunewright.operations.notebook import stored_inputs
+from tunewright.operations.keywords import Source, Sources, name_sources, passed_on, read_keywords, whole_file
+from tunewright.operations.notebook import Rewards, Rows, stored_inputs
 from tunewright.records.run import EVALUATIONS, RUN_FILE, Recipe
 from tunewright.run.execute import advising_resume, execute, trains
 from tunewright.run.folder import overwriting
@@ -61,23 +61,33 @@ def run_recipe(
 def train_adapter(
     out: str | Path,
     *,
+    data: Rows = None,
+    task: str | None = None,
+    model: str | Path | None = None,
     method: str | None = None,
-    start: str | Path | None = None,
+    start: Source | None = None,
+    steps: int | None = None,
+    epochs: float | None = None,
+    lr: float | None = None,
+    rewards: Rewards | None = None,
+    seed: int | None = None,
+    backend: str | None = None,
+    options: Mapping[str, Any] | None = None,
     resume: bool = False,
     overwrite: bool = False,
     registry: Registry | None = None,
-    **values: Any,
+    **more: Any,
 ) -> RunResult:
-    """Train one adapter. Keywords are the fields of `Settings` and of the method's options.
+    """Train one adapter. `more` holds further fields of `Settings` and of the method's options.
 
-    The method is "sft" unless named. `resume` with no other keyword goes on as the run in `out` began, and
-    `overwrite` replaces that run. `data` may be a table or a list of files, and `rewards` may hold functions.
+    What is None is chosen, and the method is then "sft". `resume` with no other keyword goes on as the run in
+    `out` began, and `overwrite` replaces that run. `data` may be a table or a list of files.
     """
-    with overwriting(Path(out), overwrite, resume), stored_inputs(values, out, registry, resume) as given:
-        values, registry = given
+    values = passed_on(locals(), "out", "method", "start", "resume", "overwrite")
+    with _run_folder(out, values, registry, resume, overwrite) as (values, registry):
         if resume and not (any(read_keywords(values)) or method or start) and Path(out, RUN_FILE).is_file():
             return run_recipe(out, resume=True, registry=registry)
-        adapter = None if str(start) == "base" else start
+        adapter = str(start) if start and str(start) != "base" else None
         settings, stage = read_keywords(values, registry, adapter, judge_grades=method == "grpo")
         stage |= {"from": str(start)} if start else {}
         if method and not trains(registry.get("stage", method)):
@@ -91,26 +101,36 @@ def train_adapter(
 def evaluate_models(
     adapters: Sources = (),
     *,
+    data: Rows = None,
+    task: str | None = None,
+    model: str | Path | None = None,
     candidates: Sources = (),
+    rivals: Sequence[str] = (),
+    predictions: Mapping[str, Rows] | Sequence[str | Path] = (),
+    metric: str | None = None,
+    limit: int | None = None,
+    rewards: Rewards | None = None,
+    backend: str | None = None,
+    options: Mapping[str, Any] | None = None,
     out: str | Path | None = None,
     resume: bool = False,
     overwrite: bool = False,
     registry: Registry | None = None,
-    **values: Any,
+    **more: Any,
 ) -> dict[str, Any]:
     """Compare adapters and full models with the base model, and return what eval.json holds.
 
-    Keywords are the fields of `Settings` and `EvalOptions`; here `data` is evaluated whole. What is not
+    `data` is evaluated whole, and `more` holds further fields of `Settings` and `EvalOptions`. What is not
     given comes from the last adapter's record. Without `out`, the results are kept in that adapter's run.
     """
+    values = passed_on(locals(), "adapters", "candidates", "out", "resume", "overwrite")
     if resume and out is None:
         raise InputError("--resume needs the --out folder of the unfinished evaluation.")
     named = name_sources(adapters)
     last = next(reversed(named.values()), None)
     with ExitStack() as stack:
         folder = Path(out) if out else stack.enter_context(_evaluation_folder(last))
-        stack.enter_context(overwriting(folder, overwrite, resume))
-        values, registry = stack.enter_context(stored_inputs(values, folder, registry, resume))
+        values, registry = stack.enter_context(_run_folder(folder, values, registry, resume, overwrite))
         if data := whole_file(values, "eval"):
             values["test_data"] = data
         settings, stage = read_keywords(values, registry, last, keep_prompt=False, judge_grades=True)
@@ -140,8 +160,7 @@ def optimize_prompt(
     Keywords are `judge`, the other fields of `Settings`, and the options of the stage `optimize-prompt`.
     The folder gets prompt.txt and prompt-history.json besides the evaluation.
     """
-    with overwriting(Path(out), overwrite, resume), stored_inputs(values, out, registry, resume) as stored:
-        values, registry = stored
+    with _run_folder(out, values, registry, resume, overwrite) as (values, registry):
         settings, given = read_keywords(values)
         shared: dict[str, Any] = {
             key: given[key] for key in ("temperature", "max_tokens", "max_ungraded") if key in given
@@ -168,8 +187,7 @@ def learning_curve(
 
     Keywords are the fields of `Settings` and `SftOptions`. The folder's adapter is the one of all rows.
     """
-    with overwriting(Path(out), overwrite, resume), stored_inputs(values, out, registry, resume) as stored:
-        values, registry = stored
+    with _run_folder(out, values, registry, resume, overwrite) as (values, registry):
         settings, given = read_keywords(values)
         with quietly(), Context(parse_options(Settings, settings, "learning-curve"), registry) as context:
             rows = len(Job(context).examples("train", given.pop("limit", None)))
@@ -188,6 +206,14 @@ def learning_curve(
         run = run_recipe(recipe, out, resume=resume, registry=registry)
     curve: dict[str, Any] = json.loads((run.folder / CURVE).read_bytes())
     return curve
+
+
+@contextmanager
+def _run_folder(
+    out: str | Path, values: Mapping[str, Any], registry: Registry | None, resume: bool, overwrite: bool
+) -> Iterator[tuple[dict[str, Any], Registry]]:
+    with overwriting(Path(out), overwrite, resume), stored_inputs(values, out, registry, resume) as stored:
+        yield stored
 
 
 @contextmanager

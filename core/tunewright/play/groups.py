@@ -23,7 +23,7 @@ class PlayOptions(Options):
     """The options of the stages that let a model play without training it."""
 
     temperature: NonNegativeFloat | None = None
-    """By default 0 for one sample and 1 for several."""
+    """The sampling temperature. By default 0 for one sample and 1 for several."""
     limit: PositiveInt | None = None
     """Play a seeded sample of this many examples."""
     samples: PositiveInt = 1

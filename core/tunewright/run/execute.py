@@ -32,8 +32,7 @@ from tunewright.records import migrate
 from tunewright.records.run import RUN_FILE, Recipe, RunRecord, StageRecord, StageSpec
 from tunewright.records.split import SPLIT_FILE, read_split
 from tunewright.records.trust import mark_as_own
-from tunewright.run.folder import LOCK, check_same_run, earlier_run
-from tunewright.run.held_out import save_split, split_to_extend
+from tunewright.run.folder import LOCK, check_same_run, earlier_run, save_split, split_to_extend
 from tunewright.run.processes import check_same_inputs, connect, own_folder, run_stage
 from tunewright.run.run import Run, RunResult
 from tunewright.tuned.model import TunedModel
