@@ -15,9 +15,8 @@ from tunewright import TRAINABLE, Context, InputError, Row, Settings
 from tunewright.adapters.adapter import new_adapter
 from tunewright.compute.policy import Request, State
 from tunewright.train.losses import PolicyGradient
-from tunewright_backends.torch.fast.cache import PrefixCache
+from tunewright_backends.torch.fast.cache import NO_SLOTS, PrefixCache
 from tunewright_backends.torch.fast.decoder import Decoder
-from tunewright_backends.torch.fast.engine import NO_SLOTS
 
 PATHS = {"llama": True, "qwen2": True, "qwen3": True, "gemma3_text": True, "lfm2": False}
 GRANITE = {
@@ -64,7 +63,9 @@ def assert_same_training(fast, plain):
     assert fast.parameters.keys() == plain.parameters.keys()
     for key, expected in plain.parameters.items():
         assert expected.grad.abs().max() > 1e-3
-        np.testing.assert_allclose(fast.parameters[key].grad, expected.grad, atol=1e-4, err_msg=key)
+        np.testing.assert_allclose(
+            fast.parameters[key].grad.cpu(), expected.grad.cpu(), atol=1e-4, err_msg=key
+        )
 
 
 def sample(policy, requests, join_every=0):
@@ -215,7 +216,7 @@ def test_bfloat16_stays_close(tiny_model, kernels):
 
 def test_small_cache_short_steps_and_late_joiners_change_nothing(tiny_model, monkeypatch, kernels):
     monkeypatch.setattr("tunewright_backends.torch.fast.engine.CPU_CACHE_BYTES", 1)
-    monkeypatch.setattr("tunewright_backends.torch.fast.engine.CPU_STEP_TOKENS", 23)
+    monkeypatch.setattr("tunewright_backends.torch.fast.decoding.CPU_STEP_TOKENS", 23)
     fast = load(tiny_model, max_batch=3, **kernels)
     expected = sample(load(tiny_model, fast=False), mixed_requests())
     for join_every in (0, 1, 4):

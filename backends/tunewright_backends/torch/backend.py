@@ -11,6 +11,7 @@ from tunewright.compute import replies_that_fit
 from tunewright_backends.torch.distributed import TorchWorld
 from tunewright_backends.torch.fast import FastEngine, is_supported
 from tunewright_backends.torch.hardware import (
+    current_device,
     free_memory,
     memory_errors,
     peak_memory,
@@ -66,7 +67,7 @@ class TorchBackend(Backend):
         if self.device.type != "cpu" and "max_batch" not in options.model_fields_set:
             fitting = replies_that_fit(network.config.to_dict(), free_memory(self.device))
             options = options.model_copy(update={"max_batch": fitting})
-        with memory_errors(LOADING_REMEDY):
+        with memory_errors(LOADING_REMEDY), current_device(self.device):
             made = engine(network, options)
         return TorchPolicy(made, options, self._world, scales_loss=self.dtype == torch.float16)
 

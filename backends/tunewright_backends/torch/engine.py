@@ -7,7 +7,7 @@ import torch
 
 from tunewright import Row
 from tunewright.adapters.adapter import Adapter
-from tunewright.compute import Generation
+from tunewright.compute import Event, Generation
 
 
 class Engine(Protocol):
@@ -28,5 +28,11 @@ class Engine(Protocol):
     def target_logprobs(self, rows: Sequence[Row], adapter: str | None, temperature: float) -> torch.Tensor:
         """The log-probabilities of all targets, row after row."""
 
-    def next_logits(self, replies: Sequence[Generation]) -> tuple[list[Generation], torch.Tensor]:
-        """Advance some of the unfinished replies, and return those with the logits of their next token."""
+    def step(self, replies: Sequence[Generation]) -> list[Event]:
+        """Extend some of the unfinished replies by one token."""
+
+    def release_memory(self) -> None:
+        """Free what is kept only for speed."""
+
+    def describe(self) -> str:
+        """The way in which the network is run, in words."""

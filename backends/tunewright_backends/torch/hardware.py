@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -49,6 +49,11 @@ def pick_dtype(
         return torch.bfloat16
     # Gemma's activations overflow float16.
     return torch.float16 if device.type == "cuda" and not model_type.startswith("gemma") else torch.float32
+
+
+def current_device(device: torch.device) -> AbstractContextManager[object]:
+    """Triton and CUDA graphs use the thread's current GPU, wherever the tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def peak_memory(device: torch.device) -> int | None:

@@ -14,7 +14,11 @@ class TorchOptions(Options):
     fast: bool = True
     """Share prefixes and fuse layers where that is exact. False runs transformers and peft as they are."""
     kernels: bool | None = None
-    """Compile the fast path's CPU kernels with g++, once. By default for all but tiny models."""
+    """Use the fast path's kernels: C++ on a CPU, compiled once with g++, and Triton on an NVIDIA GPU. By
+    default wherever they work, except for tiny models on a CPU."""
+    fixed_shape: bool | None = None
+    """Run the fast path in steps of a few fixed shapes, which an NVIDIA GPU replays as CUDA graphs. By
+    default on an NVIDIA GPU where the kernels work."""
     max_batch: PositiveInt = 64
     """The most replies that are sampled at once. Unless you set it, a GPU takes as many as fit, up to 512."""
     cache_mb: PositiveInt | None = None

@@ -15,15 +15,15 @@ from transformers.pytorch_utils import Conv1D
 
 from tunewright import Row
 from tunewright.adapters.adapter import Adapter, lora_keys
-from tunewright.compute import MOST_LOGITS, Generation, target_masks
-from tunewright_backends.torch.masks import masked
+from tunewright.compute import MOST_LOGITS, Event, Generation, target_masks
 from tunewright_backends.torch.options import TorchOptions
+from tunewright_backends.torch.sampling import masked, sample
 
-WAVE_TOKENS = 16384  # the most prompt tokens, padding included, that are read at once
+BATCH_TOKENS = 16384  # the most prompt tokens, padding included, that are read at once
 
 
 @dataclass
-class Wave:
+class StaticBatch:
     """Replies that started together, padded on the left. Others wait until all have finished."""
 
     replies: list[Generation]
@@ -53,7 +53,7 @@ class PlainEngine:
         self._slots: dict[str, str] = {}  # peft allows only identifiers as names
         self._layers: list[Any] = []
         self._active: str | None = None
-        self._wave: Wave | None = None
+        self._batch: StaticBatch | None = None
 
     def put_adapter(self, name: str, adapter: Adapter, trainable: bool) -> dict[str, torch.Tensor]:
         slot = self._slots.setdefault(name, f"slot{len(self._slots)}")
@@ -75,6 +75,12 @@ class PlainEngine:
 
     def adapter_changed(self, name: str) -> None:
         return
+
+    def release_memory(self) -> None:
+        self._batch = None
+
+    def describe(self) -> str:
+        return "the plain path: transformers and peft as they are"
 
     def activation_bytes(self, rows: Sequence[Row]) -> int:
         tokens = len(rows) * max(len(row.tokens) for row in rows)
@@ -111,37 +117,39 @@ class PlainEngine:
         parts = (slice(start, start + size) for start in range(0, len(positions), size))
         return torch.cat([checkpoint(from_output, part, use_reentrant=False) for part in parts])
 
-    def next_logits(self, replies: Sequence[Generation]) -> tuple[list[Generation], torch.Tensor]:
+    def step(self, replies: Sequence[Generation]) -> list[Event]:
         unfinished = set(replies)
-        wave = self._wave
-        if wave is None or unfinished.isdisjoint(wave.replies):
-            wave, tokens = self._start_wave(replies)
+        batch = self._batch
+        if batch is None or unfinished.isdisjoint(batch.replies):
+            batch, tokens = self._start_batch(replies)
         else:
-            tokens = self._tensor([reply.tokens[-1:] for reply in wave.replies])
-            wave.mask = torch.nn.functional.pad(wave.mask, (0, 1), value=1)
-        self._activate(wave.replies[0].request.adapter)
+            tokens = self._tensor([reply.tokens[-1:] for reply in batch.replies])
+            batch.mask = torch.nn.functional.pad(batch.mask, (0, 1), value=1)
+        self._activate(batch.replies[0].request.adapter)
         self._set_checkpointing(False)
-        self._wave = None  # a pass that fails leaves the cache half written
+        self._batch = None  # a pass that fails leaves the cache half written
         output = self.network(
             input_ids=tokens,
-            attention_mask=wave.mask,
-            position_ids=(wave.mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :],
-            cache=wave.cache,
+            attention_mask=batch.mask,
+            position_ids=(batch.mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :],
+            cache=batch.cache,
             use_cache=True,
             logits_to_keep=1,
         )
-        wave.cache, self._wave = output.cache, wave
-        live = [row for row, reply in enumerate(wave.replies) if reply in unfinished]
-        return [wave.replies[row] for row in live], output.logits[live, -1]
+        batch.cache, self._batch = output.cache, batch
+        live = [row for row, reply in enumerate(batch.replies) if reply in unfinished]
+        return sample([batch.replies[row] for row in live], output.logits[live, -1])
 
-    def _start_wave(self, replies: Sequence[Generation]) -> tuple[Wave, torch.Tensor]:
+    def _start_batch(self, replies: Sequence[Generation]) -> tuple[StaticBatch, torch.Tensor]:
         alike = [reply for reply in replies if reply.request.adapter == replies[0].request.adapter]
         longest = max(len(reply.request.prompt) for reply in alike[: self.max_batch])
-        chosen = alike[: min(self.max_batch, max(1, WAVE_TOKENS // longest))]
+        chosen = alike[: min(self.max_batch, max(1, BATCH_TOKENS // longest))]
         prompts = [[*reply.request.prompt, *reply.tokens] for reply in chosen]
         width = max(map(len, prompts))
         mask = self._tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-        return Wave(chosen, mask), self._tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
+        return StaticBatch(chosen, mask), self._tensor(
+            [[0] * (width - len(prompt)) + prompt for prompt in prompts]
+        )
 
     def _activate(self, adapter: str | None) -> None:
         if adapter != self._active:

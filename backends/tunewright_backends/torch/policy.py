@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -12,13 +13,13 @@ from tunewright import TRAINABLE, Group, Row
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.checks import check_fit
 from tunewright.base.arrays import Floats
+from tunewright.base.errors import OutOfMemory
 from tunewright.compute import LossScale, RequestTable, total_loss
 from tunewright.compute.policy import Adam, Event, Loss, Metrics, Request, State
 from tunewright_backends.torch.distributed import TorchWorld
 from tunewright_backends.torch.engine import Engine
-from tunewright_backends.torch.hardware import free_memory, memory_errors
+from tunewright_backends.torch.hardware import current_device, free_memory, memory_errors
 from tunewright_backends.torch.options import TorchOptions
-from tunewright_backends.torch.sampling import sample
 
 log = logging.getLogger(__name__)
 
@@ -66,8 +67,8 @@ class TorchPolicy:
     def step(self) -> list[Event]:
         if not (running := list(self._requests.running.values())):
             return []
-        with torch.no_grad(), memory_errors("Lower backend.max_batch or --max-tokens"):
-            return self._requests.retire(sample(*self.engine.next_logits(running)))
+        with torch.no_grad(), self._computing("Lower backend.max_batch or --max-tokens"):
+            return self._requests.retire(self.engine.step(running))
 
     def cancel(self, request: int) -> None:
         self._requests.cancel(request)
@@ -79,7 +80,7 @@ class TorchPolicy:
         rows = [row for group in groups for row in group]
         if not rows:
             return []
-        with torch.no_grad(), memory_errors("Lower train.token_budget"):
+        with torch.no_grad(), self._computing("Lower train.token_budget"):
             values = self.engine.target_logprobs(rows, adapter, temperature).cpu()
         return [part.numpy() for part in values.split([len(row.targets) for row in rows])]
 
@@ -92,7 +93,7 @@ class TorchPolicy:
             values = self.engine.target_logprobs(rows, TRAINABLE, loss.temperature)
             return total_loss(loss, TorchOps(values.device), groups, values)
 
-        with memory_errors("Lower --max-tokens, or set backend.activation_checkpointing=true"):
+        with self._computing("Lower --max-tokens, or set backend.activation_checkpointing=true"):
             if self._loss_scale:
                 totals = self._scaled_backward(objective, self._loss_scale)
             else:
@@ -113,7 +114,8 @@ class TorchPolicy:
             settings = {"lr": params.lr, "betas": params.betas, "eps": params.eps}
             self._optimizer.param_groups[0].update(settings, weight_decay=params.weight_decay)
             self._optimizer.step()
-            self.engine.adapter_changed(TRAINABLE)
+            with self._computing("Lower --rank"):
+                self.engine.adapter_changed(TRAINABLE)
         self.zero_grad()
         return {"grad_norm": norm}
 
@@ -140,6 +142,18 @@ class TorchPolicy:
             self._optimizer.state[self.parameters[key]] = {
                 name: torch.tensor(value, device=self.engine.device) for name, value in values.items()
             }
+
+    def describe(self) -> str:
+        return self.engine.describe()
+
+    @contextmanager
+    def _computing(self, remedy: str) -> Iterator[None]:
+        try:
+            with memory_errors(remedy), current_device(self.engine.device):
+                yield
+        except OutOfMemory:
+            self.engine.release_memory()
+            raise
 
     def _scaled_backward(
         self, objective: Callable[[], dict[str, torch.Tensor]], loss_scale: LossScale

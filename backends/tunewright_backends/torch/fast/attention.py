@@ -3,6 +3,7 @@
 Tiles of like size form a batch, which is one call of the fused kernel.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -43,14 +44,39 @@ def batches(pending: Sequence[Tile], call_cost: int) -> Iterator[list[Tile]]:
     yield batch
 
 
-class Attention:
-    """The plan of one pass, which every layer of a kind follows. Queries come in the order of their spans."""
+class RotaryAttention(ABC):
+    """The plan of one pass, which every layer of a kind follows."""
+
+    def __init__(self, heads: Heads, cos: Tensor, sin: Tensor) -> None:
+        """`cos` and `sin` are transformers' rotary embeddings, with a row for each token and for padding."""
+        self.heads = heads
+        self.cos, self.sin = cos[:, None].to(heads.dtype), sin[:, None].to(heads.dtype, copy=True)
+        self.sin[..., : heads.size // 2] *= -1
+
+    def __call__(self, projected: Tensor, cache: Tensor | None, slots: Tensor) -> Tensor:
+        """Attend with each token's queries, keys and values, which stand side by side in `projected`.
+
+        Keys and values go into `slots` of the cache. Without a cache, a token's slot is its index.
+        """
+        heads = self.heads
+        projected = projected.to(heads.dtype).view(len(projected), -1, heads.size)
+        turned, values = projected.split([heads.queries + heads.keys, heads.keys], 1)
+        turned = torch.addcmul(turned * self.cos, turned.roll(heads.size // 2, -1), self.sin)
+        queries, keys = turned.split([heads.queries, heads.keys], 1)
+        memory = torch.stack([keys, values], 1)[: len(slots)]
+        return self.attend(queries, memory if cache is None else cache.index_copy_(0, slots, memory))
+
+    @abstractmethod
+    def attend(self, queries: Tensor, memory: Tensor) -> Tensor:
+        """`memory` has the key heads and the value heads of each slot."""
+
+
+class Attention(RotaryAttention):
+    """Attention in tiles. Queries come in the order of their spans."""
 
     def __init__(self, spans: Sequence[Span], heads: Heads, cos: Tensor, sin: Tensor) -> None:
-        """`cos` and `sin` are transformers' rotary embeddings, with a row for each token and for padding."""
-        self.heads, device, dtype = heads, cos.device, heads.dtype
-        self.cos, self.sin = cos[:, None].to(dtype), sin[:, None].to(dtype, copy=True)
-        self.sin[..., : heads.size // 2] *= -1
+        super().__init__(heads, cos, sin)
+        device, dtype = cos.device, heads.dtype
         on_cpu = device.type == "cpu"
         planned = tiles(spans, CPU_TILE if on_cpu else ACCELERATOR_TILE)
         order = np.zeros(len(cos), np.int64)
@@ -77,20 +103,7 @@ class Attention:
         self.queries = torch.from_numpy(np.concatenate(all_queries)).to(device)
         self.order = torch.from_numpy(order).to(device)
 
-    def __call__(self, projected: Tensor, cache: Tensor | None, slots: Tensor) -> Tensor:
-        """Attend with each token's queries, keys and values, which stand side by side in `projected`.
-
-        Keys and values go into `slots` of the cache. Without a cache, a token's slot is its index.
-        """
-        heads = self.heads
-        projected = projected.to(heads.dtype).view(len(projected), -1, heads.size)
-        turned, values = projected.split([heads.queries + heads.keys, heads.keys], 1)
-        turned = torch.addcmul(turned * self.cos, turned.roll(heads.size // 2, -1), self.sin)
-        queries, keys = turned.split([heads.queries, heads.keys], 1)
-        memory = torch.stack([keys, values], 1)[: len(slots)]
-        return self._attend(queries, memory if cache is None else cache.index_copy_(0, slots, memory))
-
-    def _attend(self, queries: Tensor, memory: Tensor) -> Tensor:
+    def attend(self, queries: Tensor, memory: Tensor) -> Tensor:
         key_heads, size = memory.shape[2:]
         parts = queries.index_select(0, self.queries).split([count for count, _ in self.calls])
         outputs = []

@@ -1,7 +1,7 @@
 """Keys and values by token prefix: shared within a group, and kept across turns, examples and requests."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -10,6 +10,8 @@ from tunewright_backends.torch.fast import heap
 from tunewright_backends.torch.fast.tiles import Slots
 
 Edge = tuple[int | str | None, int]  # the parent's slot, or the adapter for a first token; and the token
+NO_SLOTS: Slots = np.empty(0, np.int64)
+FIRST_GPU_SLOTS = 1 << 15  # each time that it grows, the CUDA graphs are captured again
 MOST_KEPT_SLOTS = 1 << 17  # each also takes some hundred bytes of Python objects
 REPEATED_SHARE = 0.25  # of the computed tokens. If more had been evicted earlier, the cache is too small.
 
@@ -27,29 +29,35 @@ class PrefixCache:
         self._layers = layers
         self._most = min(most_bytes // (layers * slot.nbytes), MOST_KEPT_SLOTS)
         self._kept = min(least_bytes // (layers * slot.nbytes), self._most)
-        self._largest = 0  # after a clear it takes this size at once, and so is not copied in every step
+        # After a clear it takes this size at once, and so is not copied in every step.
+        self._largest = min(self._kept, FIRST_GPU_SLOTS) if slot.is_cuda else 0
         self.clear()
 
-    def clear(self) -> None:
-        self.tensors = [self._slot.new_empty(0, *self._slot.shape) for _ in range(self._layers)]
+    @property
+    def slots(self) -> int:
+        return len(self.tensors[0])
+
+    def clear(self, keeps_memory: bool = False) -> None:
+        if not keeps_memory:
+            self.tensors = [self._slot.new_empty(0, *self._slot.shape) for _ in range(self._layers)]
         self.states: dict[int, torch.Tensor] = {}  # the final state, of the slots that logits were wanted for
         self._children: dict[Edge, int] = {}
         self._edges: dict[int, Edge] = {}
         self._hashes: dict[int | str | None, int] = {}  # of the prefix that ends in each slot
         self._evicted: OrderedDict[int, None] = OrderedDict()  # such hashes, oldest first
         self._added = self._repeated = 0  # tokens, since room was last made
-        self._free: list[int] = []
-        self._last_used = np.zeros(0, np.int64)
+        self._free = list(range(self.slots - 1, -1, -1))
+        self._last_used = np.zeros(self.slots, np.int64)
         self._now = 0
+        self._live: Callable[[], Iterable[Slots]] = list
 
-    def begin_step(self, live: Iterable[Slots]) -> None:
+    def begin_step(self, live: Callable[[], Iterable[Slots]]) -> None:
         """Start a decoding step.
 
-        The slots of `live`, and all that this step finds or adds, are safe from eviction.
+        The paths that `live` gives, and all that this step finds or adds, are safe from eviction.
         """
         self._now += 1
-        for path in live:
-            self._last_used[path] = self._now
+        self._live = live
 
     def find(self, adapter: str | None, path: Slots, tokens: Sequence[int]) -> Slots:
         """Return `path`, extended by as many of `tokens` as are in the cache."""
@@ -64,24 +72,39 @@ class PrefixCache:
 
     def add(self, adapter: str | None, path: Slots, tokens: Sequence[int]) -> Slots:
         """`path`, extended by new slots for `tokens`, which the caller then fills."""
-        if len(self._free) < len(tokens):
-            self._make_room(len(tokens))
-        added = [self._free.pop() for _ in tokens]
+        return self.adopt(adapter, path, tokens, self.take(len(tokens)))
+
+    def take(self, count: int) -> Slots:
+        """Slots outside the tree, which are the caller's until the tree adopts them."""
+        if len(self._free) < count:
+            self._make_room(count)
+        taken = self._free[: -count - 1 : -1]
+        del self._free[len(self._free) - count :]
+        return np.array(taken, np.int64)
+
+    def adopt(self, adapter: str | None, path: Slots, tokens: Sequence[int], slots: Slots) -> Slots:
+        """`path`, extended by a token for each of `slots`. A slot is freed if the tree has its token."""
+        added: list[int] = []
         parent = int(path[-1]) if len(path) else adapter
-        for token, slot in zip(tokens, added, strict=True):
-            self._children[parent, token], self._edges[slot] = slot, (parent, token)
-            self._hashes[slot] = hash((self._hashes.get(parent, parent), token))
-            self._repeated += self._hashes[slot] in self._evicted
-            parent = slot
+        for token, offered in zip(tokens, slots.tolist(), strict=False):
+            slot = self._children.setdefault((parent, token), offered)
+            if slot == offered:
+                self._edges[slot] = parent, token
+                self._hashes[slot] = hash((self._hashes.get(parent, parent), token))
+                self._repeated += self._hashes[slot] in self._evicted
+            else:
+                self._free.append(offered)
+            added.append(parent := slot)
         self._added += len(added)
         return self._extended(path, added)
 
     def _extended(self, path: Slots, slots: list[int]) -> Slots:
-        self._last_used[slots] = self._now
-        return np.concatenate([path, np.array(slots, np.int64)])
+        path = np.concatenate([path, np.array(slots, np.int64)])
+        self._last_used[path] = self._now
+        return path
 
     def _make_room(self, needed: int) -> None:
-        size = len(self._last_used)
+        size = self.slots
         if self._repeated > REPEATED_SHARE * self._added:
             self._kept = min(max(2 * size, self._kept), self._most)
         self._added = self._repeated = 0
@@ -103,6 +126,8 @@ class PrefixCache:
 
         A parent is used whenever its child is, so a cut by age leaves no orphan.
         """
+        for path in self._live():
+            self._last_used[path] = self._now
         ages = np.sort(self._last_used[list(self._edges)])[:count]
         newest = min(ages.max(initial=0), self._now - 1)
         for slot in [slot for slot in self._edges if self._last_used[slot] <= newest]:

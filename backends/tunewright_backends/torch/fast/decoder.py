@@ -1,7 +1,8 @@
 """The network: transformers' weights, run over a flat list of tokens that form a tree."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,20 +11,20 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from tunewright_backends.torch.fast.attention import Attention, Heads
-from tunewright_backends.torch.fast.compiled import CompiledAttention, kernels_for
+from tunewright_backends.torch.fast.compiled import CompiledAttention, Kernels, StepKernels
 from tunewright_backends.torch.fast.families import Family
 from tunewright_backends.torch.fast.head import Head
-from tunewright_backends.torch.fast.layer import Layer, Loras, Pass
+from tunewright_backends.torch.fast.layer import Attend, Layer, Loras, Pass
 from tunewright_backends.torch.fast.steps import Norm
 from tunewright_backends.torch.fast.tiles import Span
 
 
 class Decoder:
-    def __init__(self, network: Any, wants_kernels: bool | None) -> None:
+    def __init__(self, network: Any, kernels: StepKernels | None) -> None:
         """Takes the network apart as it goes, so that no weight is held twice."""
         model, family = network.model, Family(network)
         self.device: torch.device = network.device
-        self.kernels = kernels_for(network, wants_kernels)
+        self.kernels = kernels
 
         def take(index: int) -> Layer:
             module, model.layers[index] = model.layers[index], None
@@ -66,25 +67,46 @@ class Decoder:
         checkpointing: bool = False,
     ) -> Tensor:
         """The final states of the `wanted` tokens. Without caches, a token's slot is its index."""
-        x = self.embedding(self._padded(tokens)).float() * self.embedding_scale
         positions = self._padded(np.concatenate([np.arange(start, len(path)) for path, start in spans]))
-        kinds = {layer.heads for layer in self.layers}
-        attentions = {heads: self._attention(spans, heads, x, positions) for heads in kinds}
         slots = self.indices(np.concatenate([path[start:] for path, start in spans]))
+        attention, keep = partial(self._attention, spans), self._padded(wanted)
+        states = self.run(
+            self._padded(tokens), positions, slots, attention, loras, caches, keep, checkpointing
+        )
+        return states[: len(wanted)]
+
+    def run(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        attention: Callable[[Heads, Tensor, Tensor], Attend],
+        loras: Loras,
+        caches: Sequence[Tensor] | None = None,
+        keep: Tensor | None = None,
+        checkpointing: bool = False,
+    ) -> Tensor:
+        """The final states of the tokens in `keep`, or of all. `attention` is made for each kind of layer."""
+        x = self.embedding(tokens).float() * self.embedding_scale
+        attentions = {}
+        for heads in dict.fromkeys(layer.heads for layer in self.layers):
+            cos, sin = self.rotary(x, positions[None], *([heads.rope] if heads.rope else []))
+            attentions[heads] = attention(heads, cos[0], sin[0])
         run = Pass(loras, attentions, slots)
         for index, layer in enumerate(self.layers):
-            keep = self._padded(wanted) if layer is self.layers[-1] else None
-            arguments = (x, run, caches[index] if caches else None, keep)
+            arguments = (
+                x,
+                run,
+                caches[index] if caches else None,
+                keep if layer is self.layers[-1] else None,
+            )
             x = checkpoint(layer, *arguments, use_reentrant=False) if checkpointing else layer(*arguments)
-        return self.norm(x[: len(wanted)])
+        return self.norm(x)
 
-    def _attention(
-        self, spans: Sequence[Span], heads: Heads, x: Tensor, positions: Tensor
-    ) -> Attention | CompiledAttention:
-        cos, sin = self.rotary(x, positions[None], *([heads.rope] if heads.rope else []))
-        if self.kernels and heads.size % CompiledAttention.LANES == 0:
-            return CompiledAttention(spans, heads, cos[0], sin[0], self.kernels)
-        return Attention(spans, heads, cos[0], sin[0])
+    def _attention(self, spans: Sequence[Span], heads: Heads, cos: Tensor, sin: Tensor) -> Attend:
+        if isinstance(self.kernels, Kernels) and heads.size % CompiledAttention.LANES == 0:
+            return CompiledAttention(spans, heads, cos, sin, self.kernels)
+        return Attention(spans, heads, cos, sin)
 
     def _padded(self, values: Any) -> Tensor:
         """The values, with zeros up to one of 16 lengths for each doubling.

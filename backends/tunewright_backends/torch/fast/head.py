@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from tunewright.compute import Mask
 from tunewright_backends.torch.fast.matrix import Matrix, frozen
-from tunewright_backends.torch.masks import masked
+from tunewright_backends.torch.sampling import masked
 
 CPU_LOGITS, ACCELERATOR_LOGITS = 1 << 22, 1 << 26  # held at once
 Masks = Sequence[Mask | None] | None
@@ -32,7 +33,7 @@ class Head:
     ) -> Tensor:
         """The log-probability of each of `tokens` after its row of `hidden`, under its mask."""
         if masks:  # targets that share a state need not share a mask
-            hidden, rows = hidden[rows], torch.arange(len(rows), device=rows.device)
+            hidden, rows = embedding(rows, hidden), torch.arange(len(rows), device=rows.device)
         result: Tensor = _Logprobs.apply(hidden / temperature, rows, tokens, self, masks)
         return result
 
@@ -47,7 +48,7 @@ class _Logprobs(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, rows: Tensor, tokens: Tensor, head: Head, masks: Masks) -> Tensor:
         size = max(1, (CPU_LOGITS if hidden.is_cpu else ACCELERATOR_LOGITS) // len(head.weight))
         result = hidden.new_empty(len(tokens))
-        slopes = hidden.new_empty(len(tokens), hidden.shape[1])
+        gradients = hidden.new_empty(len(tokens), hidden.shape[1])
         for start in range(0, len(hidden), size):
             here = ((rows >= start) & (rows < start + size)).nonzero()[:, 0]
             row, token = rows[here] - start, tokens[here]
@@ -55,18 +56,22 @@ class _Logprobs(torch.autograd.Function):
             logprobs = masked(logits, masks and masks[start : start + size]).log_softmax(-1)
             result[here] = logprobs[row, token]
             if ctx.needs_input_grad[0]:
-                slopes[here] = _slopes(logprobs.exp_(), row, token, head)
-        ctx.save_for_backward(slopes, rows)
-        ctx.shape = hidden.shape
+                gradients[here] = _gradients(logprobs.exp_(), row, token, head)
+        ctx.save_for_backward(gradients, rows)
+        ctx.states = len(hidden)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        slopes, rows = ctx.saved_tensors
-        return slopes.new_zeros(ctx.shape).index_add_(0, rows, slopes * grad[:, None]), None, None, None, None
+        gradients, rows = ctx.saved_tensors
+        # Unlike `index_add_` on a GPU, this adds in a fixed order, so that a run can be repeated exactly.
+        summed = torch.ops.aten.embedding_dense_backward(
+            gradients * grad[:, None], rows, ctx.states, -1, False
+        )
+        return summed, None, None, None, None
 
 
-def _slopes(probabilities: Tensor, rows: Tensor, tokens: Tensor, head: Head) -> Tensor:
+def _gradients(probabilities: Tensor, rows: Tensor, tokens: Tensor, head: Head) -> Tensor:
     # The likeliest token is summed apart, in float32: for a confident model the difference is all rounding.
     peak, likeliest = probabilities.max(-1, keepdim=True)
     others = head.matrix.transposed(probabilities.scatter_(1, likeliest, 0).to(head.weight.dtype))

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from tunewright_backends.torch.fast.attention import Heads
-from tunewright_backends.torch.fast.compiled import CompiledGate, CompiledNorm, Kernels
+from tunewright_backends.torch.fast.compiled import CompiledGate, CompiledNorm, Kernels, StepKernels
 from tunewright_backends.torch.fast.families import Family
 from tunewright_backends.torch.fast.projection import Lora, Projection
 from tunewright_backends.torch.fast.steps import Gate, GeluGate, Identity, Norm, Step
 
 Loras = Mapping[Projection, Lora | None]
+Attend = Callable[[Tensor, Tensor | None, Tensor], Tensor]  # takes projected tokens, a cache and slots
 
 
 @dataclass(frozen=True)
@@ -21,15 +22,15 @@ class Pass:
     """What all layers share in one pass."""
 
     loras: Loras
-    attentions: Mapping[Heads, Callable[[Tensor, Tensor | None, Tensor], Tensor]]
+    attentions: Mapping[Heads, Attend]
     slots: Tensor  # where each token's key and value go
 
 
 class Layer:
-    def __init__(self, module: Any, path: str, family: Family, kernels: Kernels | None) -> None:
+    def __init__(self, module: Any, path: str, family: Family, kernels: StepKernels | None) -> None:
         def projection(before: Step, names: Sequence[str]) -> Projection:
             layers = {f"{path}.{name}": module.get_submodule(name) for name in names}
-            return Projection(before, layers, kernels)
+            return Projection(before, layers, kernels if isinstance(kernels, Kernels) else None)
 
         def norm(of: Any) -> Norm:
             return Norm(family.norm_weight(of), family.epsilon)

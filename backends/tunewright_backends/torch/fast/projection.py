@@ -29,6 +29,14 @@ class Lora:
     down: Tensor  # the As, one below the other
     up: Tensor  # the scaled Bs, along the diagonal
 
+    @torch.no_grad()
+    def refresh(self) -> None:
+        """Copy the parameters into `down` and `up`, which stay where a CUDA graph finds them."""
+        self.down.copy_(torch.cat(self.parameters[::2]))
+        blocks = self.up.chunk(len(self.outputs), 1)
+        for block, rows, b in zip(blocks, self.outputs, self.parameters[1::2], strict=True):
+            torch.mul(b, self.scale, out=block[rows])
+
 
 class Projection:
     def __init__(self, before: Step, layers: Mapping[str, Any], kernels: Kernels | None) -> None:
@@ -47,12 +55,11 @@ class Projection:
             width += size
         if not parameters:
             return None
-        with torch.no_grad():
-            down = torch.cat(parameters[::2]).to(self.matrix.dtype)
-            up = down.new_zeros(len(down), width).T  # in the order that the kernel reads
-            for block, rows, b in zip(up.chunk(len(outputs), 1), outputs, parameters[1::2], strict=True):
-                block[rows] = b * scale
-        return Lora(parameters, outputs, scale, down, up)
+        rank = len(outputs) * len(parameters[0])
+        down = parameters[0].new_empty(rank, parameters[0].shape[1], dtype=self.matrix.dtype)
+        up = down.new_zeros(rank, width).T  # in the order that the kernel reads
+        (lora := Lora(parameters, outputs, scale, down, up)).refresh()
+        return lora
 
     def __call__(self, x: Tensor, lora: Lora | None) -> Tensor:
         if torch.is_grad_enabled():

@@ -1,16 +1,24 @@
-"""The norm and the gate, as the kernels of steps.cpp."""
+"""The norm and the gate, as the kernels of steps.cpp or their twins for a GPU."""
+
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from tunewright_backends.torch.fast.compiled.library import Kernels
 from tunewright_backends.torch.fast.steps import Norm
+
+
+class StepKernels(Protocol):
+    dtype: torch.dtype
+
+    def __call__(self, name: str, *arguments: Any) -> None:
+        """Run a kernel. Its last two arguments are the number of rows and their width."""
 
 
 class CompiledNorm:
     """Reads float32, and gives the model's precision."""
 
-    def __init__(self, norm: Norm, kernels: Kernels) -> None:
+    def __init__(self, norm: Norm, kernels: StepKernels) -> None:
         self.weight, self.epsilon = norm.weight, norm.epsilon
         self.kernels = kernels
 
@@ -26,7 +34,7 @@ class CompiledNorm:
 
 
 class CompiledGate:
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: StepKernels) -> None:
         self.kernels = kernels
 
     def __call__(self, x: Tensor) -> Tensor:
