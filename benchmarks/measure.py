@@ -80,7 +80,7 @@ def peak_gb() -> float:
 
 
 def step_times(seconds: Sequence[float]) -> Result:
-    return {"seconds": median(seconds[1:]), "steps": [round(value, 3) for value in seconds]}
+    return {"seconds": median(seconds[1:]), "steps": [round(value, 4) for value in seconds]}
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.backends.test_torch_fast import (
     GRANITE,
@@ -62,12 +62,14 @@ class Trace(TorchDispatchMode):
     @torch.no_grad()
     def replay(self):
         for operation, args, kwargs, result in self.calls:
+            # Through `data`, since autograd sees nothing of a real replay either.
+            args, kwargs = tree_map_only(torch.Tensor, lambda t: t if t.is_mkldnn else t.data, (args, kwargs))
             for old, new in zip(tensors_in(result), tensors_in(operation(*args, **kwargs)), strict=True):
                 if old.data_ptr() != new.data_ptr():
                     old.data.copy_(new)
 
     def summary(self, inputs):
-        """Each operation with its shapes, and the addresses of the tensors that come from outside the step."""
+        """Each operation with its shapes, and the addresses of the tensors from outside the step."""
         made = {tensor.untyped_storage().data_ptr() for tensor in inputs}
         lines = []
         for operation, args, kwargs, result in self.calls:
