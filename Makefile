@@ -8,7 +8,7 @@ OLDEST := $(shell sed -n 's/.*"torch>=\(.*\)".*/\1/p' pyproject.toml)
 OLD_TORCH := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/tunewright-ci/torch-$(OLDEST).0
 OLD_TORCH_TESTS := tests/backends/test_torch_fast.py tests/core/operations/test_spine.py
 
-.PHONY: install quickstart test test-slow test-oldest-torch test-manual lint docs
+.PHONY: install quickstart test test-slow test-oldest-torch test-manual gpu-check lint docs
 
 install: .venv/.installed
 
@@ -36,6 +36,10 @@ $(OLD_TORCH): | .venv/.installed
 # What CI leaves out, such as every family in docs/reference/models.md.
 test-manual: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup -m manual $(TESTS)
+
+# The CUDA tests, then benchmarks beside TRL. Once installed it downloads nothing. It writes gpu-check.json.
+gpu-check: .venv/.installed-dev
+	$(BIN)/python -m benchmarks.gpu_check
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -34,7 +34,8 @@ class FlatLoss(ABC):
 def total_loss(loss: Loss, ops: ArrayOps, groups: Sequence[Group], logprobs: Array) -> dict[str, Array]:
     """The loss and the metrics, summed over the groups. `logprobs` has all their targets, row after row."""
     rows = [row for group in groups for row in group]
-    if not isinstance(loss, FlatLoss) or type(loss).__call__ is not FlatLoss.__call__:
+    call: object = type(loss).__call__  # a subclass may have one of its own
+    if not isinstance(loss, FlatLoss) or call is not FlatLoss.__call__:
         parts = iter(by_row(logprobs, rows))
         return _added(loss(ops, group, [next(parts) for _ in group]) for group in groups)
     sizes = [sum(len(row.targets) for row in group) for group in groups]

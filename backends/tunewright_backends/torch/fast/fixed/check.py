@@ -76,7 +76,7 @@ def _attended(attention: Any, heads: Heads, projected: Tensor, angles: Tensor) -
         slots - REPLY * rows,
         torch.where((slots >= PROMPT) & (rows == 0), PROMPT + REPLY, TOKENS),
     )
-    table = torch.stack([slots, torch.where(slots < PROMPT, slots, slots + REPLY) % TOKENS]).int()
+    table = torch.stack([slots, torch.where(slots < PROMPT, slots, slots + REPLY) % TOKENS])
     cache = projected.new_empty(TOKENS, 2, heads.keys, heads.size)
     yield attention.TableAttention(table, rows, positions, *rotary)(projected, cache, slots)
     with torch.enable_grad():

@@ -37,7 +37,7 @@ class FixedDecoding:
     ) -> None:
         self.decoder, self.cache, self.loras, self.attention = decoder, cache, loras, attention
         self.graphs = Graphs(decoder.device, "Sampling")
-        self._table = np.zeros((rows + 1, FIRST_WIDTH), np.int32)
+        self._table = np.zeros((rows + 1, FIRST_WIDTH), np.int64)
         self._device_table = upload(torch.from_numpy(self._table), decoder.device)
         self._lengths = np.zeros(rows + 1, np.int64)  # of each row's slots
         self._shared = np.zeros(rows + 1, np.int64)  # those of them that are in the cache's prefix tree
@@ -132,7 +132,7 @@ class FixedDecoding:
 
     def _network(self, loras: Loras, layout: Tensor) -> Tensor:
         tokens, rows, positions, slots = layout
-        self._device_table[rows, positions] = slots.int()
+        self._device_table[rows, positions] = slots
         attention = partial(self.attention, self._device_table, rows, positions)
         return self.decoder.run(tokens, positions, slots, attention, loras, self.cache.tensors)
 
@@ -151,7 +151,7 @@ class FixedDecoding:
     def _retire(self, reply: Generation) -> None:
         """Free the reply's row, and keep its tokens in the cache for the next turn."""
         row = self._rows.pop(reply)
-        shared, path = self._shared[row], self._table[row, : self._lengths[row]].astype(np.int64)
+        shared, path = self._shared[row], self._table[row, : self._lengths[row]]
         self.cache.adopt(reply.request.adapter, path[:shared], reply.tail(len(reply) - shared), path[shared:])
         self._free_rows.append(row)
 
