@@ -135,6 +135,7 @@ def assert_same_run(fixed, plain):
             policy.optim_step(Adam(0.01, eps=1e-1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_replayed_steps_equal_the_plain_path(family, tiny_models, captures):
     model = tiny_models(family, **FAMILIES[family])
@@ -144,6 +145,7 @@ def test_replayed_steps_equal_the_plain_path(family, tiny_models, captures):
     assert {"Sampling", "Training"} < set(captures)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="the other tests have run the kernels")
 def test_the_kernels_pass_in_tritons_interpreter():
     pytest.importorskip("triton")
