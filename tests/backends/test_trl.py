@@ -55,7 +55,7 @@ def test_a_stopped_stage_goes_on_with_its_moments_and_its_reference(
 def test_ungraded_episodes_are_left_out(tiny_model, tmp_path, monkeypatch, caplog):
     async def play(self, example, chat):
         await chat.reply()
-        if chat.episode.sample == 0:
+        if chat.episode.sample == 1:
             raise Ungraded("the sandbox is down")
 
     monkeypatch.setattr(Talk, "play", play)

@@ -56,6 +56,9 @@ class MlxBackend(Backend):
     def peak_memory(self) -> int | None:
         return int(mx.get_peak_memory()) if on_gpu() else None
 
+    def weight_size(self, model: str) -> float:
+        return self.load(model).network.weight_size()
+
     def load(self, model: str) -> MlxPolicy:
         info = find_model(model)
         try:

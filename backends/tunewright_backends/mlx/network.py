@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from statistics import median
 from typing import Any
 from unittest.mock import patch
 
@@ -64,6 +65,14 @@ class Network:
                 module.as_linear = self._picking(module.as_linear)
             if module.get("lm_head") is not None:
                 module.lm_head = self._picking(module.lm_head)
+
+    def weight_size(self) -> float:
+        """The root mean square of a typical matrix. A layer's answers to unit vectors are its columns."""
+        sizes = []
+        for name, (inputs, _) in self.shapes.items():
+            layer, units = self._unwrapped[name][1], mx.eye(min(32, inputs), inputs)
+            sizes.append(float((layer(units) - layer(0 * units)).square().mean().sqrt()))
+        return median(sizes)
 
     def attach(self, adapter: Adapter) -> Lora:
         """Make the model ready for an adapter, and return the adapter as `logits` takes it."""

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 DEFAULT_MODEL = "Qwen/Qwen3-8B"
 ALPHA = 32  # of every adapter on Tinker, whatever its rank
 USAGE = "tinker.json"
+SAMPLING_STAGES = ("grpo", "dpo", "eval", "rollout", "optimize-prompt")  # DPO scores with a sampler
 WHOLE_STEP = 10**9
 
 
@@ -28,7 +29,6 @@ class TinkerBackend(Backend):
     """Tokens go to Tinker and log-probabilities come back. Templates, tasks and rewards run here."""
 
     hosted = True
-    validates = True
 
     def __init__(self, options: TinkerOptions, context: Context) -> None:
         self.options = options
@@ -58,7 +58,13 @@ class TinkerBackend(Backend):
         for name in pending:
             if isinstance(stage := run.stages[name], TrainStage):
                 _check_training(name, stage.options)
-        self.service.model(self.context.model_name())
+        model = self.context.model_name()
+        for name, kind in pending.items():
+            if isinstance(run.stages[name], TrainStage):
+                self.service.model(model, "trainable")
+            if kind in SAMPLING_STAGES:
+                self.service.model(model, "sampleable")
+        self.service.model(model)
         self.meter.keep_in(run.folder / USAGE)
         forecasts = {name: forecast(run, name, kind) for name, kind in pending.items()}
         lines = ["Tinker bills by the token. This run will use:"]

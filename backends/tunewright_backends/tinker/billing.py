@@ -13,7 +13,6 @@ from tunewright.run.run import Run
 from tunewright.train import TrainStage
 from tunewright.train.checkpoints import Checkpointer
 from tunewright.train.options import DpoOptions, GrpoOptions, SftOptions
-from tunewright.train.training import Training
 
 
 class Usage(Record):
@@ -95,16 +94,17 @@ def forecast(run: Run, name: str, kind: str) -> Forecast:
 
 
 def _training(run: Run, name: str, stage: TrainStage[Any]) -> Forecast:
-    examples, rows = stage.gather(run)
-    if not examples:
+    if not stage.gather(run)[0]:
         return Forecast(unknown="the tokens of the episodes that it imitates")
-    options = stage.fitted_options(run, name)
-    training = Training(name, stage.name, options, run, examples, rows, None, run.system_prompt())
-    first, every = max(Checkpointer(training).checkpoints.steps(), default=0), options.validate_every
-    steps = range(first, training.steps)
-    taught = [example for step in steps for example in training.batch(step)]
-    checked, checked_rows = stage.gather(run, "validation") if every else ([], {})
-    validations = sum((step + 1) % every == 0 or step + 1 == training.steps for step in steps) if every else 0
+    training = stage.plan(run, name)
+    options, rows, first = (
+        training.options,
+        training.rows,
+        max(Checkpointer(training).checkpoints.steps(), default=0),
+    )
+    taught = [example for step in range(first, training.steps) for example in training.batch(step)]
+    checked, checked_rows = training.validation_examples, training.validation_rows
+    validations = sum(map(training.validates_after, range(first and first + 1, training.steps + 1)))
     if isinstance(options, GrpoOptions):
         by_id = {example.id: example for example in taught}
         reply = cache(lambda key: _reply_tokens(run, by_id[key], options.max_tokens))

@@ -4,7 +4,6 @@ A loss depends on the weights only through its targets' log-probabilities. Cross
 same gradient if each target's weight is minus the loss's gradient at that target.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch
 
 from tunewright import Group, Row
 from tunewright.base.arrays import Floats
+from tunewright.compute.losses import by_row, total_loss
 from tunewright.compute.policy import Loss, Metrics
 from tunewright.train.losses import CrossEntropy, PolicyGradient
 from tunewright_backends.torch.policy import TorchOps
@@ -30,16 +30,11 @@ def differentiate(
     loss: Loss, groups: Sequence[Group], logprobs: Sequence[Floats]
 ) -> tuple[Metrics, list[Floats]]:
     """The loss's metrics at these log-probabilities, and its gradient at each. Rows are in order."""
-    ops = TorchOps(torch.device("cpu"))
-    leaves = [torch.tensor(values, requires_grad=True) for values in logprobs]
-    remaining = iter(leaves)
-    totals: dict[str, Any] = defaultdict(float)
-    for group in groups:
-        for name, value in loss(ops, group, [next(remaining) for _ in group]).items():
-            totals[name] = totals[name] + value
-    gradients = torch.autograd.grad(totals["loss"], leaves, materialize_grads=True)
+    leaf = torch.tensor(np.concatenate(logprobs), requires_grad=True)
+    totals = total_loss(loss, TorchOps(leaf.device), groups, leaf)
+    [gradient] = torch.autograd.grad(totals["loss"], leaf, materialize_grads=True)
     metrics = {name: torch.as_tensor(value).item() for name, value in totals.items()}
-    return metrics, [gradient.numpy() for gradient in gradients]
+    return metrics, by_row(gradient.numpy(), [row for group in groups for row in group])
 
 
 def datum(row: Row, weights: Floats) -> Any:

@@ -175,6 +175,7 @@ class TinkerPolicy:
 
     def _sampler(self, adapter: str | None) -> Any:
         if adapter not in self._samplers:
+            self.service.model(self.model, "sampleable")
             if adapter is None:
                 make = partial(self.service.client.create_sampling_client, base_model=self.model)
             elif adapter == TRAINABLE:

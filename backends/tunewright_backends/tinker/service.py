@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import tinker
 
@@ -54,12 +54,18 @@ class Service:
         offer = self.ask("list its models", self.rest.get_server_capabilities)
         return {model.model_name: model for model in offer.supported_models}
 
-    def model(self, name: str) -> Any:
-        """What Tinker says of a base model. A model that it does not offer is refused."""
+    def model(self, name: str, *needs: Literal["trainable", "sampleable"]) -> Any:
+        """What Tinker says of a base model. One that it does not offer, or not for those uses, is refused."""
         if name not in self._models:
             raise InputError(
                 f"Tinker has no model '{name}'. Name one with --model. {suggest(name, self._models)}"
             )
+        for need in needs:
+            fitting = [key for key, model in self._models.items() if getattr(model, need) is not False]
+            if name not in fitting:
+                raise InputError(
+                    f"On Tinker, '{name}' is not {need}. Pick another --model. {suggest(name, fitting)}"
+                )
         return self._models[name]
 
     def ask(self, purpose: str, send: Callable[[], Any]) -> Any:

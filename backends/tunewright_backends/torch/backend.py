@@ -1,5 +1,6 @@
 """Loading a model, and choosing its path."""
 
+from statistics import median
 from typing import Any, cast
 
 import torch
@@ -56,6 +57,19 @@ class TorchBackend(Backend):
 
     def peak_memory(self) -> int | None:
         return peak_memory(self.device)
+
+    def weight_size(self, model: str) -> float:
+        from tunewright_backends.torch.plain import linear_shapes
+
+        network, sizes = self.load_network(model), []
+        for path, (inputs, _) in linear_shapes(network).items():
+            # A layer's answers to unit vectors are columns of its matrix, however that is stored.
+            layer, units = (
+                network.get_submodule(path),
+                torch.eye(min(32, inputs), inputs).to(self.device, self.dtype),
+            )
+            sizes.append(float((layer(units) - layer(0 * units)).float().square().mean().sqrt()))
+        return median(sizes)
 
     def load(self, model: str) -> TorchPolicy:
         network, engine = self.load_network(model), cast(type, FastEngine)

@@ -6,20 +6,19 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from tunewright.train.checkpoints import Checkpointer
-from tunewright.train.loop import check_finite
+from tunewright.train.monitor import Monitor, check_finite
 from tunewright_backends.trl.methods import Method
 from tunewright_backends.trl.state import TrainerState
 
 
 class Progress(TrainerCallback):  # type: ignore[misc]
     def __init__(
-        self, method: Method, state: TrainerState, checkpointer: Checkpointer, advance: Callable[[str], None]
+        self, method: Method, state: TrainerState, monitor: Monitor, advance: Callable[[str], None]
     ) -> None:
         self.method = method
         self.training = method.training
         self.trainer_state = state
-        self.checkpointer = checkpointer
+        self.monitor = monitor
         self.advance = advance
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -44,7 +43,7 @@ class Progress(TrainerCallback):  # type: ignore[misc]
             return
         metrics |= {"lr": self.lr} | self.method.metrics(logs)
         training.log({"seconds": time.perf_counter() - self.started, **metrics})
-        if self.trainer_state.has_moments and self.checkpointer.is_due():
-            self.checkpointer.save(self.trainer_state.read)
-        shown = "reward" if "reward" in metrics else "loss"
-        self.advance(f"{shown} {metrics[shown]:.3f}")
+        self.monitor.check_loss()
+        if self.trainer_state.has_moments and self.monitor.checkpointer.is_due():
+            self.monitor.checkpointer.save(self.trainer_state.read)
+        self.advance(training.latest_figure())

@@ -9,7 +9,7 @@ from tunewright.base.episodes import Episode, Message
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import derive_seed
 from tunewright.chat.constraints import Constraint
-from tunewright.chat.model import ChatModel, ChatRequest, ContextFull, Sampling
+from tunewright.chat.model import ChatModel, ChatRequest, Completion, ContextFull, Sampling
 from tunewright.chat.openai import calls_of, normalize
 from tunewright.chat.tools import Tool
 
@@ -48,6 +48,7 @@ class Chat:
         self.seed = seed
         self.adapter = adapter
         self.constraint: Constraint | None = None  # the task's, for each reply that names no other
+        self.unread_is_empty = False  # whether a first prompt that is too long gets an empty reply
         self.tokens = 0  # written by the model so far
         self._cut_short = False  # whether the last reply ran into its limit
 
@@ -96,7 +97,12 @@ class Chat:
             until,
             (constraint or self.constraint) if chosen == "auto" else chosen,
         )
-        completion = await self.model.complete(request)
+        try:
+            completion = await self.model.complete(request)
+        except ContextFull:
+            if self.tokens or not self.unread_is_empty:
+                raise
+            completion = Completion({"role": "assistant", "content": ""}, "length", tokens=0)
         self.messages.append(completion.message)
         self.tokens += completion.length
         self._cut_short = completion.finish == "length"

@@ -181,8 +181,10 @@ def _print_machine(found: Mapping[str, Any]) -> None:
     machine = found["hardware"]
     print_line(f"Tunewright {found['version']} on Python {machine['python']}, {machine['system']}", "bold")
     memory = f"{machine['free_memory'] / 1e9:.1f} of {machine['memory'] / 1e9:.1f} GB free"
-    print_line(f"{machine['cores']} cores, {memory}\n")
-    rows = [
+    print_line(f"{machine['cores']} cores, {memory}")
+    print_line(f"Supported platforms: {found['platform']['supported']}\n")
+    rows = [["platform", _state(found["platform"])]]
+    rows += [
         [f"backend {each['name']}" + " (default)" * (each["name"] == found["default_backend"]), _state(each)]
         for each in found["backends"]
     ]

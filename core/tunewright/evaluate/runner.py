@@ -47,7 +47,15 @@ class EvalRunner:
         if missing := [example for example in arm.examples if example.id not in groups]:
             model = model or (arm.tuned.load(arm.slot) if arm.adapter else job.context.load_model(arm.model))
             sampling = options.sampling(job.task, arm.constraint)
-            player = Player(job.task, model, sampling, arm.tuned.slot, arm.system_prompt, arm.fixed_prompt)
+            player = Player(
+                job.task,
+                model,
+                sampling,
+                arm.tuned.slot,
+                arm.system_prompt,
+                arm.fixed_prompt,
+                unread_is_wrong=True,
+            )
             how = {
                 "concurrency": options.concurrency,
                 "on_group": keep,

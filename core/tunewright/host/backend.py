@@ -28,6 +28,13 @@ class Backend(ABC):
         """Return the device, the precision and similar facts, for run.json and `doctor`."""
         return {}
 
+    def weight_size(self, model: str) -> float | None:
+        """Load a model, and return the root mean square of a typical matrix in its blocks, if that is known.
+
+        It is asked only where the files do not tell, as for quantised weights.
+        """
+        return None
+
     def peak_memory(self) -> int | None:
         """Return the most bytes that the device has held, or None if it uses the process's own memory."""
         return None

@@ -27,7 +27,7 @@ from tunewright.host.job import Job
 from tunewright.host.registry import Registry
 from tunewright.operations.keywords import open_context
 from tunewright.operations.notebook import Rows, reads_rows, stored_inputs
-from tunewright.train.encoding import truncate, weighted_rows
+from tunewright.train.encoding import weighted_rows, whole_answers
 
 FORMAT_VERSION = 1
 MOST_PROBLEMS = 1000
@@ -187,7 +187,7 @@ def token_report(
         demonstration = job.task.demonstration(example)
         rows = weighted_rows(template, demonstration, job.settings.system_prompt) if demonstration else []
         rows = rows or [Row(template.prompt(example.messages, example.tools)[0], ())]
-        kept = [truncate(row, limit) for row in rows]
+        kept = [whole_answers(row, limit) for row in rows]
         before, after = (sum(len(row.targets) for row in each) for each in (rows, kept))
         lengths.append(max(len(row.tokens) for row in rows))
         trained, lost = trained + after, lost + before - after
@@ -197,10 +197,12 @@ def token_report(
     assert shown is not None
     if cut:
         warnings.append(
-            f"{cut:,} of {len(examples):,} rows lose the end of their answer to {limit:,} tokens."
+            f"{cut:,} of {len(examples):,} rows are trained only as far as {limit:,} tokens allow."
         )
     if emptied:
-        warnings.append(f"{emptied:,} of {len(examples):,} rows have no answer left within {limit:,} tokens.")
+        warnings.append(
+            f"{emptied:,} of {len(examples):,} rows have no whole answer within {limit:,} tokens."
+        )
     shortest, median, p95, longest = map(int, np.percentile(lengths, [0, 50, 95, 100], method="higher"))
     return {
         "model": job.context.model_name(),

@@ -18,6 +18,7 @@ from tunewright.adapters.models import find_model
 from tunewright.base.arrays import Floats
 from tunewright.base.episodes import Demonstration
 from tunewright.base.errors import InputError, TunewrightError, install_command
+from tunewright.base.process import available_memory
 from tunewright.base.settings import Settings
 from tunewright.base.text import split_thought
 from tunewright.chat.local import LocalModel
@@ -33,6 +34,8 @@ from tunewright.train.estimate import training_memory
 from tunewright.train.losses import CrossEntropy
 from tunewright.train.trials import end_token_problem
 
+PLATFORMS = "Linux, Windows through WSL, and macOS 14 or later on Apple Silicon"
+OLDEST_MACOS = 14
 BUNDLES = ("all", "dev")
 CHAT = [
     {"role": "system", "content": "Answer in a few words."},
@@ -49,22 +52,35 @@ Finding = tuple[bool, str]
 def diagnose(registry: Registry | None = None) -> dict[str, Any]:
     """The hardware, each backend, the sandbox, each extra and any broken plugins. Loads no model."""
     registry = registry or Registry.discover()
-    memory = psutil.virtual_memory()
     return {
         "version": version("tunewright"),
         "hardware": {
             "system": f"{platform.system()} {platform.machine()}",
             "python": platform.python_version(),
             "cores": os.cpu_count(),
-            "memory": memory.total,
-            "free_memory": memory.available,
+            "memory": psutil.virtual_memory().total,
+            "free_memory": available_memory(),
         },
+        "platform": {"supported": PLATFORMS, "problem": _platform_problem()},
         "default_backend": default_backend(),
         "backends": [_backend(name, registry) for name in registry.names("backend")],
         "sandbox": _sandbox(registry),
         "extras": _extras(),
         "broken_plugins": registry.broken,
     }
+
+
+def _platform_problem() -> str | None:
+    system = platform.system()
+    if system == "Windows":
+        return "Windows lacks the signals and file locks that Tunewright uses. Install it inside WSL."
+    if system != "Darwin":
+        return None if system == "Linux" else f"{system} is not supported. Use Linux."
+    if platform.machine() != "arm64":
+        return "PyTorch has no recent build for Intel Macs. On Apple Silicon, install a Python for arm64."
+    if int(platform.mac_ver()[0].partition(".")[0] or OLDEST_MACOS) < OLDEST_MACOS:
+        return f"Recent PyTorch and MLX need macOS {OLDEST_MACOS}. Update macOS."
+    return None
 
 
 def _backend(name: str, registry: Registry) -> dict[str, Any]:

@@ -94,7 +94,7 @@ def _training(file: ExampleFile, rows: int, on_cpu: bool) -> list[list[str]]:
         "[[stages]]",
         'kind = "sft"',
         *limit,
-        "# validate_every = 50  # keep the best checkpoint, not the last",
+        "# validate_every = 50  # by default it validates up to four times",
     ]
     if file.format == "preference":
         return [

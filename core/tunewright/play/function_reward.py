@@ -14,7 +14,7 @@ from tunewright.base.episodes import Episode, Message, Score
 from tunewright.base.errors import InputError, TunewrightError, Ungraded, suggest
 from tunewright.base.options import Options
 from tunewright.base.user_code import TookTooLong, interruptible, prints_to_stderr
-from tunewright.play.rewards import NOT_APPLICABLE, Reward
+from tunewright.play.rewards import NOT_APPLICABLE, Reward, RewardCrash
 
 log = logging.getLogger(__name__)
 
@@ -94,16 +94,17 @@ class FunctionReward:
             raise
         except TookTooLong:
             allow = f"-o reward.{self.name}.timeout allows more"
-            return Score(error=f"the reward '{self.name}' took over {seconds:g} seconds; {allow}")
+            return RewardCrash(error=f"the reward '{self.name}' took over {seconds:g} seconds; {allow}")
         except (Exception, SystemExit) as error:
-            return Score(error=f"the reward '{self.name}' raised {type(error).__name__}: {error}")
+            kind = Score if isinstance(error, OSError) else RewardCrash
+            return kind(error=f"the reward '{self.name}' raised {type(error).__name__}: {error}")
 
     def _score(self, result: Any) -> Score:
         if isinstance(result, Score):
             return result
         named = dict(result) if self.style == "verl" and isinstance(result, Mapping) else {"score": result}
         if (value := _number(named.pop("score", None))) is None:
-            return Score(error=f"the reward '{self.name}' returned {result!r}, not a finite number")
+            return RewardCrash(error=f"the reward '{self.name}' returned {result!r}, not a finite number")
         return Score(value, {name: n for name, each in named.items() if (n := _number(each)) is not None})
 
 

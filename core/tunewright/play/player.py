@@ -21,6 +21,7 @@ class Player:
     adapter: str | None = None
     system_prompt: str | None = None
     fixed_prompt: bool = False  # whether the examples' own system messages are dropped
+    unread_is_wrong: bool = False  # grade a prompt that is too long for the model as an empty reply
 
     async def play(self, example: Example, seed: int, sample: int = 0) -> Episode:
         """Play one example and return the episode, not yet graded.
@@ -30,6 +31,7 @@ class Player:
         messages = with_system_prompt(example.messages, self.system_prompt, self.fixed_prompt)
         episode = Episode(example, messages, sample)
         chat = Chat(episode, self.model, self.sampling, derive_seed(seed, example.id, sample), self.adapter)
+        chat.unread_is_empty = self.unread_is_wrong
         if self.sampling.constraint == "auto":
             chat.constraint = self.task.constraint(example)
         try:

@@ -36,6 +36,10 @@ class TargetReward(Protocol):
         """The score of a reply against a target's text. It may raise `Ungraded`."""
 
 
+class RewardCrash(Score):
+    """The error of a reward function that broke on the reply itself, and not for an outage."""
+
+
 NOT_APPLICABLE = Score(error="no reward applies to this example")  # a mix leaves such a part out
 
 
@@ -92,7 +96,8 @@ class RewardMix:
         if not given:
             return NOT_APPLICABLE
         if errors := [score.error for _, score in given if score.error is not None]:
-            return Score(None, metrics, feedback, "; ".join(errors))
+            kind = RewardCrash if any(isinstance(score, RewardCrash) for score in scores) else Score
+            return kind(None, metrics, feedback, "; ".join(errors))
         values = [(part, score.value or 0.0) for part, score in given]
         if len(self.parts) > 1:
             metrics |= {f"reward_{part.name}": value for part, value in values}

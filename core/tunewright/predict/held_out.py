@@ -106,7 +106,8 @@ def _validation_keys(tuned: TunedModel) -> set[str]:
     run = enclosing_run(folder := find_adapter(str(tuned.source)))
     record = RunRecord.find(run) if run else None
     stages = [spec.model_dump() for spec in record.config.stages] if record else [tuned.record.train]
-    if not any(stage.get("validate_every") or stage.get("kind") == "optimize-prompt" for stage in stages):
+    chooses = any(stage.get("validate_every") or stage.get("kind") == "optimize-prompt" for stage in stages)
+    if not (chooses or tuned.record.selected):
         return set()
     if split := read_split(run or folder):
         return {key for key, side in split.sides.items() if side == "validation"}

@@ -92,6 +92,8 @@ class AdapterRecord(Record):
     """The training method of the last stage."""
     train: dict[str, Any] = {}
     """The options of that stage, as resolved."""
+    selected: bool = False
+    """Whether the validation rows changed the weights: they picked an earlier step, or lowered the rate."""
     data_hashes: dict[str, str] = {}
     """The SHA-256 of each file that the training read."""
     hosted: dict[str, str] | None = None

@@ -18,6 +18,7 @@ TASK_OPTIONS: dict[str, dict[str, Any]] = {
     "harbor": {"solved_at": 1e-9},  # any reward above 0
 }
 STAGE_OPTIONS: dict[str, dict[str, Any]] = {"grpo": {"patience": None}}
+TRAIN_OPTIONS = {"safeguard": False, "too_long": "cut"}  # of every stage with a `validation_limit`
 # Version 1 stored the default of each option that a stage was to fit, and named those in two further options.
 FITTING, FITTED = ("from_data", "fit_lr"), ("epochs", "batch_size", "rank", "lr")
 RATES = {"sft": 1e-3, "grpo": 1e-4}
@@ -32,7 +33,9 @@ def run(values: dict[str, Any]) -> dict[str, Any]:
     stages = []
     for entry, stored in zip(values["stages"], config["stages"], strict=True):
         own = {key: value for key, value in specs[entry["name"]].items() if key not in ("kind", "name")}
-        kept = STAGE_OPTIONS.get(entry["kind"], {}) | own
+        kept = (
+            STAGE_OPTIONS.get(entry["kind"], {}) | (TRAIN_OPTIONS if "validation_limit" in own else {}) | own
+        )
         if entry["kind"] == "sft" and "epochs" in own and not (stored["steps"] or stored["epochs"]):
             kept["epochs"] = 1
         stages.append(entry | {"given": {k: v for k, v in own.items() if v is not None}, "pinned": kept})

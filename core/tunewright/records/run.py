@@ -12,7 +12,7 @@ from tunewright.records.record import Record
 
 RUN_FILE = "run.json"
 EVALUATIONS = "evaluations"  # in a run folder: later evaluations of its adapters, named after their time
-Status = Literal["pending", "running", "done", "no_signal", "skipped", "interrupted", "failed"]
+Status = Literal["pending", "running", "done", "no_signal", "worse", "skipped", "interrupted", "failed"]
 
 
 class StageSpec(BaseModel):
@@ -71,6 +71,8 @@ class StageRecord(BaseModel):
     """In a migrated run: the options that hold on resuming, whatever the defaults are by then."""
     adapter: str | None = None
     """The adapter that it made, relative to the run folder."""
+    is_outdone: bool = False
+    """Whether an earlier stage's adapter validated better, and stayed the run's."""
     system_prompt: str | None = None
     """The prompt that it found for the later stages. It is empty if the original stays."""
     error: str | None = None
@@ -81,7 +83,7 @@ class StageRecord(BaseModel):
 
     @property
     def is_finished(self) -> bool:
-        return self.status in ("done", "no_signal", "skipped")
+        return self.status in ("done", "no_signal", "worse", "skipped")
 
 
 class RunRecord(Record):

@@ -17,7 +17,7 @@ from typing import Any
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.models import find_model
 from tunewright.base.earlier_split import EarlierSplit
-from tunewright.base.errors import DiskFull, InputError, is_disk_full, suggest
+from tunewright.base.errors import DiskFull, InputError, RunError, is_disk_full, suggest
 from tunewright.base.files import atomic_folder, locked, private_outputs
 from tunewright.base.options import parse_options
 from tunewright.base.process import sigterm_as_ctrl_c, uninterrupted
@@ -236,6 +236,8 @@ def _run_stages(run: Run) -> None:
             if entry.status == "pending":
                 _run_stage(run, entry)
             log.info(f"{entry.name}: {entry.status} ({duration(entry.seconds)})")
+            if entry.error:
+                raise RunError(entry.error)
     except BaseException as error:
         run.record.status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
         for entry in run.record.stages:
@@ -260,11 +262,13 @@ def _run_stage(run: Run, entry: StageRecord) -> None:
         if result.adapter is not None:
             if (run.folder / SPLIT_FILE).exists():
                 shutil.copy(run.folder / SPLIT_FILE, result.adapter)
-            with atomic_folder(run.folder / "adapter") as final:
-                shutil.copytree(result.adapter, final, dirs_exist_ok=True)
+            if not result.is_outdone:
+                with atomic_folder(run.folder / "adapter") as final:
+                    shutil.copytree(result.adapter, final, dirs_exist_ok=True)
             entry.adapter = result.adapter.relative_to(run.folder).as_posix()
         entry.details.update(result.details)
         entry.status, entry.system_prompt = result.status, result.system_prompt
+        entry.is_outdone, entry.error = result.is_outdone, result.failure
         run.save()
 
 

@@ -12,15 +12,19 @@ from tunewright.host.tracker import Trackers
 from tunewright.records.run import RUN_FILE, RunRecord, Status
 from tunewright.tuned.model import TunedModel
 
+Outcome = Literal["done", "no_signal", "worse"]
+
 
 @dataclass(frozen=True)
 class StageResult:
     """What a stage returns: its status, and any adapter or system prompt that it made."""
 
-    status: Literal["done", "no_signal"] = "done"
+    status: Outcome = "done"
     adapter: Path | None = None  # inside the run folder
     system_prompt: str | None = None  # a prompt for the later stages; "" where the original stays
     details: Mapping[str, Any] = field(default_factory=dict)  # JSON values, kept in run.json
+    is_outdone: bool = False  # whether an earlier stage's adapter is better, and stays the run's
+    failure: str | None = None  # why the run fails after this stage, if it does
 
 
 class Stage(Protocol):
@@ -82,8 +86,9 @@ class Run:
         return [name for name in earlier if getattr(self.stages[name], "makes_adapter", False)]
 
     def adapters(self) -> dict[str, Path]:
-        """The adapters made so far, by stage, the newest last."""
-        return {stage.name: self.folder / stage.adapter for stage in self.record.stages if stage.adapter}
+        """The adapters made so far, by stage. The last is the run's own: the newest that is not outdone."""
+        stages = sorted(self.record.stages, key=lambda stage: not stage.is_outdone)
+        return {stage.name: self.folder / stage.adapter for stage in stages if stage.adapter}
 
     def status(self, name: str) -> Status:
         """Return a stage's status, such as "pending" or "done"."""
@@ -92,13 +97,13 @@ class Run:
     def find_adapter(self, name: str | None) -> str | None:
         """Return the location of an adapter, given the name of a stage, a folder or a Hub id.
 
-        Without a name, it is the run's newest adapter. The result None means the base model.
+        Without a name, it is the run's adapter so far. The result None means the base model.
         """
         adapters = self.adapters()
         name = name or next(reversed(adapters), "base")
         if name in self.planned_adapters() and name not in adapters:
             raise InputError(
-                f"The stage '{name}' was skipped, so it has no adapter. Name another, or `base`."
+                f"The stage '{name}' has no adapter: it was skipped, or did harm. Name another, or `base`."
             )
         return None if name == "base" else str(adapters.get(name) or self.job.settings.locate(name))
 

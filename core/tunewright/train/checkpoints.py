@@ -25,8 +25,7 @@ from tunewright.base.files import atomic_folder, file_hash, write_atomic, write_
 from tunewright.base.process import uninterrupted
 from tunewright.base.text import short_hash
 from tunewright.compute.policy import State
-from tunewright.train.training import Training
-from tunewright.train.validation import best_step
+from tunewright.train.training import Diverged, Training
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +40,7 @@ class Checkpoint:
     history: list[dict[str, Any]]  # a line for each step so far
     validations: list[dict[str, Any]]
     examples: str  # a hash of what is trained on
+    divergences: list[int]
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Checkpoints:
         if not all(
             np.isfinite(value).all() for value in [*state.adapter.weights.values(), *moments.values()]
         ):
-            raise RunError(f"The weights are no longer finite at step {step}. Train again with a lower --lr.")
+            raise Diverged(f"The weights are no longer finite at step {step}.")
         progress = {
             "format_version": FORMAT_VERSION,
             "step": step,
@@ -71,6 +71,7 @@ class Checkpoints:
             "examples": checkpoint.examples,
             "history": checkpoint.history,
             "validations": checkpoint.validations,
+            "divergences": checkpoint.divergences,
         }
         with atomic_folder(self.path(step)) as partial:
             save_adapter(state.adapter, partial / "adapter")
@@ -114,7 +115,8 @@ class Checkpoints:
         if "files" not in progress:
             _check_moments(adapter, first, second)
         state = State(adapter, first, second, progress["optimizer_step"])
-        return Checkpoint(state, progress["history"], progress["validations"], progress["examples"])
+        history, validations, examples = (progress[key] for key in ("history", "validations", "examples"))
+        return Checkpoint(state, history, validations, examples, progress.get("divergences", []))
 
 
 def _file_hashes(folder: Path) -> dict[str, str]:
@@ -170,9 +172,19 @@ class Checkpointer:
                 "Put the task and its data back as they were, or start a new run with another --out."
             )
         training.rewind(checkpoint.history, checkpoint.validations)
-        self.saved_step = len(checkpoint.history)
+        self.saved_step, training.divergences = len(checkpoint.history), checkpoint.divergences
         log.info(f"{training.name}: going on after step {self.saved_step} of {training.steps}.")
         return checkpoint.state
+
+    def go_back(self, step: int) -> State | None:
+        """Forget all that came after a saved step, and return its state. Step 0 has none."""
+        training = self.training
+        self.checkpoints.prune([saved for saved in self.checkpoints.steps() if saved <= step])
+        # A kill from here on resumes at the earlier rate, and meets the same divergence again.
+        checkpoint = self.checkpoints.latest()
+        self.saved_step = step = len(checkpoint.history) if checkpoint else 0
+        training.rewind(training.history[:step], [v for v in training.validations if v["step"] <= step])
+        return checkpoint.state if checkpoint else None
 
     def is_due(self) -> bool:
         """Whether a checkpoint is due after the latest step. Every process must call this, and all agree."""
@@ -192,8 +204,12 @@ class Checkpointer:
         with uninterrupted():
             state = get_state()
             state = replace(state, adapter=training.described(state.adapter))
-            checkpoints.save(Checkpoint(state, training.history, training.validations, training.digest))
+            checkpoints.save(
+                Checkpoint(
+                    state, training.history, training.validations, training.digest, training.divergences
+                )
+            )
             self.saved_step, self.saved_at = step, time.monotonic()
             earlier = [saved for saved in checkpoints.steps() if saved <= step]
             newest = earlier[-training.options.keep_checkpoints :]
-            checkpoints.prune([*newest, best_step(training.validations) or step])
+            checkpoints.prune([*newest, training.best_step or step])

@@ -1,5 +1,6 @@
 """Settings that fit the training rows and the base model."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +11,14 @@ from tunewright.base.episodes import Example
 from tunewright.base.labels import label_set
 from tunewright.host.context import Context
 
+log = logging.getLogger(__name__)
+
 MOST_EPOCHS, MOST_TEXT_EPOCHS = 4, 3
 LONG_RUN = 8000  # examples seen, from which larger batches and adapters pay
 LARGE_WEIGHTS = 0.1  # from this root mean square, as in SmolLM2, a model takes the whole learning rate
 USUAL_WEIGHTS = 0.02  # as in Granite. It is also transformers' default initialisation.
-LEAST_RATE = 1e-4
+SFT_RATE, LEAST_RATE = 1e-3, 1e-4
+SEEN_FOR_A_ROW, MOST_VALIDATED = 20, 200
 
 
 def fitting_options(examples: Sequence[Example], epochs: float | None = None) -> dict[str, Any]:
@@ -41,6 +45,31 @@ def fitting_options(examples: Sequence[Example], epochs: float | None = None) ->
 
 def fitting_rate(highest: float, context: Context) -> float:
     """Lower a learning rate in proportion for a base model with small weights, which diverges at it."""
-    size = None if context.backend().hosted else weight_size(find_model(context.model_name()))
-    share = min(1, (size or USUAL_WEIGHTS) / LARGE_WEIGHTS)
+    share = min(1, (_weight_size(context) or USUAL_WEIGHTS) / LARGE_WEIGHTS)
     return max(float(f"{highest * share:.1g}"), LEAST_RATE)
+
+
+def scaled_rate(rate: float, context: Context) -> float:
+    """Lower a recipe's rate by as much as SFT's own is lowered for this base model."""
+    return float(f"{rate * fitting_rate(SFT_RATE, context) / SFT_RATE:.3g}")
+
+
+def report_rate(rate: float, context: Context) -> None:
+    if _weight_size(context):
+        log.info(f"Chosen to fit the base model: lr {rate:g}.")
+    else:
+        log.info(f"The base model's weights cannot be measured here, so lr is a cautious {rate:g}.")
+
+
+def _weight_size(context: Context) -> float | None:
+    backend, name = context.backend(), context.model_name()
+    if backend.hosted:
+        return None
+    return context.shared(
+        ("weight size", name), lambda: weight_size(find_model(name)) or backend.weight_size(name)
+    )
+
+
+def validation_size(examples_seen: int) -> int:
+    """How many rows a stage validates on, so that validating stays a small part of its work."""
+    return min(max(examples_seen // SEEN_FOR_A_ROW, min(examples_seen, 32), 16), MOST_VALIDATED)

@@ -1,9 +1,11 @@
 """DPO: make each chosen reply likelier than the rejected one, relative to the starting adapter."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from tunewright.base.arrays import Floats
 from tunewright.base.episodes import Demonstration, Example
 from tunewright.base.text import fold_value
 from tunewright.compute.policy import Row
@@ -21,6 +23,10 @@ class Dpo(Method[DpoOptions]):
         groups = self.with_logprobs(pairs, "reference_logprobs", self.reference)
         tokens = sum(len(row.targets) for pair in pairs for row in pair)
         return Batch(groups, PreferenceLoss(self.options.beta), {"tokens": tokens})
+
+    def score(self, loss: float, logprobs: Sequence[Floats]) -> float:
+        """The probability that the chosen reply is preferred."""
+        return math.exp(-loss)
 
 
 class DpoStage(TrainStage[DpoOptions]):

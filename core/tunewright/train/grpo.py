@@ -3,10 +3,11 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean, stdev
+from typing import Any
 
 from tunewright.adapters.models import find_model
 from tunewright.base.episodes import Episode, Example, Split
@@ -14,7 +15,7 @@ from tunewright.base.errors import InputError
 from tunewright.chat.local import LocalModel
 from tunewright.chat.rows import turn_rows
 from tunewright.compute.masks import Mask, allowed_tokens
-from tunewright.compute.policy import TRAINABLE, Group, Metrics, Row
+from tunewright.compute.policy import TRAINABLE, Group, Row
 from tunewright.run.run import Run
 from tunewright.train.defaults import fitting_rate
 from tunewright.train.losses import PolicyGradient
@@ -57,7 +58,7 @@ class Grpo(Method[GrpoOptions]):
         # Update: that many Adam steps on the gradient of this loss.
         return Batch(groups, loss, metrics, updates=options.iterations)
 
-    def validate(self) -> Metrics:
+    def validate(self) -> Mapping[str, Any]:
         return self.rollouts.validate(self.model, TRAINABLE)
 
     def reason_to_stop(self) -> str | None:
@@ -129,7 +130,7 @@ class GrpoStage(TrainStage[GrpoOptions]):
 
     def fit_options(self, examples: Sequence[Example]) -> GrpoOptions:
         """A small base model needs large steps, which would undo what an adapter already knows."""
-        if "lr" in self.options.model_fields_set or not self._from_base or self.context.backend().hosted:
+        if self.options.has_rate or not self._from_base or self.context.backend().hosted:
             return self.options
         if find_model(self.context.model_name()).config.get("hidden_size", math.inf) > WIDEST_SMALL_MODEL:
             return self.options
@@ -137,13 +138,16 @@ class GrpoStage(TrainStage[GrpoOptions]):
         log.info(f"Chosen for a small model that starts from its base: lr {rate:g}.")
         return self.options.model_copy(update={"lr": rate})
 
+    def examples_in_a_step(self, options: GrpoOptions) -> int:
+        return options.batch_size * options.group_size
+
     def check(self, run: Run, name: str) -> None:
         self._from_base = (self.options.start or run.planned_adapters(before=name) or "base") == "base"
         super().check(run, name)
         if self.context.settings.constraint != "auto":
             obeyed(self._tuned.constraint, self.context, training=True)
-        if self.options.validate_every and run.job.rewards.is_pairwise:
-            raise InputError("A ranking reward cannot compare checkpoints. Leave validate_every out.")
+        if self.options.validate_every and not self.options.safeguard and run.job.rewards.is_pairwise:
+            raise InputError("A ranking reward validates against the stage's start. Leave safeguard on.")
         examples, allowed = self.gather(run)[0], self.options.max_ungraded
         check_prompt_lengths(self.context.template(), examples, self._system_prompt, allowed)
         try_rewards(run.job, examples)

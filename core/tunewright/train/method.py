@@ -1,20 +1,34 @@
 """What a training method writes: the rows of a step, and their loss."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any, Generic, TypeVar, cast
+
+import numpy as np
 
 from tunewright.base.arrays import Floats
 from tunewright.chat.local import LocalModel
-from tunewright.compute.policy import Group, Loss, Metrics, Row
+from tunewright.compute.policy import TRAINABLE, ArrayOps, Group, Loss, Metrics, Row
 from tunewright.train.microbatch import batched_logprobs, share_groups
 from tunewright.train.options import TrainOptions
 from tunewright.train.training import Training
-from tunewright.train.validation import loss_metrics
 
 OptionsT = TypeVar("OptionsT", bound=TrainOptions)
 REFERENCE = "<reference>"
+NUMPY = cast(
+    ArrayOps,
+    SimpleNamespace(
+        asarray=np.asarray,
+        exp=np.exp,
+        minimum=np.minimum,
+        clip=np.clip,
+        log_sigmoid=lambda x: -np.logaddexp(0, -x),
+        stop_gradient=np.asarray,
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -51,10 +65,29 @@ class Method(Generic[OptionsT]):
         """The batch of a step, counted from 0."""
         return self.prepare([self.training.rows[example.id] for example in self.training.batch(step)])
 
-    def validate(self) -> Metrics:
-        """Return metrics on the validation examples. They must include `reward` or `loss`."""
-        batch, world = self.prepare(list(self.training.validation_rows.values())), self.training.world
-        return loss_metrics(self.model.policy, world, batch.groups, batch.loss, self.options.token_budget)
+    def validate(self) -> Mapping[str, Any]:
+        """Return metrics on the validation examples. They must include `reward` or `loss`.
+
+        With each row's score under `rows`, as here, the loop can tell a change from noise.
+        """
+        batch = self.prepare(list(self.training.validation_rows.values()))
+        logprobs = iter(self.logprobs(batch.groups, TRAINABLE, batch.loss.temperature))
+        splits = batch.loss.splits_groups
+        parts = [[row] for group in batch.groups for row in group] if splits else batch.groups
+        totals: Metrics = defaultdict(float)
+        losses, scores = [], []
+        for part in parts:
+            values = [next(logprobs) for _ in part]
+            metrics = batch.loss(NUMPY, part, values)
+            for name, value in metrics.items():
+                totals[name] += float(value)
+            losses.append(len(parts) * float(metrics["loss"]))
+            scores.append(self.score(losses[-1], values))
+        return {**totals, "rows": {"score": _rounded(scores), "loss": _rounded(losses)}}
+
+    def score(self, loss: float, logprobs: Sequence[Floats]) -> float:
+        """How well the adapter did on one validation row, or on one group that the loss does not split."""
+        return -loss
 
     def reason_to_stop(self) -> str | None:
         """Why the remaining steps would teach nothing, if they would not. It is asked before each step."""
@@ -83,3 +116,7 @@ class Method(Generic[OptionsT]):
             return None
         self.model.policy.add_adapter(REFERENCE, self.training.start)
         return REFERENCE
+
+
+def _rounded(values: Sequence[float]) -> list[float]:
+    return [round(value, 4) for value in values]

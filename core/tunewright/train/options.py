@@ -26,6 +26,10 @@ class TrainOptions(Options):
     """The number of examples in a step."""
     lr: PositiveFloat = 1e-3
     """The peak learning rate, which is reached after the warm-up and then decays linearly."""
+    scaled_lr: PositiveFloat | None = None
+    """A recipe's rate for a base model with large weights, such as SmolLM2. It is lowered in
+    proportion for one with smaller weights, and holds unless `lr` is given.
+    """
     warmup: float = Field(default=0.05, ge=0, le=1)
     """The share of the steps over which the learning rate rises to its peak."""
     rank: PositiveInt = 16
@@ -38,6 +42,8 @@ class TrainOptions(Options):
     """The gradient is clipped to this global norm."""
     max_tokens: PositiveInt | None = None
     """SFT and DPO: the longest row, by default the model's context. GRPO: the longest reply."""
+    too_long: Literal["drop", "cut"] = "drop"
+    """SFT and DPO: whether an answer that passes the longest row is left out, or trained without its end."""
     token_budget: PositiveInt = 2048
     """The most tokens in one forward pass. It changes memory use, but never the gradient. Unless you set it,
     a GPU with room to spare takes up to 16,384.
@@ -46,10 +52,21 @@ class TrainOptions(Options):
     """Steps between checkpoints. By default one is saved every two minutes."""
     keep_checkpoints: PositiveInt = 2
     """How many of the newest checkpoints are kept. The one that validated best is kept too."""
+    safeguard: bool = True
+    """Validate from the start, keep the best step, go back with a lower rate after a divergence, and fail if
+    training did only harm. In GRPO, a reply that breaks a reward function counts as its group's worst.
+    """
     validate_every: PositiveInt | None = None
-    """Steps between validations. The stage then yields its best checkpoint, not its last."""
-    validation_limit: PositiveInt = 200
-    """Validate on a seeded sample of this many examples."""
+    """Steps between validations. By default a stage validates up to four times after its start."""
+    validation_limit: PositiveInt | None = None
+    """Validate on a seeded sample of this many examples. By default 16 to 200, by the stage's length,
+    and 200 with `validate_every`.
+    """
+
+    @property
+    def has_rate(self) -> bool:
+        """Whether the user or a recipe has set the rate, so that the stage need not choose one."""
+        return "lr" in self.model_fields_set or self.scaled_lr is not None
 
     @model_validator(mode="after")
     def _steps_or_epochs(self) -> Self:

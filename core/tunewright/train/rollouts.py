@@ -6,9 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
-from tunewright.base.episodes import Episode, Turn, replies_in_brief
+from tunewright.base.episodes import Episode, Score, Turn, replies_in_brief
 from tunewright.base.errors import InputError
+from tunewright.base.journal import Journal
 from tunewright.base.seeds import derive_seed
 from tunewright.base.text import as_text
 from tunewright.chat.model import ChatModel, Sampling
@@ -16,6 +18,7 @@ from tunewright.compute.masks import is_forced
 from tunewright.compute.policy import Metrics
 from tunewright.play.groups import check_ungraded, failures
 from tunewright.play.player import Player
+from tunewright.play.rewards import RewardCrash
 from tunewright.train.options import GrpoOptions
 from tunewright.train.training import Training
 from tunewright.train.trouble import new_troubles
@@ -26,6 +29,8 @@ log = logging.getLogger(__name__)
 # A few failures among the first episodes say little about the rate.
 FEWEST_EPISODES_JUDGED = 50
 REMEDY = "Fix that, or allow more with -o train.max_ungraded."
+START_EPISODES = "start.jsonl"
+FEWEST_AT_ONCE = 32  # validation episodes
 SAMPLES_SHOWN, SAMPLE_WIDTH = 5, 160
 
 
@@ -47,7 +52,11 @@ class Rollouts:
             training.batch(step, task.curriculum(training.examples, training.history))
         )
         seed = derive_seed(training.seed, "rollout", step)
-        return training.job.play(player, examples, seed, self.options.group_size, keep_tokens=True)
+        played = training.job.play(player, examples, seed, self.options.group_size, keep_tokens=True)
+        for group in played if self.options.safeguard else ():
+            if rewards := [episode.value for episode in group if episode.value is not None]:
+                penalise_crashes(group, min(rewards) - is_tied(rewards))
+        return played
 
     def review(self, step: int, played: Sequence[Sequence[Episode]]) -> Metrics:
         """Return the metrics of all processes' groups, or stop the run if too many episodes are ungraded."""
@@ -68,25 +77,44 @@ class Rollouts:
             tied = fmean(is_tied([turn.reward or 0.0 for turn in alike]) for alike in turns_by_state(graded))
             metrics["tied"] = tied if self.options.turn_credit == 1 else min(tied, metrics["tied"])
         keep_samples(self.training, step, played)
-        for trouble in new_troubles([*history, metrics], self.training.validations):
+        for trouble in new_troubles([*history, metrics]):
             log.warning(f"{self.training.name}, step {step + 1}: {trouble}")
         return metrics
 
-    def validate(self, model: ChatModel, adapter: str | None) -> Metrics:
-        """The metrics of greedy episodes on the validation examples."""
+    def validate(self, model: ChatModel, adapter: str | None) -> dict[str, Any]:
+        """The metrics of greedy episodes on the validation examples, and the reward of each."""
         training, options = self.training, self.options
         sampling = replace(self.sampling, temperature=0.0)
         player = Player(training.job.task, model, sampling, adapter, training.system_prompt)
-        examples, width = (
-            training.world.share(training.validation_examples),
-            options.batch_size * options.group_size,
-        )
+        examples = training.world.share(training.validation_examples)
+        # A ranking reward compares with the stage's start, which is kept for a resumed run.
+        start, ranks = Journal(training.folder / START_EPISODES), training.job.rewards.is_pairwise
+        before = {
+            line["example"]["id"]: [Episode.from_json(line)] for line in start.read() if training.history
+        }
+        baseline = (lambda example: before.get(example.id)) if ranks else None
+        width = max(options.batch_size * options.group_size, FEWEST_AT_ONCE)
         played = training.world.join(
-            training.job.play(player, examples, training.seed, concurrency=width, keep_tokens=True)
+            training.job.play(
+                player, examples, training.seed, concurrency=width, baseline=baseline, keep_tokens=True
+            )
         )
-        causes = failures(episode for [episode] in played)
+        episodes = [episode for [episode] in played]
+        if ranks and not training.history:
+            start.replace(episode.to_json() for episode in episodes)
+        if options.safeguard:
+            penalise_crashes(episodes, min(0, *(episode.value or 0 for episode in episodes)))
+        causes = failures(episode for episode in episodes if episode.value is None)
         check_ungraded(causes, len(played), options.max_ungraded, "validation episodes", REMEDY)
-        return {name: value for name, value in rollout_metrics(played).items() if name != "tied"}
+        metrics = {name: value for name, value in rollout_metrics(played).items() if name != "tied"}
+        return metrics | {"rows": {"score": [episode.value for episode in episodes]}}
+
+
+def penalise_crashes(episodes: Sequence[Episode], reward: float) -> None:
+    """Give that reward to each reply that broke a reward function. Left out, it is never unlearned."""
+    for episode in episodes:
+        if isinstance(episode.score, RewardCrash):
+            episode.error, episode.score = episode.score.error, Score(reward)
 
 
 def rollout_metrics(played: Sequence[Sequence[Episode]]) -> Metrics:
@@ -101,7 +129,7 @@ def rollout_metrics(played: Sequence[Sequence[Episode]]) -> Metrics:
         columns["reward"] = rewards
     return {name: fmean(values) for name, values in columns.items()} | {
         "tied": fmean(is_tied([e.value for e in group if e.value is not None]) for group in played),
-        "ungraded": fmean(episode.value is None for episode in episodes),
+        "ungraded": fmean(episode.failure is not None for episode in episodes),
         "truncated": fmean(episode.truncated for episode in episodes),
         "episodes": len(episodes),
         "tokens": sum(map(sampled_tokens, episodes)),

@@ -5,7 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
+from tunewright.base.arrays import Floats
 from tunewright.base.episodes import Example, Split
+from tunewright.base.errors import InputError
 from tunewright.base.seeds import seeded_sample
 from tunewright.chat.constraints import Constraint
 from tunewright.chat.guides import Guides
@@ -13,24 +17,18 @@ from tunewright.compute.policy import Row
 from tunewright.host.job import Job
 from tunewright.run.episodes import EPISODES, best_episodes, episodes_file
 from tunewright.run.run import Run
-from tunewright.train.defaults import fitting_options, fitting_rate
+from tunewright.train.defaults import fitting_options, fitting_rate, report_rate
 from tunewright.train.encoding import Draft, Encoder, weighted_rows
 from tunewright.train.losses import CrossEntropy
 from tunewright.train.method import Batch, Method
 from tunewright.train.options import SftOptions
 from tunewright.train.stage import Gathered, TrainStage
-from tunewright.train.trouble import new_divergence
 
 log = logging.getLogger(__name__)
 TARGETS_CHECKED = 200
 
 
 class Sft(Method[SftOptions]):
-    def batch(self, step: int) -> Batch:
-        if divergence := new_divergence(self.training.history):
-            log.warning(f"{self.training.name}, step {step}: {divergence}")
-        return super().batch(step)
-
     def prepare(self, rows: Sequence[Sequence[Row]]) -> Batch:
         # Sorted, so that rows with a common prefix fall into one micro-batch.
         group = sorted((row for example in rows for row in example), key=lambda row: list(row.tokens))
@@ -38,6 +36,10 @@ class Sft(Method[SftOptions]):
         return Batch(
             [[replace(row, weight=row.weight / tokens) for row in group]], CrossEntropy(), {"tokens": tokens}
         )
+
+    def score(self, loss: float, logprobs: Sequence[Floats]) -> float:
+        """Minus the expected number of wrong tokens. For a label, that follows the accuracy."""
+        return float(np.expm1(np.concatenate(logprobs)).sum())
 
 
 class SftStage(TrainStage[SftOptions]):
@@ -47,10 +49,8 @@ class SftStage(TrainStage[SftOptions]):
         if self.options.episodes is not None:
             episodes_file(run, name, self.options.episodes)
         super().check(run, name)
-        if (given := self._tuned.constraint) not in (
-            None,
-            "auto",
-        ) and run.job.settings.constraint != "auto":
+        given = self._tuned.constraint if self.options.safeguard else None
+        if given is not None and given != "auto" and run.job.settings.constraint != "auto":
             self._check_targets(run.job, given)
 
     def _check_targets(self, job: Job, constraint: Constraint) -> None:
@@ -58,7 +58,7 @@ class SftStage(TrainStage[SftOptions]):
         shown = filter(None, map(job.task.demonstration, job.examples("train", TARGETS_CHECKED)))
         replies = [str(each.messages[-1].get("content") or "") for each in shown if each.messages]
         if barred := [reply for reply in replies if not guides.allows(constraint, reply)]:
-            log.warning(
+            raise InputError(
                 f"The constraint rules out {len(barred)} of {len(replies)} sampled targets, such as "
                 f"{barred[0][:100]!r}. Widen it, and list a schema's keys in the targets' order."
             )
@@ -70,12 +70,16 @@ class SftStage(TrainStage[SftOptions]):
         # A number of steps was chosen with the plain batch size and rank in mind.
         chosen = {key: value for key, value in fitting.items() if key not in given and not options.steps}
         if chosen:
-            said = ", ".join(f"{key} {value:g}" for key, value in chosen.items())
-            log.info(f"Chosen to fit the training rows: {said}.")
-        if "lr" not in given and (rate := fitting_rate(options.lr, self.context)) != options.lr:
-            log.info(f"Chosen to fit the base model: lr {rate:g}.")
+            listed = ", ".join(f"{key} {value:g}" for key, value in chosen.items())
+            log.info(f"Chosen to fit the training rows: {listed}.")
+        if not options.has_rate and (rate := fitting_rate(options.lr, self.context)) != options.lr:
+            report_rate(rate, self.context)
             chosen["lr"] = rate
         return options.model_copy(update=chosen)
+
+    def can_validate(self) -> bool:
+        """A stage that imitates episodes does not learn the validation rows' answers."""
+        return self.options.episodes is None
 
     def _draft(self, job: Job, example: Example) -> list[Row] | Draft:
         demonstration = job.task.demonstration(example)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar, Generic, Protocol, cast, runtime_checkable
 
@@ -14,30 +15,32 @@ from tunewright.base.process import collector_paused
 from tunewright.base.seeds import seeded_sample
 from tunewright.chat.constraints import Choices, ConstraintSetting
 from tunewright.chat.local import LocalModel
-from tunewright.compute.policy import Row
+from tunewright.compute.policy import Row, State
 from tunewright.host.context import Context
 from tunewright.host.job import Job
-from tunewright.run.run import Run, StageResult
+from tunewright.run.run import Outcome, Run, StageResult
+from tunewright.train.defaults import MOST_VALIDATED, report_rate, scaled_rate, validation_size
 from tunewright.train.encoding import Draft, Encoder, weighted_rows
 from tunewright.train.estimate import report_memory, tokens_that_fit
 from tunewright.train.loop import train
 from tunewright.train.method import Method, OptionsT
+from tunewright.train.selection import beats
 from tunewright.train.training import Training
 from tunewright.train.trials import end_token_problem
-from tunewright.train.validation import best_step
 from tunewright.tuned.interface import settled
 from tunewright.tuned.model import TunedModel
 
 log = logging.getLogger(__name__)
+CANNOT_TRAIN = "This backend can evaluate but not train. Pick another with --backend."
 Gathered = tuple[Sequence[Example], Mapping[str, Sequence[Row]]]
 
 
 @runtime_checkable
 class StageRunner(Protocol):
-    """A backend that takes over whole training stages. One that validates sets `validates = True`."""
+    """A backend that takes over whole training stages."""
 
     def run_stage(self, training: Training) -> Adapter:
-        """Train, and return the adapter."""
+        """Train, and return the adapter to keep. `train.monitor.Monitor` validates and picks it."""
 
 
 class TrainStage(Generic[OptionsT]):
@@ -75,11 +78,22 @@ class TrainStage(Generic[OptionsT]):
         """The options to train with, once the training examples are known."""
         return self.options
 
+    def can_validate(self) -> bool:
+        """Whether the validation examples show how well the stage does."""
+        return self.method.prepare is not Method.prepare or self.method.validate is not Method.validate
+
+    def examples_in_a_step(self, options: OptionsT) -> int:
+        """How many examples or episodes a step works on, which sets how many are validated."""
+        return options.batch_size
+
     def fitted_options(self, run: Run, name: str) -> OptionsT:
         """The options with what `fit_options` chose. A resumed stage keeps its earlier choice."""
         entry = run.record.stage(name)
         if entry.chosen is None:
             fitted = self.fit_options(self.gather(run)[0])
+            if fitted.scaled_lr and "lr" not in fitted.model_fields_set:
+                fitted = fitted.model_copy(update={"lr": scaled_rate(fitted.scaled_lr, self.context)})
+                report_rate(fitted.lr, self.context)
             entry.chosen = {key: value for key, value in fitted if value != getattr(self.options, key)}
         options = self.options.model_copy(update=entry.chosen)
         if "token_budget" not in options.model_fields_set and not self.context.backend().hosted:
@@ -94,7 +108,7 @@ class TrainStage(Generic[OptionsT]):
 
     def sample(self, job: Job, split: Split) -> list[Example]:
         """`examples`, or a seeded sample of them if the options set a limit."""
-        limit = self.options.limit if split == "train" else self.options.validation_limit
+        limit = self.options.limit if split == "train" else self.options.validation_limit or MOST_VALIDATED
         return seeded_sample(self.examples(job, split), limit, job.settings.seed)
 
     def gather(self, run: Run, split: Split = "train") -> Gathered:
@@ -110,61 +124,96 @@ class TrainStage(Generic[OptionsT]):
         return self.rows(job, example)
 
     def _encode_all(self, encoder: Encoder, examples: Sequence[Example], split: Split) -> Gathered:
-        longest = self.context.template().context_length
-        rows = encoder.encode(examples, min(self.options.max_tokens or longest, longest), split)
+        rows = encoder.encode(examples, self.context.template().context_length, self.options, split)
         return [example for example in examples if example.id in rows], rows
 
     def check(self, run: Run, name: str) -> None:
         """Refuse a backend, a starting adapter or examples that this stage cannot train with."""
         if not self.context.backend().local:
-            raise InputError("This backend can evaluate but not train. Pick another with --backend.")
+            raise InputError(CANNOT_TRAIN)
         start = self.options.start
         if start is not None and start != "base" and start not in run.planned_adapters(before=name):
             self._tuned = TunedModel.open(start, self.context)
             self._system_prompt = self._tuned.prompt_for(self.examples(run.job, "train"), training=True)
         self.gather(run)
         if self.options.validate_every:
-            backend = self.context.backend()
-            if isinstance(backend, StageRunner) and not getattr(backend, "validates", False):
-                raise InputError("This backend does not validate as it trains. Leave validate_every out.")
             self.gather(run, "validation")
+
+    def plan(self, run: Run, name: str, start: Adapter | None = None) -> Training:
+        """The stage's examples, options and validation examples, for training or for a forecast."""
+        (examples, rows), options = self.gather(run), self.fitted_options(run, name)
+        training = Training(name, self.name, options, run, examples, rows, start, self._system_prompt)
+        if options.validate_every or (options.safeguard and self.can_validate()):
+            # A task need not have validation examples, nor know that split.
+            with suppress(InputError, LookupError, NotImplementedError):
+                self._add_validation(training, options)
+        return training
+
+    def _add_validation(self, training: Training, options: OptionsT) -> None:
+        examples, rows = self.gather(training.run, "validation")
+        if options.safeguard and training.start:  # no later step could match it on rows that it was taught
+            examples = [example for example in examples if not training.start.has_seen(example)]
+        if not (options.validate_every or options.validation_limit):
+            size = validation_size(training.steps * self.examples_in_a_step(options))
+            examples = seeded_sample(examples, size, training.seed)
+        training.validation_examples = examples
+        training.validation_rows = {
+            example.id: rows[example.id] for example in examples if example.id in rows
+        }
 
     def run(self, run: Run, name: str) -> StageResult:
         """Train the adapter, and save it in the stage's folder."""
-        examples, rows = self.gather(run)
-        start, prompt = self._start(run.find_adapter(self.options.start)), self._system_prompt
-        options = self.fitted_options(run, name)
-        if start:
-            options.rank, options.alpha = start.rank, start.alpha
+        training = self.plan(run, name, self._start(run.find_adapter(self.options.start)))
+        options = training.options
+        if training.start:
+            options.rank, options.alpha = training.start.rank, training.start.alpha
         run.record.config.stage(name).options.update(options.model_dump(mode="json", by_alias=True))
         run.save()
-        training = Training(name, self.name, options, run, examples, rows, start, prompt)
-        training.constraint = self._constraint(run.job, examples)
-        if self.options.validate_every:
-            training.validation_examples, training.validation_rows = self.gather(run, "validation")
+        training.constraint = self._constraint(run.job, training.examples)
         report_memory(training)
         backend = self.context.backend()
         if isinstance(backend, StageRunner):
-            adapter = backend.run_stage(training)
-        else:
-            model = self.context.load_model()
-            if not isinstance(model, LocalModel):
-                raise InputError("This backend can evaluate but not train. Pick another with --backend.")
-            if problem := self.context.shared(("end token", model.name), lambda: end_token_problem(model)):
-                log.warning(problem)
-            adapter = train(training, model, self.method(training, model))
-        folder = training.folder / "adapter"
-        save_adapter(training.described(adapter), folder)
-        details = {"steps": len(training.history), "examples": len(examples)}
-        if best := best_step(training.validations):
-            details["best_step"] = best
-        if all(line.get("tied") == 1 for line in training.history):
-            log.warning(
-                f"No learning signal in '{name}': the episodes of every group got the same reward. "
-                "Raise the temperature or the group size, use harder or easier examples, or check the reward."
-            )
-            return StageResult("no_signal", adapter=folder, details=details)
-        return StageResult(adapter=folder, details=details)
+            return self._result(training, backend.run_stage(training))
+        model = _local_model(self.context)
+        problem = self.context.shared(("end token", model.name), lambda: end_token_problem(model))
+        # Under a set of labels, the constraint ends the reply.
+        if problem and options.safeguard and not isinstance(training.constraint, Choices):
+            raise InputError(problem)
+        return self._result(training, train(training, model, self.method(training, model)))
+
+    def _result(self, training: Training, adapter: Adapter) -> StageResult:
+        """Save what the stage keeps. The run fails with its last training stage, if none did any good."""
+        run, name, folder = training.run, training.name, training.folder / "adapter"
+        details: dict[str, Any] = {"steps": len(training.history), "examples": len(training.examples)}
+        if training.validations:
+            details["best_step"] = training.best_step
+        if training.divergences:
+            details |= {"divergences": training.divergences, "lr": training.lr}
+        status, problem = _outcome(training)
+        others = {run.status(other) for other in run.planned_adapters() if other != name}
+        if problem and training.options.safeguard and not others & {"done", "pending"}:
+            return StageResult(status, details=details, failure=problem)
+        if problem:
+            log.warning(problem)
+        if (kept := training.start if status == "worse" else adapter) is None:
+            return StageResult(status, details=details)
+        save_adapter(training.described(kept), folder)
+        is_outdone = status == "worse" or self._is_outdone(training)
+        return StageResult(status, folder, details=details, is_outdone=is_outdone and bool(run.adapters()))
+
+    def _is_outdone(self, training: Training) -> bool:
+        """Whether the run's adapter so far is clearly better than that of a stage that started elsewhere."""
+        run, earlier = training.run, training.run.find_adapter(None)
+        if earlier is None or earlier == run.find_adapter(self.options.start):
+            return False
+        if not (training.options.safeguard and training.validations):
+            return False
+        kept = next(line for line in training.validations if line["step"] == training.best_step)
+        if is_outdone := beats(
+            validate_adapter(training, TunedModel.open(earlier, self.context).adapter), kept
+        ):
+            log.info(f"{training.name}: {earlier} validates better, and stays the run's adapter.")
+        return is_outdone
 
     def _start(self, source: str | None) -> Adapter | None:
         if (adapter := TunedModel.open(source, self.context).adapter) is None:
@@ -189,3 +238,33 @@ class TrainStage(Generic[OptionsT]):
 def begin_method(training: Training, model: LocalModel) -> Method[Any]:
     """The stage's method, for a `StageRunner` that wants the same batches and losses as the local loop."""
     return cast(TrainStage[Any], training.run.stages[training.name]).method(training, model)
+
+
+def validate_adapter(training: Training, adapter: Adapter | None) -> Mapping[str, Any]:
+    """Validate an adapter, or the stage's start, as the stage's method does."""
+    model = _local_model(training.job.context)
+    model.policy.set_state(State(adapter or training.first_adapter(model.policy.linear_shapes())))
+    return begin_method(training, model).validate()
+
+
+def _local_model(context: Context) -> LocalModel:
+    if not isinstance(model := context.load_model(), LocalModel):
+        raise InputError(CANNOT_TRAIN)
+    return model
+
+
+def _outcome(training: Training) -> tuple[Outcome, str | None]:
+    """The status of a trained stage and, if it did no good, the cause and the remedy."""
+    if training.had_no_signal:
+        if "tied" not in training.history[0]:
+            return "no_signal", f"No step of '{training.name}' had a gradient. Check its rows and its loss."
+        return "no_signal", (
+            f"No learning signal in '{training.name}': the episodes of every group got the same reward. "
+            "Raise the temperature or the group size, use harder or easier examples, or check the reward."
+        )
+    if training.did_only_harm:
+        return "worse", (
+            f"'{training.name}' did only harm: it fell clearly below its start, and never got above it on "
+            "the validation rows. Its weights are not kept. Check its rows or its reward, or lower --lr."
+        )
+    return "done", None

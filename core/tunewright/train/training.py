@@ -17,7 +17,7 @@ from tunewright.adapters.adapter import Adapter, new_adapter
 from tunewright.adapters.bases import base_record
 from tunewright.adapters.checks import check_fit
 from tunewright.base.episodes import Example
-from tunewright.base.errors import InputError
+from tunewright.base.errors import InputError, RunError
 from tunewright.base.journal import Journal
 from tunewright.base.related import related_keys
 from tunewright.base.seeds import derive_seed
@@ -29,12 +29,24 @@ from tunewright.host.job import Job
 from tunewright.records.adapter import AdapterRecord
 from tunewright.run.run import Run
 from tunewright.train.options import TrainOptions
+from tunewright.train.selection import best_step, has_gained
 from tunewright.tuned.interface import has_fixed_prompt, poses_requests
 
 Line = dict[str, Any]
 METRICS, VALIDATIONS, SAMPLES = "metrics.jsonl", "validation.jsonl", "samples.jsonl"
 
 OTHER_MEDIA = re.compile("vision|visual|audio|multi_modal")  # layers that no text passes through
+VALIDATIONS_AFTER_START, FEWEST_STEPS_BETWEEN = 4, 10
+RATE_DIVISOR = 5  # after each divergence
+
+
+class Diverged(RunError):
+    """Raised when training has gone astray. The weights may be damaged already, so they are not saved."""
+
+    def __init__(self, cause: str, last_sound_step: float = math.inf) -> None:
+        super().__init__(f"{cause} Train again with a lower --lr, anew or --from a checkpoint.")
+        self.cause = cause
+        self.last_sound_step = last_sound_step
 
 
 @dataclass
@@ -54,6 +66,7 @@ class Training:
     constraint: ConstraintSetting = None  # what the adapter is to answer under
     history: list[Line] = field(init=False)  # a line for each step; on resuming, those logged before the stop
     validations: list[Line] = field(init=False)
+    divergences: list[int] = field(default_factory=list, init=False)  # the steps that it went back from
     _order: tuple[Sequence[Example], int, list[Example]] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
@@ -97,6 +110,35 @@ class Training:
         per_epoch = math.ceil(len(self.examples) / self.options.batch_size)
         return self.options.steps or math.ceil((self.options.epochs or 1) * per_epoch)
 
+    @property
+    def lr(self) -> float:
+        """The peak learning rate, which each divergence lowers."""
+        return float(self.options.lr / RATE_DIVISOR ** len(self.divergences))
+
+    @property
+    def best_step(self) -> int | None:
+        """The validated step to keep, or None if there is none."""
+        return best_step(self.validations, allow_for_noise=self.options.safeguard)
+
+    @property
+    def did_only_harm(self) -> bool:
+        """Whether it went clearly below its start, and never got above it."""
+        if not (self.options.safeguard and self.validations):
+            return False
+        return self.best_step == 0 or (bool(self.divergences) and not has_gained(self.validations))
+
+    @property
+    def had_no_signal(self) -> bool:
+        """Whether no step had a gradient, or none but that of a penalty."""
+        return all(line.get("tied") == 1 or line.get("grad_norm") == 0 for line in self.history)
+
+    def validates_after(self, steps: int) -> bool:
+        """Whether a validation is due after this many steps."""
+        times = min(max(self.steps // FEWEST_STEPS_BETWEEN, 1), VALIDATIONS_AFTER_START)
+        every = self.options.validate_every or math.ceil(self.steps / times)
+        is_due = (steps % every == 0 or steps == self.steps) if steps else self.options.safeguard
+        return is_due and bool(self.validation_examples)
+
     def first_adapter(self, shapes: Mapping[str, tuple[int, int]]) -> Adapter:
         """The adapter that the stage starts from, for a model with these linear layers."""
         options, model = self.options, self.job.context.model_name()
@@ -123,9 +165,7 @@ class Training:
         options = self.options
         warmup = math.ceil(options.warmup * self.steps)
         share = (step + 1) / warmup if step < warmup else (self.steps - step) / (self.steps - warmup)
-        return Adam(
-            options.lr * share, weight_decay=options.weight_decay, max_grad_norm=options.max_grad_norm
-        )
+        return Adam(self.lr * share, weight_decay=options.weight_decay, max_grad_norm=options.max_grad_norm)
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         """Record a finished step: at least `seconds` and `loss`; for RL also `reward` and `tied`."""
@@ -133,6 +173,11 @@ class Training:
         self.history.append(line)
         self._journal(METRICS).append(line)
         self.run.trackers.log(line)
+
+    def latest_figure(self) -> str:
+        """The reward or the loss of the latest step, for a progress bar."""
+        shown = "reward" if "reward" in self.history[-1] else "loss"
+        return f"{shown} {self.history[-1][shown]:.3f}"
 
     def log_validation(self, metrics: Mapping[str, Any]) -> None:
         """Record the metrics of a validation after the latest step."""
@@ -146,7 +191,7 @@ class Training:
         self._journal(SAMPLES).append({"stage": self.name, "step": len(self.history) + 1, **episodes})
 
     def rewind(self, history: Sequence[Line], validations: Sequence[Line] = ()) -> None:
-        """Go back to where a checkpoint was saved, on disk too. Call it before the first step."""
+        """Go back to where a checkpoint was saved, on disk too."""
         self.history, self.validations = list(history), list(validations)
         for name, lines in ((METRICS, history), (VALIDATIONS, validations)):
             journal = self._journal(name)
@@ -159,7 +204,11 @@ class Training:
 
     def described(self, adapter: Adapter) -> Adapter:
         """Return the adapter with the record of how it was trained."""
-        model, record = self.job.context.model_name(), self._record
+        model, train = self.job.context.model_name(), self._record.train | {"lr": self.lr}
+        # In a healthy run the validation rows change nothing, so a threshold may still be certified on them.
+        selected = bool(self.validations and (self.divergences or self.best_step != len(self.history)))
+        selected = selected or bool(self.start and self.start.record.selected)
+        record = self._record.model_copy(update={"train": train, "selected": selected})
         # Where a service stores a copy. That holds only while the weights are those of the copy.
         if (hosted := adapter.record.hosted) and hosted.get("adapter") == adapter.digest():
             record = record.model_copy(update={"hosted": hosted})

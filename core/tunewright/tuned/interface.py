@@ -102,7 +102,7 @@ def check_prompt_lengths(
     )
     if len(long) > allowed * len(examples) + 1e-9 or len(long) == len(examples):
         raise InputError(f"{found} Shorten or remove them, or pick a model with a longer context.")
-    log.warning(f"{found} Their episodes will be ungraded.")
+    log.warning(f"{found} They get no reply, and an evaluation counts them as wrong.")
 
 
 def _is_too_long(template: Template, example: Example, system_prompt: str | None) -> bool:

@@ -35,7 +35,7 @@ from tunewright.data.layout import Layout
 from tunewright.data.splits import split_sources
 from tunewright.play.json_values import json_fields
 from tunewright.play.rewards import TargetReward
-from tunewright.train.validation import mean_logprob
+from tunewright.train.encoding import mean_logprob
 from tunewright_tasks.dataset import answers, shapes
 from tunewright_tasks.dataset.files import Files
 from tunewright_tasks.dataset.labels import Labels

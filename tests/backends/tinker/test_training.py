@@ -27,8 +27,8 @@ def counted(folder):
 @pytest.mark.parametrize(
     ("method", "values", "passes"),
     [
-        ("sft", {"steps": 6}, 6),
-        ("dpo", {}, 6),
+        ("sft", {"steps": 6}, 6 + 2),
+        ("dpo", {}, 6 + 2),
         ("grpo", {"steps": 2, "beta": 0}, 2),
         ("grpo", {"steps": 2, "beta": 0.1, "iterations": 2}, 10),
     ],
@@ -50,7 +50,7 @@ def test_a_stopped_run_goes_on_with_its_moments(train_echo, server, tiny_model, 
     assert train_echo("--out", whole).code == 0
     total, first = server.tokens.total(), server.calls["forward_backward"]
     server.trouble = lambda route, count: (
-        "fail" if (route, count) == ("forward_backward", first + 3) else None
+        "fail" if (route, count) == ("forward_backward", first + 4) else None
     )
     stopped = train_echo()
     assert stopped.code == 1
@@ -65,8 +65,8 @@ def test_a_stopped_run_goes_on_with_its_moments(train_echo, server, tiny_model, 
 
 
 def test_the_best_validated_step_is_the_one_that_tinker_keeps(train_echo, server, tmp_path, monkeypatch):
-    validate, losses = Method.validate, iter([3.0, 1.0, 2.0, 2.0])
-    monkeypatch.setattr(Method, "validate", lambda self: validate(self) | {"loss": next(losses)})
+    validate, losses = Method.validate, iter([4.0, 3.0, 1.0, 2.0, 2.0])
+    monkeypatch.setattr(Method, "validate", lambda self: validate(self) and {"loss": next(losses)})
     outcome = train_echo("-o", "train.validate_every=1", "-o", "train.validation_limit=2")
     assert outcome.code == 0, outcome.err
     assert stated(outcome.err, "sft") == server.tokens.total()

@@ -121,7 +121,7 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(
     [
         ("sft", "forward_backward", 6, signal.SIGINT, 5),
         ("sft", "optim_step", 5, signal.SIGTERM, 5),  # the step in hand is finished first
-        ("grpo", "submit", 52, signal.SIGTERM, 4),
+        ("grpo", "submit", 16 + 52, signal.SIGTERM, 4),  # the start is validated on 16 examples
     ],
 )
 def test_a_signal_saves_and_says_how_to_go_on(
@@ -244,11 +244,18 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(cli, commands, unbroken, tm
 def test_a_non_finite_loss_leaves_the_last_good_checkpoint(cli, commands, tmp_path, monkeypatch):
     out = tmp_path / "run"
     at_call(monkeypatch, TorchPolicy, "forward_backward", 5, lambda: {"loss": float("nan")})
-    result = cli(*commands["sft"], "--out", out)
+    result = cli(*commands["sft"], "--out", out, "-o", "train.safeguard=false")
     assert result.code == 1 and "loss became nan at step 5" in result.err
     assert [path.name for path in (out / "checkpoints").iterdir()] == ["sft-step-000003"]
     assert len(lines(out / "metrics.jsonl")) == 4 and not (out / "adapter").exists()
     assert cli("eval", "--adapter", out / "checkpoints/sft-step-000003", "--limit", "2").code == 0
+
+
+def test_a_non_finite_loss_is_tried_again_at_lower_rates(cli, commands, tmp_path, monkeypatch):
+    monkeypatch.setattr(TorchPolicy, "forward_backward", lambda *_: {"loss": float("nan")})
+    result = cli(*commands["sft"], "--lr", 1, "--out", tmp_path)
+    assert result.code == 1 and "Train again with a lower --lr" in result.err
+    assert result.err.count("Going back to step 0") == 4 and "with lr 0.0016" in result.err
 
 
 def test_eval_plays_only_what_is_missing(cli, unbroken, tmp_path, monkeypatch):

@@ -3,9 +3,10 @@ import shutil
 
 import pytest
 
-from tunewright import Example, load_adapter, train_adapter
+from tunewright import Context, Example, Settings, load_adapter, run_recipe, train_adapter
 from tunewright.adapters.models import find_model
 from tunewright.adapters.weight_size import weight_size
+from tunewright.run.recipe import load_recipe
 from tunewright.testing import make_tiny_model
 from tunewright.train.defaults import fitting_options
 
@@ -69,3 +70,36 @@ def test_damaged_weights_are_left_for_loading_to_report(small_weights, tmp_path,
     shutil.copy(f"{small_weights}/config.json", tmp_path)
     (tmp_path / "model.safetensors").write_bytes(content)
     assert weight_size(find_model(str(tmp_path))) is None
+
+
+@pytest.mark.parametrize("backend", ["torch", "mlx"])
+def test_weights_that_the_files_do_not_show_are_measured_once_loaded(backend, tiny_model, tmp_path):
+    pytest.importorskip(backend)
+    context = Context(Settings(backend=backend, options={"backend.load_in_4bit": backend == "mlx"}))
+    assert context.backend().weight_size(tiny_model) == pytest.approx(
+        weight_size(find_model(tiny_model)), rel=0.1
+    )
+
+
+def test_weights_in_a_bin_file_take_the_rate_of_the_same_weights_in_safetensors(
+    tiny_model, registry, tmp_path
+):
+    import torch
+    from safetensors.torch import load_file
+
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    torch.save(load_file(model / "model.safetensors"), model / "pytorch_model.bin")
+    (model / "model.safetensors").unlink()
+    assert first_rate(tmp_path / "run", model, registry) == pytest.approx(1e-3)
+
+
+@pytest.mark.parametrize(
+    ("small", "given", "rate"), [(0, {}, 1.5e-3), (1, {}, 3e-4), (1, {"sft.lr": 1e-3}, 1e-3)]
+)
+def test_a_built_in_recipe_scales_its_rate_and_records_it(
+    tiny_model, small_weights, tmp_path, small, given, rate
+):
+    changes = {"model": small_weights if small else tiny_model, "sft.steps": 1, "sft.validation_limit": 1}
+    run = run_recipe(load_recipe("sales", changes | given), tmp_path, skip=["grpo", "eval"])
+    assert json.loads((tmp_path / "metrics.jsonl").read_text())["lr"] == rate
+    assert run.record["config"]["stages"][0]["lr"] == rate

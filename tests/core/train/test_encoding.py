@@ -3,6 +3,7 @@ import random
 from tunewright import Demonstration, Example
 from tunewright.chat.template import load_template
 from tunewright.train.encoding import LONGEST_MEASURED, Draft, Encoder, tokenised, weighted_rows
+from tunewright.train.options import SftOptions
 
 
 def test_rows_that_wait_for_their_step_are_those_that_would_be_made_at_once(tiny_model, caplog):
@@ -27,7 +28,9 @@ def test_rows_that_wait_for_their_step_are_those_that_would_be_made_at_once(tiny
 
     def encode(rows):
         caplog.clear()
-        return Encoder(rows, bool, "answer", "").encode(examples, 128), caplog.messages
+        return Encoder(rows, bool, "answer", "").encode(
+            examples, 4096, SftOptions(max_tokens=128)
+        ), caplog.messages
 
     eager, warned = encode(lambda e: weighted_rows(template, shown[e.id]))
     lazy, also_warned = encode(lambda e: Draft([shown[e.id]], lambda: weighted_rows(template, shown[e.id])))

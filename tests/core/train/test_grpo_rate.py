@@ -8,7 +8,7 @@ from tunewright import run_recipe
 from tunewright.records.run import Recipe
 from tunewright.run.recipe import load_recipe
 
-STEP = {"kind": "grpo", "steps": 1, "batch_size": 1, "group_size": 2, "max_tokens": 2}
+STEP = {"kind": "grpo", "steps": 1, "batch_size": 1, "group_size": 2, "max_tokens": 2, "safeguard": False}
 
 
 def rates(folder, model, stages):

@@ -39,7 +39,8 @@ def test_grpo_alone_raises_held_out_reward_unless_the_sign_is_flipped(
     honest = grpo.advantages
     monkeypatch.setattr(grpo, "advantages", lambda *args, **named: [sign * a for a in honest(*args, **named)])
     run = tmp_path / "run"
-    train_adapter(run, method="grpo", task="letters", model=tiny_model, steps=25, lr=3e-3, registry=registry)
+    values = {"method": "grpo", "steps": 25, "lr": 3e-3, "safeguard": sign > 0}
+    train_adapter(run, task="letters", model=tiny_model, registry=registry, **values)
     [comparison] = evaluate_models([run], samples=4, registry=registry)["comparisons"]
     assert (comparison["metric"], comparison["verdict"]) == ("reward", verdict)
 
@@ -56,10 +57,15 @@ def test_rewards_that_tie_within_every_group_are_no_signal(cli, tiny_model, tmp_
         f"task = 'echo'\nmodel = '{tiny_model}'\nrewards = ['reward.py:by_prompt']\n"
         "[[stages]]\nkind = 'grpo'\nsteps = 2\n[[stages]]\nkind = 'eval'\n"
     )
-    outcome = cli("run", tmp_path / "r.toml", "--out", tmp_path / "run", "--json")
-    assert [stage["status"] for stage in outcome.json["run"]["stages"]] == ["no_signal", "done"]
-    assert outcome.json["comparisons"][0]["verdict"] == "unclear"
-    assert "No learning signal" in outcome.err
+    for resume in ([], ["--resume"]):
+        outcome = cli("run", tmp_path / "r.toml", "--out", tmp_path / "run", *resume)
+        assert outcome.code == 1 and "No learning signal" in outcome.err
+    record = json.loads((tmp_path / "run/run.json").read_text())
+    assert [record["status"], *(stage["status"] for stage in record["stages"])] == [
+        "failed",
+        "no_signal",
+        "pending",
+    ]
     assert all(line["tied"] == 1 and 0 < line["reward"] < 1 for line in metrics(tmp_path / "run"))
 
 

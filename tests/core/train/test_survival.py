@@ -61,7 +61,7 @@ def test_a_row_that_never_fits_is_an_error(train, monkeypatch):
 
 
 def test_the_best_checkpoint_is_kept_through_pruning_and_a_stop(train, monkeypatch, tmp_path):
-    losses = [3.0, 1.0, 2.0, None, 2.5, 4.0]
+    losses = [5.0, 3.0, 1.0, 2.0, None, 2.5, 4.0]
 
     def scripted(self):
         if (loss := losses.pop(0)) is None:
@@ -78,7 +78,7 @@ def test_the_best_checkpoint_is_kept_through_pruning_and_a_stop(train, monkeypat
     out = train("run", resume=True, **values)
 
     validated = [(line["step"], line["loss"]) for line in lines(out / "validation.jsonl")]
-    assert validated == [(2, 3), (4, 1), (6, 2), (8, 2.5), (9, 4)]
+    assert validated == [(0, 5), (2, 3), (4, 1), (6, 2), (8, 2.5), (9, 4)]
     assert load_adapter(out).digest() == fourth.digest()
     assert json.loads((out / "run.json").read_text())["stages"][0]["best_step"] == 4
 
@@ -86,9 +86,12 @@ def test_the_best_checkpoint_is_kept_through_pruning_and_a_stop(train, monkeypat
 @pytest.mark.parametrize(("method", "key"), [("sft", "loss"), ("grpo", "reward")])
 def test_validating_changes_nothing_in_training(train, method, key):
     values = {"method": method, "steps": 3, "batch_size": 2}
-    plain, validated = train("plain", **values), train("validated", validate_every=1, **values)
+    plain, validated = (
+        train("plain", safeguard=False, **values),
+        train("validated", validate_every=1, **values),
+    )
     assert (
         load_adapter(validated / f"checkpoints/{method}-step-000003").digest() == load_adapter(plain).digest()
     )
     figures = [line[key] for line in lines(validated / "validation.jsonl")]
-    assert len(figures) == 3 and all(figure > 0 for figure in figures)
+    assert len(figures) == 4 and all(figure > 0 for figure in figures)

@@ -4,22 +4,17 @@ import json
 
 import pytest
 
-from tunewright import train_adapter
+from tunewright import RunError, train_adapter
 from tunewright.evaluate.curves import read_samples
-from tunewright.train.training import Training
-from tunewright.train.trouble import new_divergence, new_troubles
+from tunewright.train.trouble import new_troubles
 
 HEALTHY = {"reward": 0.4, "best_reward": 1, "tied": 0.25, "truncated": 0.1, "same_reply": 0.2}
 ROWS = [{"prompt": f"Say {n}"} for n in range(30)]
 
 
-def warnings_of(changes, validations=()):
+def warnings_of(changes):
     history = [HEALTHY | change for change in changes]
-    return [
-        (step, said)
-        for step in range(1, len(history) + 1)
-        for said in new_troubles(history[:step], validations)
-    ]
+    return [(step, said) for step in range(1, len(history) + 1) for said in new_troubles(history[:step])]
 
 
 @pytest.mark.parametrize(
@@ -57,34 +52,10 @@ def test_a_healthy_or_finished_run_gets_no_warning(changes):
     assert warnings_of(changes) == []
 
 
-def test_a_falling_validation_reward_is_named():
-    validations = [{"step": 2 * n, "reward": 0.9 - n / 10} for n in (1, 2, 3)]
-    [(step, said)] = warnings_of([{"reward": n / 10} for n in range(8)], validations)
-    assert step == 7 and "fell from 0.8 to 0.6" in said
-
-
-@pytest.mark.parametrize(
-    ("losses", "steps"),
-    [
-        ([3] * 10 + [0.4] * 20 + [9] * 30, [40]),
-        ([3] * 10 + [0.01] * 10 + [0.3, 0.3, 9] * 10, []),
-    ],
-)
-def test_a_loss_that_stays_far_above_its_low_is_named_once(losses, steps):
-    history = [{"loss": loss} for loss in losses]
-    assert [step for step in range(len(history) + 1) if new_divergence(history[:step])] == steps
-
-
-def test_sft_warns_when_it_diverges(tmp_path, tiny_model, registry, caplog, monkeypatch):
-    losses, log = iter([0.5] * 10 + [8] * 11), Training.log
-    monkeypatch.setattr(Training, "log", lambda self, metrics: log(self, metrics | {"loss": next(losses)}))
-    train_adapter(tmp_path, task="echo", model=tiny_model, steps=21, registry=registry)
-    assert "step 20: The loss has risen from 0.5 to 8" in caplog.text
-
-
 def test_a_run_without_signal_stops(tmp_path, tiny_model, caplog):
     values = {"method": "grpo", "steps": 50, "batch_size": 2, "group_size": 2, "max_tokens": 2, "patience": 4}
-    train_adapter(tmp_path, data=ROWS, rewards=[lambda completion: 0], model=tiny_model, **values)
+    with pytest.raises(RunError, match="No learning signal"):
+        train_adapter(tmp_path, data=ROWS, rewards=[lambda completion: 0], model=tiny_model, **values)
     assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 4
     assert "All groups are tied" in caplog.text and "stops after step 4" in caplog.text
 
