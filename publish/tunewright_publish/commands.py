@@ -80,6 +80,8 @@ def publish(registry: Registry, /, run: str, repo: str, as_json: bool, **values:
     help="The precision. By default f16 for GGUF, and the base model's own for a merged model.",
 )
 @click.option("--model", metavar="ID", help="The base model to merge into. By default the adapter's own.")
+@click.option("--data", metavar="FILE", help="Score a merged model on these rows, not on the held-out ones.")
+@click.option("--allow-worse", is_flag=True, help="Keep a merged model that scores below the adapter.")
 @privacy_flags
 @json_flag
 @click.pass_obj
@@ -93,9 +95,14 @@ def export(registry: Registry, /, adapter: str, out: str, as_json: bool, **value
     click.echo(printable("\n".join(result["files"])))
     if check.get("identical"):
         click.echo("Checked: it reads back as the same adapter.")
-    elif check["kept"] is not None:
+    elif score := check["score"]:
         click.echo(
-            f"Checked on {check['prompts']} prompts: it keeps {check['kept']:.1%} of the adapter's effect, "
+            f"Checked on {score['examples']} examples, with its own prompt and no constraint: "
+            f"{score['metric']} {score['export']:.3f}, against the adapter's {score['adapter']:.3f}."
+        )
+    if not check.get("identical") and check["kept"] is not None:
+        click.echo(
+            f"On {check['prompts']} prompts it keeps {check['kept']:.1%} of the adapter's effect, "
             f"and picks the same token at {check['same_tokens']:.1%} of {check['tokens']} positions."
         )
 

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from dataclasses import replace
 
@@ -7,17 +8,18 @@ import numpy as np
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.label_files import label_rows, write_csv
 from tests.llama_server import llama_server
-from tunewright import load_adapter, save_adapter
+from tunewright import load_adapter, save_adapter, train_adapter
 from tunewright.adapters.adapter import new_adapter
-from tunewright.chat.template import load_template
+from tunewright.chat.template import Template, load_template
 from tunewright.records.adapter import AdapterRecord
 from tunewright.testing import make_tiny_model
 from tunewright_publish import export_adapter
 from tunewright_publish.export import gguf_file
-from tunewright_publish.export.modelfile import modelfile
+from tunewright_publish.export.modelfile import modelfile, with_default_system
 
 TOKENS = list(range(4, 200))
 LLAMA3_ROPE = {
@@ -65,6 +67,72 @@ def test_a_merged_model_is_the_adapter(cli, echo_run, tiny_model, tmp_path):
     assert torch.allclose(logprobs(out), logprobs(tiny_model, echo_run / "adapter"), atol=1e-3)
     result = cli("eval", "--adapter", echo_run, "--candidate", f"merged={out}", "--json").json
     assert result["models"][1]["metrics"] == result["models"][2]["metrics"]
+
+
+@pytest.fixture(scope="module")
+def prompted(tiny_model, tmp_path_factory):
+    """A classifier with a system prompt, on a base model that samples."""
+    folder = tmp_path_factory.mktemp("prompted")
+    base = shutil.copytree(tiny_model, folder / "base")
+    sampling = {"do_sample": True, "temperature": 9.0, "top_k": 0, "repetition_penalty": 9.0}
+    (base / "generation_config.json").write_text(json.dumps(sampling))
+    write_csv(folder / "rows.csv", label_rows(range(100, 300)))
+    given = {"data": folder / "rows.csv", "model": base, "system_prompt": "Sort it."}
+    return train_adapter(folder / "run", steps=100, lr=3e-3, **given).folder
+
+
+def test_a_merged_model_holds_its_prompt_and_decodes_greedily(cli, prompted, tmp_path):
+    earlier = os.umask(0o027)
+    try:
+        result = cli("export", prompted, "--format", "merged", "--out", tmp_path / "out", "--json").json
+    finally:
+        os.umask(earlier)
+    assert result["check"]["score"] == {"metric": "accuracy", "examples": 30, "adapter": 1, "export": 1}
+    files = list((tmp_path / "out").iterdir())
+    assert {path.stat().st_mode & 0o777 for path in files} == {0o640}
+    assert not any(str(prompted.parent).encode() in path.read_bytes() for path in files)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    network = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    for text, label in [("401 a", "first"), ("402 b", "second")] * 3:
+        asked = [{"role": "user", "content": text}]
+        inputs = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")
+        whole = tokenizer.decode(network.generate(**inputs)[0], skip_special_tokens=True)
+        assert whole == f"system\nSort it.\nuser\n{text}\nassistant\n{label}"
+
+
+def test_the_check_catches_an_export_without_its_prompt(cli, prompted, tmp_path, monkeypatch):
+    garbled = load_template(load_adapter(prompted).base_model).tokenizer
+    garbled.chat_template = "Hello"
+    monkeypatch.setattr("tunewright_publish.export.merge.with_default_system", lambda *_: garbled)
+    outcome = cli("export", prompted, "--format", "merged", "--out", tmp_path / "out")
+    assert (outcome.code, "the adapter has 1.000" in outcome.err, list(tmp_path.iterdir())) == (1, True, [])
+
+
+@pytest.mark.parametrize("format", ["merged", "gguf"])
+def test_an_adapter_that_needs_its_constraint_is_not_exported(cli, tiny_model, tmp_path, format):
+    rows, out = tmp_path / "rows.csv", tmp_path / "out"
+    write_csv(rows, label_rows(range(100, 300)))
+    run = train_adapter(tmp_path / "run", data=rows, model=tiny_model, steps=1).folder
+    export = ["export", run, "--format", format, "--dtype", "f32", "--out", out]
+    refused = cli(*export)
+    assert (refused.code, "has accuracy 0.000 where" in refused.err, out.exists()) == (1, True, False)
+
+    rows.rename(tmp_path / "moved.csv")
+    assert "no label in any reply" in cli(*export).err
+    assert cli(*export, "--data", tmp_path / "none.csv").code == 2
+    anyway = cli(*export, "--data", tmp_path / "moved.csv", "--allow-worse")
+    assert anyway.code == 0 and "100 examples" in anyway.out and "accuracy 0.000, against" in anyway.out
+
+
+def test_a_template_without_a_system_role_gets_the_prompt_as_in_training(tiny_model):
+    tokenizer = load_template(tiny_model).tokenizer
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+    tokenizer.chat_template = refusal + tokenizer.chat_template
+    template, asked = Template(tokenizer, 512), [{"role": "user", "content": "Hi"}]
+    exported = with_default_system(template, 'Say "é".')
+    assert exported.apply_chat_template(asked, add_generation_prompt=True, tokenize=False) == template.render(
+        [{"role": "system", "content": 'Say "é".'}, *asked]
+    )
 
 
 @pytest.mark.parametrize(("format", "dtype"), [("merged", "bf16"), ("gguf", "q8_0")])

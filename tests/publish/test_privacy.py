@@ -132,3 +132,10 @@ def test_a_schema_keeps_the_lists_that_its_user_wrote(echo_run, given, marks, ke
     record = AdapterRecord(constraint=schema.to_json(), settings={"task": "dataset", "constraint": given})
     shared = shareable(replace(load_adapter(echo_run), record=record), "tiny", False).record.constraint
     assert ("gout" in json.dumps(shared)) == kept and "enum" in read_constraint(shared).schema["properties"]
+
+
+def test_the_card_shows_how_several_columns_make_a_prompt(cli, clinic, tiny_model, tmp_path):
+    options = {"input": "text,ward", "target": "output"}
+    train_adapter(tmp_path / "run", data=clinic / "rows.jsonl", model=tiny_model, steps=1, options=options)
+    card = cli("publish", tmp_path / "run", "ann/a", "--dry-run", "--allow-unproven", "--json").json["card"]
+    assert "text: …\n\nward: …" in card and "zebrawing" not in card

@@ -21,18 +21,19 @@ def with_arguments(tokenizer: Any, arguments: Arguments) -> tuple[Any, dict[str,
     for name, value in sorted(arguments.items()):
         before = tokenizer.chat_template
         if name == DATE:
-            changed = _rewritten(tokenizer, lambda text, value=value: _dated(text, date.fromisoformat(value)))
+            changed = rewritten(tokenizer, lambda text, value=value: _dated(text, date.fromisoformat(value)))
         else:
-            changed = _rewritten(tokenizer, lambda text, name=name, value=value: _assigned(text, name, value))
+            changed = rewritten(tokenizer, lambda text, name=name, value=value: _assigned(text, name, value))
         if name == THINKING and not value and (skip := _way_to_the_answer(changed)):
             ending = f"{{% if add_generation_prompt %}}{{{{ {json.dumps(skip)} }}}}{{% endif %}}"
-            changed = _rewritten(changed, lambda text, ending=ending: text.removesuffix("\n") + ending)
+            changed = rewritten(changed, lambda text, ending=ending: text.removesuffix("\n") + ending)
         if changed.chat_template != before:
             tokenizer, used[name] = changed, value
     return tokenizer, used
 
 
-def _rewritten(tokenizer: Any, rewrite: Any) -> Any:
+def rewritten(tokenizer: Any, rewrite: Any) -> Any:
+    """A copy of the tokenizer, in which `rewrite` has changed the text of each chat template."""
     changed, template = copy.copy(tokenizer), tokenizer.chat_template
     changed.chat_template = (
         rewrite(template) if isinstance(template, str) else {k: rewrite(text) for k, text in template.items()}

@@ -4,10 +4,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tunewright import InputError, Registry, load_adapter
+from tunewright import Context, InputError, Registry, Settings, load_adapter
 from tunewright.adapters.checks import check_complete
+from tunewright.adapters.store import read_adapter_record
 from tunewright.base.errors import require, suggest
 from tunewright.base.files import atomic_folder
+from tunewright.base.options import parse_options
+from tunewright.tuned.model import TunedModel
+from tunewright.tuned.settings import trained_settings
 from tunewright_publish.privacy import adapter_parts, check_clean, public_base, save_shareable, shareable
 from tunewright_publish.release.evidence import run_folder
 
@@ -21,13 +25,16 @@ def export_adapter(
     format: str,
     dtype: str | None = None,
     model: str | None = None,
+    data: str | Path | None = None,
+    allow_worse: bool = False,
     include_values: bool = False,
     allow_personal_data: bool = False,
     registry: Registry | None = None,
 ) -> dict[str, Any]:
     """Write `adapter` to `out`, which is new. Nothing is left there if the export lost the training.
 
-    For GGUF, `out` is a folder for model.gguf and its Modelfile, or a file that ends in .gguf.
+    For GGUF, `out` is a folder for model.gguf and its Modelfile, or a file that ends in .gguf. A merged
+    model is scored on the adapter's held-out rows, or on `data`, and must keep up unless `allow_worse`.
     """
     source, out = str(adapter), Path(out).expanduser().absolute()
     _check_format(format, dtype)
@@ -36,34 +43,31 @@ def export_adapter(
     for target in targets:
         if target.is_file() or (target.is_dir() and (one_file or any(target.iterdir()))):
             raise InputError(f"{target} exists, and is never overwritten. Pick another --out.")
-    trained = load_adapter(source)
     if format in ("peft", "mlx"):
-        check_complete(trained, source)
-        base = trained.base_model if format == "mlx" else trained.full_precision_base
-        shared = shareable(trained, public_base(base), include_values)
-        check_clean(adapter_parts(shared), run_folder(source), allow_personal_data)
-        with atomic_folder(out) as folder:
-            save_shareable(shared, trained.base_model, folder, "mlx" if format == "mlx" else "peft")
-        details: dict[str, Any] = {"dtype": "f32", "check": {"kept": 1.0, "identical": True}}
+        details = _convert(source, out, format, include_values, allow_personal_data)
     else:
-        prompt = {"system_prompt": trained.record.system_prompt}
+        record = read_adapter_record(source)
+        prompt = {"system_prompt": record.system_prompt}
         check_clean({"the chat template": prompt}, run_folder(source), allow_personal_data)
         from tunewright_publish.export.merge import Merge
 
-        merge = Merge(trained, source, model, registry)
-        if one_file:
-            out.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export") as scratch:
-                written = [Path(scratch, target.name) for target in targets]
-                details = merge.write_gguf(written[0], written[1], dtype)
-                for path, target in zip(written, targets, strict=True):
-                    path.replace(target)
-        else:
-            with atomic_folder(out) as folder:
-                if format == "gguf":
-                    details = merge.write_gguf(folder / "model.gguf", folder / "Modelfile", dtype)
-                else:
-                    details = merge.write_model(folder, dtype)
+        given = {"test_data": str(data)} if data else {}
+        given |= {"model": model} if model and not record.base_quantized else {}
+        with Context(parse_options(Settings, trained_settings(source, given), "export"), registry) as context:
+            merge = Merge(TunedModel(source, context), model, allow_worse)
+            if one_file:
+                out.parent.mkdir(parents=True, exist_ok=True)
+                with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export") as scratch:
+                    written = [Path(scratch, target.name) for target in targets]
+                    details = merge.write_gguf(written[0], written[1], dtype)
+                    for path, target in zip(written, targets, strict=True):
+                        path.replace(target)
+            else:
+                with atomic_folder(out) as folder:
+                    if format == "gguf":
+                        details = merge.write_gguf(folder / "model.gguf", folder / "Modelfile", dtype)
+                    else:
+                        details = merge.write_model(folder, dtype)
     files = targets if one_file else sorted(path for path in out.rglob("*") if path.is_file())
     return {"format": format, "path": str(out), "files": [str(path) for path in files], **details}
 
@@ -82,3 +86,14 @@ def _modelfile_beside(gguf: Path) -> Path:
     """Several exports can share a folder: the later ones' Modelfiles are named after their models."""
     plain = gguf.with_name("Modelfile")
     return gguf.with_suffix(".Modelfile") if plain.exists() else plain
+
+
+def _convert(source: str, out: Path, format: str, values: bool, personal_data: bool) -> dict[str, Any]:
+    trained = load_adapter(source)
+    check_complete(trained, source)
+    base = trained.base_model if format == "mlx" else trained.full_precision_base
+    shared = shareable(trained, public_base(base), values)
+    check_clean(adapter_parts(shared), run_folder(source), personal_data)
+    with atomic_folder(out) as folder:
+        save_shareable(shared, trained.base_model, folder, "mlx" if format == "mlx" else "peft")
+    return {"dtype": "f32", "check": {"kept": 1.0, "identical": True}}

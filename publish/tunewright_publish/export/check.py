@@ -1,16 +1,14 @@
-"""Whether an exported model still behaves as the adapter does."""
+"""Whether an exported model still predicts the tokens that the adapter does."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from tunewright import Message, Registry, RunError
-from tunewright.adapters.adapter import Adapter
-from tunewright.chat.chat import with_system_prompt
+from tunewright import Example, RunError
 from tunewright.chat.template import Template
-from tunewright_publish.trained import system_prompt, task_examples
+from tunewright.tuned.model import TunedModel
 
 log = logging.getLogger(__name__)
 
@@ -26,25 +24,18 @@ GENERAL_PROMPTS = (
 )
 
 
-def probe_prompts(
-    adapter: Adapter, source: str, template: Template, registry: Registry | None
-) -> list[list[int]]:
+def probe_prompts(tuned: TunedModel, examples: Sequence[Example], template: Template) -> list[list[int]]:
     """Prompts from the adapter's own task, where its training shows most, or else general ones."""
-    examples = [example for example in task_examples(source, PROMPTS, registry) if example.messages]
-    general: list[list[Message]] = [[{"role": "user", "content": text}] for text in GENERAL_PROMPTS]
-    if not examples:
-        log.warning("The adapter's task or data is not here, so the export is checked on general prompts.")
-    asked = [(example.messages, example.tools) for example in examples] or [(talk, ()) for talk in general]
-    system = system_prompt(adapter)
-    prompts = [template.prompt(with_system_prompt(messages, system), tools)[0] for messages, tools in asked]
+    asked = examples[:PROMPTS] or [tuned.pose(text) for text in GENERAL_PROMPTS]
+    prompts = [template.prompt(tuned.messages(example), example.tools)[0] for example in asked]
     return [prompt[-(template.context_length - REPLY_TOKENS) :] for prompt in prompts]
 
 
 class Reference:
     """The unmerged adapter's greedy replies, and its predictions at every token of them."""
 
-    def __init__(self, tuned: Any, prompts: Sequence[list[int]], stop_tokens: Collection[int]) -> None:
-        self.transcripts = [(prompt, _greedy_reply(tuned, prompt, stop_tokens)) for prompt in prompts]
+    def __init__(self, tuned: Any, prompts: Sequence[list[int]]) -> None:
+        self.transcripts = [(prompt, _greedy_reply(tuned, prompt)) for prompt in prompts]
         self.expected = self._predictions(tuned)
         with tuned.disable_adapter():
             self.effect = self._divergence(self._predictions(tuned))
@@ -86,15 +77,7 @@ class Reference:
         return float((self.expected.exp() * (self.expected - predictions)).sum(-1).mean())
 
 
-def _greedy_reply(network: Any, prompt: list[int], stop_tokens: Collection[int]) -> list[int]:
+def _greedy_reply(network: Any, prompt: list[int]) -> list[int]:
     tokens = torch.tensor([prompt])
-    written = network.generate(
-        tokens,
-        attention_mask=torch.ones_like(tokens),
-        max_new_tokens=REPLY_TOKENS,
-        do_sample=False,
-        repetition_penalty=1.0,
-        eos_token_id=sorted(stop_tokens),
-        pad_token_id=min(stop_tokens),
-    )
+    written = network.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=REPLY_TOKENS)
     return list(written[0, len(prompt) :].tolist())

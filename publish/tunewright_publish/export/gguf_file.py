@@ -12,7 +12,7 @@ from tunewright import InputError
 from tunewright.adapters.models import ModelInfo
 from tunewright.base.arrays import Floats
 from tunewright.chat.template import Template
-from tunewright_publish.export.modelfile import opens_with_bos
+from tunewright_publish.export.modelfile import opens_with_bos, with_default_system
 
 ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
@@ -133,22 +133,7 @@ class Vocabulary:
                 add(token)
         writer.add_add_bos_token(opens_with_bos(self.template))
         writer.add_add_eos_token(False)
-        writer.add_chat_template(_with_default_system(tokenizer.get_chat_template(), self.system))
-
-
-def _with_default_system(chat_template: str, system: str | None) -> str:
-    """Build the system prompt into the chat template.
-
-    llama-server reads no Modelfile, and from 0.30 Ollama may prefer this template to the Modelfile's.
-    """
-    if system is None:
-        return chat_template
-    opening = json.dumps({"role": "system", "content": system}, ensure_ascii=False)
-    # Jinja drops a line break that follows a block, and the chat template may begin with one.
-    return (
-        f"{{% if messages[0]['role'] != 'system' %}}{{% set messages = [{opening}] + messages %}}"
-        f"{{% endif %}}{{{{ '' }}}}{chat_template}"
-    )
+        writer.add_chat_template(with_default_system(self.template, self.system).get_chat_template())
 
 
 def _steps(splitter: dict[str, Any] | None) -> tuple[str, ...]:

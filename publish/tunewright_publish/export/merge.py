@@ -3,89 +3,119 @@
 import gc
 import io
 import logging
+import shutil
 import tempfile
+from collections.abc import Sequence
 from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging as transformers_logging
 
-from tunewright import InputError, Registry, save_adapter
+from tunewright import Choices, Example, InputError, RunError, TunewrightError, save_adapter
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.checks import check_base, check_fit
 from tunewright.adapters.models import ModelInfo, find_model
-from tunewright.base.files import write_atomic, write_json
+from tunewright.base.files import write_atomic
 from tunewright.chat.template import load_template
-from tunewright.evaluate import calibration_sentence
-from tunewright.records.adapter import Calibration
-from tunewright.tuned.calibration import read_calibration
+from tunewright.tuned.model import TunedModel
 from tunewright_publish.export.check import Reference, probe_prompts
-from tunewright_publish.export.modelfile import modelfile
-from tunewright_publish.trained import system_prompt
+from tunewright_publish.export.modelfile import modelfile, with_default_system
+from tunewright_publish.export.score import StockModel, TaskScore, held_out_examples
 
 log = logging.getLogger(__name__)
 
 TORCH_DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+REPLY_TOKENS = 256  # without a limit of its own, transformers stops a reply after 20
 
 
 class Merge:
-    def __init__(self, adapter: Adapter, source: str, model: str | None, registry: Registry | None) -> None:
-        self.adapter = adapter
-        self.source = source
-        self.base = _full_precision_base(adapter, source, model)
-        self.template = load_template(self.base.name).of_adapter(adapter)
-        self.prompts = probe_prompts(adapter, source, self.template, registry)
+    """An export with the adapter's prompt and greedy decoding. It has no constraint, and so no threshold."""
+
+    def __init__(self, tuned: TunedModel, model: str | None, allow_worse: bool) -> None:
+        assert tuned.adapter and tuned.source
+        self.tuned, self.adapter, self.source = tuned, tuned.adapter, tuned.source
+        self.allow_worse = allow_worse
+        name = model or self.adapter.full_precision_base
+        self.base = _full_precision_base(self.adapter, self.source, name and tuned.context.pinned_model(name))
+        self.template = load_template(self.base.pinned).of_adapter(self.adapter)
+        self.score: TaskScore | None = None
 
     def write_model(self, folder: Path, dtype: str | None) -> dict[str, Any]:
         stored = self.base.config.get("dtype") or self.base.config.get("torch_dtype")
         dtype = dtype or {"bfloat16": "bf16", "float16": "f16"}.get(str(stored), "f32")
-        network, reference = self._merge()
-        network.generation_config.eos_token_id = sorted(self.template.stop_tokens)
+        network, reference = self._merge(self._score_adapter())
         network.to(TORCH_DTYPES[dtype]).save_pretrained(folder)
-        self.template.tokenizer.save_pretrained(folder)
-        if calibration := self._calibration(dtype):
-            write_json(
-                folder / "calibration.json", {"format_version": 1, **calibration.model_dump(mode="json")}
-            )
+        with_default_system(self.template, self.tuned.system_prompt).save_pretrained(folder)
+        for weights in folder.glob("*.safetensors"):  # safetensors writes them for the owner alone
+            shutil.copymode(folder / "config.json", weights)
         del network
-        return {"dtype": dtype, "check": reference.check(_load(str(folder)), dtype)}
+        return self._check(reference, _load(str(folder)), AutoTokenizer.from_pretrained(folder), dtype)
 
     def write_gguf(self, path: Path, modelfile_path: Path, dtype: str | None) -> dict[str, Any]:
         from tunewright_publish.export.gguf_file import Vocabulary, check_architecture, write_gguf
 
-        dtype = dtype or "f16"
+        dtype, system = dtype or "f16", self.tuned.system_prompt
         check_architecture(self.base)
-        vocabulary = Vocabulary(self.template, system_prompt(self.adapter))
-        network, reference = self._merge()
+        vocabulary = Vocabulary(self.template, system)
+        network, reference = self._merge(self._score_adapter())
         write_gguf(path, network, vocabulary, dtype)
-        text = modelfile(path.name, self.template, system_prompt(self.adapter))
-        if calibration := self._calibration(dtype):
-            text += f"# {calibration_sentence(calibration)}\n"
-            text += f"# calibration: {calibration.model_dump_json(exclude={'curve'})}\n"
-        write_atomic(modelfile_path, text)
-        config = network.config
+        write_atomic(modelfile_path, modelfile(path.name, self.template, system))
+        config, greedy = network.config, network.generation_config
         del network
         # transformers has a GGUF reader of its own, which shares no code with the writer.
         with redirect_stderr(io.StringIO()):  # its progress bar cannot be turned off
             exported = _load(str(path.parent), gguf_file=path.name, config=config)
-        return {"dtype": dtype, "check": reference.check(exported, dtype)}
+        exported.generation_config = greedy
+        return self._check(reference, exported, with_default_system(self.template, system), dtype)
 
-    def _calibration(self, dtype: str) -> Calibration | None:
-        if calibration := read_calibration(self.adapter):
-            log.warning(
-                f"The threshold {calibration.threshold:.6g} is written with the export. It was calibrated "
-                f"on {calibration.backend} in {calibration.precision}, under the adapter's constraint. "
-                f"Merged in {dtype}, confidences differ a little, so check it where the export will run."
-            )
-        return calibration
+    def _score_adapter(self) -> list[Example]:
+        """Score the adapter before the merge takes the memory, and return the examples."""
+        context = self.tuned.context
+        try:
+            job, examples = held_out_examples(context)
+        except (TunewrightError, OSError) as error:
+            if context.settings.test_data and not self.tuned.record.settings.get("test_data"):
+                raise  # it is about the file that the user named
+            log.warning(f"The export is checked on general prompts, and not scored: {error}")
+            return []
+        if examples:
+            self.score = TaskScore(self.tuned, job, examples)
+            del self.tuned.model
+            context.unload_model(context.model_name())
+        return examples
 
-    def _merge(self) -> tuple[Any, Reference]:
+    def _check(self, reference: Reference, network: Any, tokenizer: Any, dtype: str) -> dict[str, Any]:
+        check = reference.check(network, dtype) | {"score": None}
+        if self.score:
+            stock = StockModel(network, tokenizer, self.template, self.tuned.system_prompt)
+            check["score"] = self.score.check(stock, self.allow_worse)
+        elif isinstance(labels := self.tuned.constraint, Choices) and not self.allow_worse:
+            replies = (self.template.decode(reply[:-1]).strip() for _, reply in reference.transcripts)
+            if not any(reply.endswith(tuple(labels.labels)) for reply in replies):
+                raise RunError(
+                    "Without its constraint, the adapter gave no label in any reply. Nothing was written. "
+                    "Score the export on rows of its task with --data, or add --allow-worse."
+                )
+        if self.tuned.record.calibration:
+            log.info("The threshold was measured on the adapter, so it does not go with this export.")
+        return {"dtype": dtype, "check": check}
+
+    def _merge(self, examples: Sequence[Example]) -> tuple[Any, Reference]:
         log.info(f"Merging the adapter into {self.base.name}")
         network = _load(self.base.name, revision=self.base.revision)
+        # The base model's own settings may sample, or penalise repeats.
+        network.generation_config = GenerationConfig(
+            do_sample=False,
+            max_new_tokens=max(REPLY_TOKENS, self.tuned.record.max_tokens or 0),
+            bos_token_id=self.template.tokenizer.bos_token_id,
+            eos_token_id=sorted(self.template.stop_tokens),
+            pad_token_id=self.template.end_of_turn,
+        )
         layers = dict(network.named_modules())
         shapes = {name: (each.nx, each.nf) for name, each in layers.items() if isinstance(each, Conv1D)}
         shapes |= {
@@ -99,7 +129,8 @@ class Merge:
             tuned = PeftModel.from_pretrained(
                 network, Path(scratch, "adapter"), torch_device="cpu", strict_adapter_check="error"
             )
-        reference = Reference(tuned, self.prompts, self.template.stop_tokens)
+        prompts = probe_prompts(self.tuned, examples, self.template)
+        reference = Reference(tuned, prompts)
         return tuned.merge_and_unload(), reference
 
 
@@ -114,8 +145,7 @@ def _load(name: str, **options: Any) -> Any:
     return network.eval().requires_grad_(False)
 
 
-def _full_precision_base(adapter: Adapter, source: str, model: str | None) -> ModelInfo:
-    name = model or adapter.full_precision_base
+def _full_precision_base(adapter: Adapter, source: str, name: str | None) -> ModelInfo:
     if name is None:
         raise InputError(f"The adapter {source} does not name its base model. Give it with --model.")
     base = find_model(name)
@@ -130,7 +160,7 @@ def _full_precision_base(adapter: Adapter, source: str, model: str | None) -> Mo
         # Nothing says what an unlabelled quantised base was made from, so the user's word is taken.
         if adapter.base_model is None or not _is_quantised(find_model(adapter.base_model)):
             raise
-        log.warning(f"The adapter was trained on a quantised copy of '{name}'. Evaluate the export again.")
+        log.warning(f"The adapter was trained on a quantised copy of '{name}'.")
     return base
 
 

@@ -1,16 +1,33 @@
-"""An Ollama Modelfile. Its Go template is derived from what the model's own template renders."""
+"""An adapter's prompt for other runtimes: a chat template that holds it, and an Ollama Modelfile."""
 
 import json
 import logging
 import re
+from typing import Any
 
 from tunewright import InputError
+from tunewright.chat.arguments import rewritten
+from tunewright.chat.dialect import SYSTEM, USER
 from tunewright.chat.template import Template
 
 log = logging.getLogger(__name__)
 
 SLOT = "SLOT7f3a"  # stands for a message's text
 ENDS_QUOTED_TEXT = re.compile(r'"""\s*[\r\n]')  # in a Modelfile, which has no escapes
+
+
+def with_default_system(template: Template, system: str | None) -> Any:
+    """A tokenizer whose chat template gives the system prompt to a chat that has none."""
+    if system is None:
+        return template.tokenizer
+    text = json.dumps(system, ensure_ascii=False)
+    if SYSTEM["content"] in template.dialect.attempt([SYSTEM, USER]):
+        chat = f"[{{'role': 'system', 'content': {text}}}] + messages"
+    else:  # as in training, it opens the user's message
+        chat = f"[{{'role': 'user', 'content': {text} + '\\n\\n' + messages[0]['content']}}] + messages[1:]"
+    opening = f"{{% if messages[0]['role'] != 'system' %}}{{% set messages = {chat} %}}{{% endif %}}"
+    # Jinja drops a line break that follows a block, and the chat template may begin with one.
+    return rewritten(template.tokenizer, lambda own: opening + "{{ '' }}" + own)
 
 
 def modelfile(gguf_name: str, template: Template, system: str | None) -> str:
@@ -50,6 +67,7 @@ def _around(template: Template, roles: list[str]) -> list[str]:
 
 
 def _go_template(template: Template, default_system: str | None) -> str | None:
+    """Ollama's form of the chat template, derived from what the model's own renders."""
     try:
         before_system, after_system, after_user, after_reply, cue = _around(
             template, ["system", "user", "assistant", "user"]

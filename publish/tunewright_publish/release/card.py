@@ -96,6 +96,7 @@ class Card:
     base: BaseModelInfo
     evidence: Evidence
     messages: Sequence[Message]  # a prompt of the adapter, with a gap for what varies
+    values_withheld: bool = False  # whether its constraint has lost lists of the rows' values
     offers_tools: bool = False
     examples: Sequence[tuple[Any, Any]] = ()  # inputs and answers of the user's rows, only on request
 

@@ -2,21 +2,24 @@
 
 import logging
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field, NonNegativeInt
 
-from tunewright import Context, InputError, Options, Publisher, StageResult, load_adapter
+from tunewright import Context, InputError, Message, Options, Publisher, StageResult, load_adapter
 from tunewright.base.files import private_outputs
+from tunewright.base.terminal import quietly
 from tunewright.chat.chat import with_system_prompt
+from tunewright.data.rows import BadRow
 from tunewright.run.run import Run
+from tunewright.tuned.model import TunedModel
 from tunewright_publish.privacy import shareable
 from tunewright_publish.release.bundle import CARD, write_bundle
 from tunewright_publish.release.card import GAP, Card, base_of
 from tunewright_publish.release.evidence import find_evidence
 from tunewright_publish.release.publishers import check_repo_id
-from tunewright_publish.trained import asked, task_examples
 
 log = logging.getLogger(__name__)
 
@@ -90,17 +93,20 @@ class PublishStage:
             )
         name = options.repo if options.publisher == "hub" else Path(options.repo).resolve().name
         base = base_of(adapter, options.base_model, options.license)
-        rows = task_examples(source, options.examples or TOOLS_SOUGHT, self.context.registry)
-        shown = [row for row in rows[: options.examples] if row.messages]
-        prompt = evidence.entry.get("system_prompt") or adapter.record.system_prompt
+        with TunedModel.open(source, registry=self.context.registry) as tuned, quietly():
+            rows = tuned.examples("train", options.examples or TOOLS_SOUGHT)
+            messages = _frame(tuned)
+        shown = [row for row in rows[: options.examples] if row.messages and row.target is not None]
+        shared = shareable(adapter, base.name, options.include_values)
         card = Card(
             name,
-            shareable(adapter, base.name, options.include_values),
+            shared,
             base,
             evidence,
-            with_system_prompt(asked(source, GAP, self.context.registry), prompt),
+            with_system_prompt(messages, evidence.entry.get("system_prompt")),
+            shared.record.constraint != adapter.record.constraint,
             any(row.tools for row in rows),
-            [(row.messages[-1]["content"], row.target) for row in shown if row.target is not None],
+            [(row.messages[-1]["content"], row.target) for row in shown],
         )
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch, "bundle")
@@ -119,3 +125,12 @@ class PublishStage:
             "files": listed,
             "card": text,
         }
+
+
+def _frame(tuned: TunedModel) -> list[Message]:
+    """The adapter's prompt with a gap for each input. It comes from the task, and from no row."""
+    columns = (tuned.record.inputs or {}).get("inputs", ())
+    for item in [*[dict.fromkeys(columns, GAP)] * (len(columns) > 1), GAP]:
+        with suppress(BadRow, InputError):
+            return tuned.messages(tuned.pose(item))
+    return with_system_prompt([{"role": "user", "content": GAP}], tuned.system_prompt)

@@ -125,7 +125,7 @@ def test_reports_and_the_card_show_it_and_it_travels(cli, label_run, tmp_path):
         export_adapter(run, tmp_path / format, format=format)
     for folder in ("release", "peft", "mlx"):
         assert read_calibration(load_adapter(tmp_path / folder)).threshold == result["threshold"]
-    assert json.loads((tmp_path / "merged/calibration.json").read_text())["threshold"] == result["threshold"]
+    assert not (tmp_path / "merged/calibration.json").exists()  # it was not measured on that model
 
 
 def test_a_job_without_right_answers_is_refused(cli, tiny_model, tmp_path):
