@@ -268,7 +268,6 @@ def test_an_adapter_answers_under_its_recorded_constraint_unless_it_is_offered_t
         (asking(tools=[{"type": "function"}]), 400, "tools.0.function"),
         (asking(tool_choice="required"), 400, "tool_choice"),
         (asking(response_format={"type": "json_schema"}), 400, "lacks its json_schema"),
-        (asking(response_format={"type": "json_object"}, tools=[WEATHER]), 400, "no way to call a tool"),
         (
             asking(response_format={"type": "json_schema", "json_schema": {"schema": {"type": 3}}}),
             400,

@@ -1,7 +1,8 @@
+import resource
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx2
 import openai
@@ -14,6 +15,9 @@ from tests.label_files import LABELS, label_rows, read_jsonl, with_threshold, wr
 from tests.publish.calls import asking, eventually, streamed, whole
 from tunewright import calibrate_adapter, load_adapter, train_adapter
 from tunewright_publish import serve_adapters
+from tunewright_publish.serve.checks import fitted
+from tunewright_publish.serve.record import Record
+from tunewright_publish.serve.structure import Structure
 
 LARGE = "openai-compatible:large"
 
@@ -97,6 +101,129 @@ def test_the_caller_is_told_when_the_fallback_is_down(cascade, large, ask):
         assert figures(server)["fallback_errors"] == 2
 
 
+def schema_format(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
+
+
+COUNT = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+TOOLS = {"tools": [{"type": "function", "function": {"name": "count", "parameters": COUNT}}]}
+WORDS = "^([A-Za-z]+ ?)*$"
+SENTENCE = "Your order has been shipped and will arrive tomorrow"
+DIALECT = {"$schema": "http://json-schema.org/draft-07/schema#"}
+
+
+@pytest.mark.parametrize("ask", [whole, streamed])
+def test_another_job_goes_to_the_fallback_as_it_was_sent_and_is_not_recorded(cascade, large, tmp_path, ask):
+    talk = [{"role": "system", "content": "Count."}, {"role": "user", "content": "501 b"}]
+    requests = [
+        (schema_format(COUNT) | {"max_tokens": 50, "stop": ["END"]}, Answer('{"n": 1}'), "stop"),
+        (TOOLS | {"temperature": 0.5}, Answer(calls=[("count", {"n": 1})]), "tool_calls"),
+        (TOOLS | schema_format(COUNT), Answer('{"n": 1}'), "stop"),
+        (schema_format(COUNT), Answer('{"n"', "length"), "length"),
+        (schema_format(COUNT), Answer(ending="refusal"), "content_filter"),
+    ]
+    with cascade(1e-9, record=tmp_path / "record.jsonl", audit=1) as (_, client):
+        for values, answer, finish in requests:
+            large.answers(answer)
+            reply = ask(client, asking(model="sorter", messages=talk, **values))
+            assert (reply.answered_by, reply.accepted, reply.choices[0].finish_reason) == (
+                LARGE,
+                None,
+                finish,
+            )
+            assert large.requests[-1]["body"].items() >= (values | {"messages": talk}).items()
+        large.answers("first")
+        ask(client, asking(model="sorter", messages=talk))
+    assert large.requests[-1]["body"]["messages"][0]["content"].startswith("Count.\n\nClassify")
+    assert (tmp_path / "record.jsonl").read_text() == ""
+
+
+def test_an_answer_that_does_not_fit_is_a_502(cascade, large):
+    keyed = {
+        "type": "object",
+        "patternProperties": {WORDS: {"type": "integer"}},
+        "additionalProperties": False,
+    }
+    nested = {"type": "array", "items": DIALECT | {"type": "string", "pattern": WORDS}}
+    cases = [
+        ({}, "first", ["", "I cannot tell."]),
+        ({"stop": "c"}, "se", ["sad"]),
+        (schema_format(COUNT), '{"n": 1}', ["One.", '{"n": "1"}']),
+        (TOOLS, "One.", ["", Answer(calls=[("count", {})]), Answer(calls=[("other", {"n": 1})])]),
+        (TOOLS | {"tool_choice": "required"}, Answer(calls=[("count", {"n": 1})]), ["One."]),
+        (schema_format({"type": "string", "pattern": WORDS}), f'"{SENTENCE}"', [f'"{SENTENCE}."']),
+        (schema_format(keyed), f'{{"{SENTENCE}": 1}}', [f'{{"{SENTENCE}.": 1}}', '{"a": "b"}']),
+        (schema_format(DIALECT | nested), f'["{SENTENCE}"]', [f'["{SENTENCE}."]']),
+    ]
+    with cascade(1.1) as (_, client):
+        for values, good, bad in cases:
+            large.answers(good, *bad)
+            assert whole(client, asking("501 b", "sorter", **values)).answered_by == LARGE
+            for _ in bad:
+                error = pytest.raises(
+                    openai.InternalServerError, whole, client, asking("501 b", "sorter", **values)
+                )
+                assert error.value.status_code == 502
+
+
+def test_a_schema_of_nested_alternatives_is_given_up():
+    levels = {f"l{n}": {"anyOf": [{"$ref": f"#/$defs/l{n + 1}"}] * 2} for n in range(60)}
+    schema = {"$ref": "#/$defs/l0", "$defs": levels | {"l60": {"type": "integer"}}}
+    assert fitted(tunewright.Reply("1"), Structure(tunewright.JsonSchema(schema)), []).text == "1"
+    assert fitted(tunewright.Reply('"a"'), Structure(tunewright.JsonSchema(schema)), []) is None
+
+
+def test_audits_give_way_to_deferrals(cascade, large):
+    large.script = lambda body: '{"n": 1}' if "response_format" in body else large.hang(body) or "second"
+    with cascade(0.5, audit=1, max_requests=20) as (server, client):
+        for _ in range(24):
+            assert whole(client, asking("501 b", "sorter")).accepted
+        assert (
+            whole(client, asking("501 b", "sorter", timeout=30, **schema_format(COUNT))).answered_by == LARGE
+        )
+        eventually(lambda: len(large.requests) == 4 + 1)
+        large.released.set()
+        eventually(lambda: figures(server)["audited"] == 20)
+        assert (figures(server)["audits_skipped"], figures(server)["fallback_errors"]) == (4, 0)
+
+
+def test_the_record_stays_whole_and_its_owners_alone(cascade, large, tmp_path, monkeypatch):
+    monkeypatch.setattr("tunewright_publish.serve.record.log.disabled", True)  # the limit holds for logs too
+    record, limits = tmp_path / "record.jsonl", resource.getrlimit(resource.RLIMIT_FSIZE)
+    with cascade(1.1, record=record) as (_, client):
+        whole(client, asking("1 a", "sorter"))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (record.stat().st_size + 40, limits[1]))
+        try:
+            whole(client, asking("2 a", "sorter"))
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert len(read_jsonl(record.read_text())) == 1
+        whole(client, asking("3 a", "sorter"))
+    assert record.stat().st_mode & 0o777 == 0o600
+    first, third = record.read_text().splitlines(keepends=True)
+    for damaged, kept in [(first + first[:40] + third, first + third), (first[:40], "")]:
+        record.write_text(damaged)
+        record.chmod(0o644)
+        Record(record)
+        assert (record.read_text(), record.stat().st_mode & 0o777) == (kept, 0o600)
+
+
+def test_each_job_has_a_record_of_its_own(label_run, large, tmp_path):
+    adapters = [with_threshold(label_run, tmp_path / name, 1.1) for name in ("live", "new")]
+    adapters.append(
+        with_threshold(label_run, tmp_path / "mood", 1.1, constraint={"choices": ["sure", "fine"]})
+    )
+    large.answers("first", "second", "fine")
+    values = {"fallback": LARGE, "fallback_url": large.url, "record": tmp_path / "kept.jsonl"}
+    with serve_adapters(adapters, port=0, **values) as server:
+        for name in ("live", "new", "mood"):
+            httpx2.post(f"{server.url}/chat/completions", json=asking(model=name))
+    for file, answers in [("kept.jsonl", ["first", "second"]), ("kept.mood.jsonl", ["fine"])]:
+        assert [
+            row["messages"][-1]["content"] for row in read_jsonl((tmp_path / file).read_text())
+        ] == answers
+
+
 def test_a_slow_lookup_of_the_fallbacks_host_stalls_no_local_reply(cascade, large, monkeypatch):
     look_up, asked, released = socket.getaddrinfo, threading.Event(), threading.Event()
 
@@ -131,9 +258,11 @@ def test_what_was_recorded_is_trained_on(cascade, large, label_run, tiny_model, 
     large.answers("second", "I cannot tell.", "first")
     for texts in (["901 b", "what?"], ["902 a"]):
         with cascade(1.1, record=record) as (_, client):
-            said = [whole(client, asking(text, "sorter")).choices[0].message.content for text in texts]
+            for text in texts:
+                with suppress(openai.InternalServerError):
+                    whole(client, asking(text, "sorter"))
         with record.open("a") as file:
-            file.write('{"messages": "cut short by a kill' * (len(said) == 2))
+            file.write('{"messages": "cut short by a kill' * (len(texts) == 2))
     rows = read_jsonl(record.read_text())
     assert [(row["messages"][1]["content"], row["score"]) for row in rows] == [
         ("second", 1),

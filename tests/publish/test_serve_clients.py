@@ -2,6 +2,7 @@
 
 import json
 import logging
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
@@ -9,11 +10,14 @@ from typing import Literal
 import httpx2
 import openai
 import pytest
+from openai.types.responses import Response
 from pydantic import BaseModel
 
 from tests.judge_server import judge_server
 from tests.label_files import with_threshold
 from tests.publish.calls import asking, eventually, in_flight, streamed, whole
+from tunewright import JsonSchema
+from tunewright.chat.guides import Guides
 from tunewright.chat.template import Template
 from tunewright_backends.torch.policy import TorchPolicy
 from tunewright_publish import serve_adapters
@@ -108,7 +112,73 @@ def test_a_structured_request_is_deferred_with_its_schema(label_run, tmp_path):
             called = chat.parse(**asking(model="sorter"), tools=tools, tool_choice="required")
     assert parsed.choices[0].message.parsed == expected
     assert called.choices[0].message.tool_calls[0].function.parsed_arguments == expected
-    assert '"stars"' in large.requests[0]["body"]["messages"][0]["content"]
+    with_schema, with_tool = (request["body"] for request in large.requests)
+    assert "stars" in with_schema["response_format"]["json_schema"]["schema"]["properties"]
+    assert (with_tool["tools"], with_tool["tool_choice"]) == (tools, "required")
+
+
+@pytest.mark.parametrize("ask", [whole, streamed])
+def test_with_tools_and_a_format_a_reply_is_a_call_or_fits_the_format(client, ask):
+    form = {"type": "json_schema", "json_schema": {"name": "rating", "schema": Rating.model_json_schema()}}
+    form["json_schema"]["schema"] |= {"additionalProperties": False}
+    asked = asking(model="base", tools=[openai.pydantic_function_tool(Ticket)], response_format=form)
+    choices = ask(client, asked | {"temperature": 2, "seed": 1, "n": 16}).choices
+    assert {choice.finish_reason for choice in choices} == {"stop", "tool_calls"}
+    for message in (choice.message for choice in choices):
+        if message.tool_calls:
+            Ticket.model_validate_json(message.tool_calls[0].function.arguments)
+        else:
+            Rating.model_validate_json(message.content)
+
+
+def test_compiling_one_clients_schema_holds_up_no_other(client, monkeypatch):
+    compiling, released, compile_ = threading.Event(), threading.Event(), Guides.start
+
+    def slowly(guides, constraint):
+        if isinstance(constraint, JsonSchema):
+            compiling.set()
+            released.wait()
+        return compile_(guides, constraint)
+
+    monkeypatch.setattr(Guides, "start", slowly)
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(client.chat.completions.parse, **asking(model="base"), response_format=Rating)
+        try:
+            assert compiling.wait(60)
+            assert whole(client, asking("501 b", "sorter", timeout=30)).choices[0].message.content == "second"
+        finally:
+            released.set()
+        assert slow.result().choices[0].message.parsed
+
+
+def test_a_response_is_valid_and_has_the_log_probabilities_that_were_asked_for(client):
+    asked = {
+        "model": "sorter",
+        "input": "501 b",
+        "include": ["message.output_text.logprobs"],
+        "top_logprobs": 2,
+    }
+    sent = client.responses.with_raw_response.create(**asked).http_response.json()
+    with client.responses.stream(**asked) as stream:
+        responses = [Response.model_validate(sent), stream.get_final_response()]
+    for response in responses:
+        tokens = response.output[0].content[0].logprobs
+        assert "".join(token.token for token in tokens) == "second" and len(tokens[0].top_logprobs) == 2
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_second_turn_may_name_the_first_reply_by_its_id(client, stream):
+    def turn(reply):
+        talk = [{"role": "user", "content": "501 b"}, reply, {"role": "user", "content": "And?"}]
+        return client.responses.create(model="base", input=talk, max_output_tokens=1).usage.input_tokens
+
+    def reference(**values):
+        made = client.responses.create(model="sorter", input="501 b", stream=stream, **values)
+        return {"type": "item_reference", "id": (list(made)[-1].response if stream else made).output[0].id}
+
+    assert turn(reference()) == turn({"role": "assistant", "content": "second"})
+    with pytest.raises(openai.BadRequestError, match="store: false"):
+        turn(reference(store=False))
 
 
 def test_a_response_equals_the_chat_completion_streamed_or_not(client):

@@ -15,6 +15,7 @@ from tunewright.adapters.models import find_model
 from tunewright.base.arrays import Floats
 from tunewright.chat.local import LocalModel
 from tunewright.chat.model import ChatRequest, Sampling
+from tunewright.chat.quotes import for_messages
 from tunewright.host.context import default_backend
 from tunewright.providers.provider import Choice
 from tunewright.train.microbatch import micro_batches
@@ -73,7 +74,10 @@ class LocalJudge:
         limit = request.get("max_completion_tokens") or request.get("max_tokens") or self.options.max_tokens
         sampling = Sampling(limit, request.get("temperature") or self.options.temperature)
         form = (request.get("response_format") or {}).get("json_schema")
-        messages, schema = request["messages"], JsonSchema(form["schema"]) if form else None
+        messages = request["messages"]
+        schema = for_messages(JsonSchema(form["schema"]), messages) if form else None
+        if schema:  # compiling can take a second, and a server goes on
+            await asyncio.to_thread(self.model.guides.start, schema)
         seed, tools = derive_seed(messages), request.get("tools") or ()
         completion = await self.model.complete(
             ChatRequest(messages, sampling, seed, None, tools, constraint=schema)

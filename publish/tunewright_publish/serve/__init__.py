@@ -44,6 +44,6 @@ def serve_adapters(
     given = {"model": base_model(sources, model), "backend": backend}
     settings = parse_options(Settings, given | {"options": options or {}}, "serve")
     with Context(settings, registry) as context, Server(chosen) as server:
-        fallback = Fallback(context, chosen) if chosen.fallback else None
+        fallback = Fallback(context, chosen.fallback, chosen.fallback_url) if chosen.fallback else None
         server.start(lambda: Models(context, sources, bool(fallback)), fallback)
         yield server

@@ -15,11 +15,11 @@ from starlette.exceptions import HTTPException
 
 from tunewright.base.access import Listener
 from tunewright_publish.serve.cascade import Cascade
-from tunewright_publish.serve.completion import ChatCompletion, Json
+from tunewright_publish.serve.completion import Json
 from tunewright_publish.serve.errors import Refusal, as_refusal, event
 from tunewright_publish.serve.gate import HEALTH, Gate
 from tunewright_publish.serve.models import BASE
-from tunewright_publish.serve.responses import chat_request, response, response_events
+from tunewright_publish.serve.responses import RecentItems, chat_request, response, response_events
 
 JSON_OBJECT = TypeAdapter(Json)
 
@@ -30,7 +30,7 @@ class Swap(BaseModel):
 
 def make_app(cascade: Cascade, listener: Listener, stopping: asyncio.Event) -> FastAPI:
     app, models, started = FastAPI(openapi_url=None), cascade.models, int(time.time())
-    options = cascade.options
+    options, recent = cascade.options, RecentItems()
     app.add_middleware(Gate, options=options, listener=listener, stopping=stopping)
     if origins := options.allow_origins:
         # Added last, so that it runs first: a browser's preflight carries no key.
@@ -82,9 +82,7 @@ def make_app(cascade: Cascade, listener: Listener, stopping: asyncio.Event) -> F
     @app.post("/v1/chat/completions")
     async def complete(request: Request) -> Response:
         with _refusing():
-            completion = ChatCompletion(
-                JSON_OBJECT.validate_json(await request.body()), models, options.greedy
-            )
+            completion = await cascade.begin(JSON_OBJECT.validate_json(await request.body()))
             if not completion.body.stream:
                 return JSONResponse(await cascade.whole(completion))
             wanted = completion.body.stream_options
@@ -94,10 +92,11 @@ def make_app(cascade: Cascade, listener: Listener, stopping: asyncio.Event) -> F
     async def respond(request: Request) -> Response:
         with _refusing():
             sent = JSON_OBJECT.validate_json(await request.body())
-            completion = ChatCompletion(chat_request(sent), models, options.greedy)
+            completion = await cascade.begin(chat_request(sent, recent))
             if not completion.body.stream:
-                return JSONResponse(response(sent, await cascade.whole(completion)))
-            return await _stream(response_events(sent, cascade.chunks(completion)))
+                recent.keep(sent, whole := response(sent, await cascade.whole(completion)))
+                return JSONResponse(whole)
+            return await _stream(response_events(sent, cascade.chunks(completion), recent))
 
     return app
 

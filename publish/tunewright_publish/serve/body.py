@@ -89,6 +89,10 @@ class ChatBody(Open):
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
+    @property
+    def limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
     def check_supported(self, greedy: bool) -> None:
         for key, neutral in (FEATURES if greedy else FEATURES | PENALTIES).items():
             if getattr(self, key, None) not in (None, *neutral):

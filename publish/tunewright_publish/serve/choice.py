@@ -2,12 +2,13 @@
 
 import math
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any
 
-from tunewright import Message
+from tunewright import Message, tool_call
 from tunewright.base.text import split_thought
+from tunewright.chat.constraints import Constraint
 from tunewright.chat.local import LocalModel
 from tunewright.chat.thoughts import may_open_thought, tagged_thought
 from tunewright.compute.policy import Event, Request
@@ -21,7 +22,7 @@ LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lac
 
 
 class ChoiceSampler:
-    """Samples one of a chat completion's choices, and gives it whole or as deltas."""
+    """Samples one of a chat completion's choices, and gives it as deltas."""
 
     def __init__(
         self,
@@ -31,42 +32,25 @@ class ChoiceSampler:
         prompt: str,
         body: ChatBody,
         structure: Structure,
+        constraint: Constraint | None,
         threshold: float | None,
     ) -> None:
         self.index = index
         self.model = model
-        self.structure = structure
+        self.structure, self.constraint = structure, constraint
         self.threshold = threshold
         self.guides = model.guides_for(request.adapter)
         self.template = self.guides.template
         self.prompt = prompt
         self.request = request
         self.body = body
-        self.tools = structure.tools
         self.length = 0  # in tokens, the one that ends the turn included
         self._events: list[Event] = []
         self._finish = "stop"
         self._logprob = 0.0
 
-    @property
-    def text(self) -> str:
-        """The answer, without any reasoning before it."""
-        return self._thought_and_answer()[1]
-
-    async def whole(self) -> dict[str, Any]:
-        async for _ in self._sample():
-            pass
-        message, finish = self._outcome()
-        return {
-            "index": self.index,
-            "message": message,
-            "logprobs": self._logprobs(0),
-            "finish_reason": finish,
-            **self._verdict(),
-        }
-
-    async def deltas(self) -> AsyncGenerator[dict[str, Any], None]:
-        """Pieces that add up to exactly what `whole` gives."""
+    async def deltas(self, live: bool) -> AsyncGenerator[dict[str, Any], None]:
+        """The choice in pieces, of which the last has the verdict. If `live`, text comes as it is written."""
         sent = reported = 0
 
         def piece(delta: Message, finish: str | None = None) -> dict[str, Any]:
@@ -77,29 +61,20 @@ class ChoiceSampler:
         yield piece({"role": "assistant", "content": ""}) | {"logprobs": None}
         async with aclosing(self._sample()) as steps:
             async for _ in steps:
-                if new := self._settled_text()[sent:]:
+                if live and (new := self._settled_text()[sent:]):
                     if not sent and (thought := self._thought_and_answer()[0]):
                         yield piece({"reasoning_content": thought})
                     sent += len(new)
                     yield piece({"content": new})
         message, finish = self._outcome()
-        if not sent and "reasoning_content" in message:
-            yield piece({"reasoning_content": message["reasoning_content"]})
-        if rest := (message["content"] or "")[sent:]:
-            yield piece({"content": rest})
-        for index, call in enumerate(message.get("tool_calls", ())):
-            yield piece({"tool_calls": [{"index": index, **call}]})
-        yield piece({}, finish) | self._verdict()
-
-    def _verdict(self) -> dict[str, Any]:
+        for delta in last_deltas(message, sent):
+            yield piece(delta)
         confidence = math.exp(self._logprob)
-        return {
-            "confidence": confidence,
-            "accepted": accepts(self.threshold, confidence, self._finish == "stop"),
-        }
+        accepted = accepts(self.threshold, confidence, self._finish == "stop")
+        yield piece({}, finish) | {"confidence": confidence, "accepted": accepted}
 
     async def _sample(self) -> AsyncGenerator[None, None]:
-        async with aclosing(self.model.stream(self.request, self.structure.constraint)) as stream:
+        async with aclosing(self.model.stream(self.request, self.constraint)) as stream:
             async for event in stream:
                 self.length += 1
                 self._logprob += event.logprob
@@ -113,7 +88,7 @@ class ChoiceSampler:
     def _text(self) -> tuple[str, bool]:
         """The reply up to its first stop text, and whether it has one."""
         text = self.template.decode([event.token for event in self._events])
-        if self.structure.constraint:
+        if self.constraint:
             opening = self.guides.opening
             text = "" if opening.startswith(text) else text.removeprefix(opening)
         else:
@@ -123,29 +98,31 @@ class ChoiceSampler:
 
     def _thought_and_answer(self) -> tuple[str, str]:
         text = self._text()[0]
-        if self.structure.constraint or not text.lstrip().startswith("<think>"):
+        if self.constraint or not text.lstrip().startswith("<think>"):
             return "", text
         thought, closed, answer = text.partition("</think>")  # the first, so that a stream can settle
         return split_thought(thought + closed)[0], answer.lstrip()
 
     def _settled_text(self) -> str:
         """The start of the reply that no later token can turn into a stop text, a call or another letter."""
-        text = self.text.rstrip(BROKEN)
+        text = self._thought_and_answer()[1].rstrip(BROKEN)
         if self.structure.forced or may_open_thought(text):
             return ""
         starts = (stop[:size] for stop in self.body.stops for size in range(1, len(stop)))
         text = text[: len(text) - max((len(start) for start in starts if text.endswith(start)), default=0)]
-        if not self.tools:
+        if not self.structure.tools:
             return text
         # The text beside a call is stripped, so white space at either end waits too.
         return "" if text[:1].isspace() else CALL_OPENING.split(text, maxsplit=1)[0].rstrip()
 
     def _outcome(self) -> tuple[Message, str]:
         (thought, text), seed = self._thought_and_answer(), self.request.seed
-        if self.structure.forced:
-            message = self.structure.call(text, f"call_{seed:016x}") or {"role": "assistant", "content": text}
+        if not self.structure.forced:
+            message = self.template.parse_reply(text, self.structure.tools, seed)
+        elif call := self.structure.read_call(text):
+            message = {"content": None, "tool_calls": [tool_call(*call, f"call_{seed:016x}")]}
         else:
-            message = self.template.parse_reply(text, self.tools, seed)
+            message = {"content": text}
         if thought:
             message["reasoning_content"] = thought
         if "tool_calls" not in message:
@@ -174,3 +151,14 @@ class ChoiceSampler:
         text = self.template.decode([*anchor, token]).removeprefix(self.template.decode(anchor))
         encoded = None if BROKEN in text else list(text.encode())
         return {"token": text, "logprob": max(logprob, LOWEST_LOGPROB), "bytes": encoded}
+
+
+def last_deltas(message: Message, sent: int = 0) -> Iterator[Message]:
+    """What is left of a finished message once `sent` characters of its text have been streamed."""
+    for key in ("reasoning_content", "refusal"):
+        if not sent and message.get(key):
+            yield {key: message[key]}
+    if rest := (message["content"] or "")[sent:]:
+        yield {"content": rest}
+    for index, call in enumerate(message.get("tool_calls", ())):
+        yield {"tool_calls": [{"index": index, **call}]}

@@ -1,144 +1,109 @@
-"""The larger model: telling it the job, reading its answer, and keeping that for training."""
+"""The larger model behind a cascade: what it is sent, and whose turn it is."""
 
 import asyncio
 import inspect
-import json
-import logging
-import re
+import time
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from contextlib import suppress
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from pathlib import Path
-from typing import Any
 
-import jsonschema
-from referencing import Registry
-from referencing.exceptions import Unresolvable
-
-from tunewright import Choices, Context, InputError, JsonSchema, Message, Reply, TunewrightError
-from tunewright.base.text import fold_answer, fold_label, split_thought
-from tunewright.chat.constraints import Constraint, constraint_instructions
+from tunewright import Context, JsonSchema, Message, Reply, TunewrightError, Ungraded
+from tunewright.chat.constraints import constraint_instructions
 from tunewright.chat.local import LocalModel
 from tunewright.chat.openai import plain_message
-from tunewright.play.json_values import read_json
 from tunewright.providers.client import ProviderClient
-from tunewright.providers.provider import Role
-from tunewright_publish.serve.options import ServeOptions
+from tunewright.providers.http import HttpProvider
+from tunewright.providers.provider import ChatProvider, Role
+from tunewright_publish.serve.completion import ChatCompletion, Json
 
-log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
-CALLER_WAITS = {"retries": 1, "max_wait": 2}  # and its client tries again by itself
-
-
-class FallbackDown(Exception):
-    pass
-
-
-@dataclass(frozen=True)
-class Answer:
-    text: str  # in the adapter's own spelling, if it fits
-    fits: bool  # whether it is whole, and one that the constraint allows
-    reply: Reply
+DEFAULTS = {"retries": 1, "max_wait": 5}  # a caller is waiting, and its client tries again by itself
+PASSED_ON = (
+    *("response_format", "max_tokens", "max_completion_tokens", "stop", "temperature", "top_p", "seed"),
+    *("frequency_penalty", "presence_penalty", "reasoning_effort", "verbosity"),
+)
+PASSED_WITH_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
+AUDIT_POLL, AUDIT_PAUSE = 0.02, 5  # seconds that audits wait for a free slot, and after a call has failed
 
 
 class Fallback:
-    """The larger model, whose answers are never cached."""
+    """Its answers are never cached. Audits take at most half of its slots, and only those that are free."""
 
-    def __init__(self, context: Context, options: ServeOptions) -> None:
-        self.name = str(options.fallback)
-        role, values = Role("fallback", options.fallback_url), context.settings.section("fallback")
-        self._client = client = context.provider(ProviderClient, self.name, role, CALLER_WAITS | values)
-        self._provider, self._timeout = client.provider, client.options.timeout
+    def __init__(self, context: Context, name: str, url: str | None) -> None:
+        values = DEFAULTS | context.settings.section("fallback")
+        self._client = client = context.provider(ProviderClient, name, Role("fallback", url), values)
+        self.name, self._provider, self._options = name, client.provider, client.options
         self._slots = asyncio.Semaphore(client.options.concurrency)
-        self._record = options.record
-        if options.record:
-            _open_record(options.record)
+        self._audit_slots = asyncio.Semaphore(max(client.options.concurrency // 2, 1))
+        self._answered_at = self._paused_until = 0.0
+        self._retries_seen = 0
 
     def load(self, model_thread: Executor) -> None:
         """Load a local model, in the thread that runs models."""
         if isinstance(model := getattr(self._provider, "model", None), LocalModel):
             model.batcher.executor = model_thread
 
-    async def answer(self, messages: Sequence[Message], constraint: Constraint | None) -> Answer:
-        asked = list(map(plain_message, messages))
-        if constraint:  # the adapter learned the job, and the larger model must be told it
-            own = [asked.pop(0)["content"]] if asked[0]["role"] == "system" else []
-            asked.insert(
-                0, {"role": "system", "content": "\n\n".join([*own, constraint_instructions(constraint)])}
-            )
-        # With a back-off of its own, one caller's failure makes no other wait.
-        client = ProviderClient(self.name, self._provider, self._client.options, self._client.usage)
-        try:
-            async with asyncio.timeout(self._timeout), self._slots:
-                reply = await client.send({"messages": asked})
-        except TimeoutError:
-            raise FallbackDown("it timed out (fallback.timeout)") from None
-        except TunewrightError as error:
-            raise FallbackDown(str(error).rstrip(".")) from None
-        text = split_thought(reply.text)[1].strip()
-        fitted = _fitted(text, constraint) if reply.finish == "stop" and text else None
-        return Answer(text if fitted is None else fitted, fitted is not None, reply)
+    def takes(self, completion: ChatCompletion) -> bool:
+        """A provider of text alone cannot choose among tools."""
+        structure = completion.structure
+        return isinstance(self._provider, ChatProvider) or structure.forced or not structure.functions
 
-    def keep(self, messages: Sequence[Message], answer: Answer, facts: dict[str, Any]) -> None:
-        """Append a row that `train` reads. One with the score 0 is not learned from."""
-        if self._record is None:
-            return
-        now = datetime.now(UTC).isoformat(timespec="seconds")
-        row = {
-            "messages": [
-                *map(plain_message, messages),
-                {"role": "assistant", "content": answer.text or "(none)"},
-            ],
-            "score": int(answer.fits),
-            "label_source": "model-labelled",
-            "metadata": {"format_version": FORMAT_VERSION, "labelled_by": self.name, "time": now, **facts},
-        }
+    async def answer(self, completion: ChatCompletion) -> Reply:
+        """The reply to a client's request. Raises Ungraded."""
+        timeout, arrived = self._options.timeout, time.monotonic()
+        # With a back-off of its own, one caller's failure makes no other wait.
+        client = ProviderClient(self.name, self._provider, self._options, self._client.usage)
         try:
-            with self._record.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(json.dumps(row, ensure_ascii=False) + "\n")
-        except OSError as error:
-            log.warning(f"An answer was not recorded, as {self._record} cannot be written: {error.strerror}.")
+            async with self._slots:
+                # A wait for a slot counts only while the fallback answers nobody.
+                if timeout and time.monotonic() - max(arrived, self._answered_at) >= timeout:
+                    raise TimeoutError
+                async with asyncio.timeout(timeout):
+                    reply = await client.send(self._request(completion))
+                self._answered_at = time.monotonic()
+                return reply
+        except TimeoutError:
+            raise Ungraded("it timed out (fallback.timeout)") from None
+        except TunewrightError as error:
+            raise Ungraded(str(error).rstrip(".")) from None
+
+    async def audit(self, completion: ChatCompletion) -> Reply:
+        """As `answer`, once no deferral is waiting and the fallback has lately refused no call."""
+        async with self._audit_slots:
+            while self._slots.locked() or self._is_struggling():
+                await asyncio.sleep(AUDIT_POLL)
+            return await self.answer(completion)
 
     async def close(self) -> None:
         """Its connections belong to the server's event loop, and must be closed there."""
         if inspect.isawaitable(closing := getattr(self._provider, "close", lambda: None)()):
             await closing
 
+    def _is_struggling(self) -> bool:
+        if (retries := self._client.usage.retries) > self._retries_seen:
+            self._retries_seen, self._paused_until = retries, time.monotonic() + AUDIT_PAUSE
+        return time.monotonic() < self._paused_until
 
-def _fitted(text: str, constraint: Constraint | None) -> str | None:
-    """The reply as the adapter would write it, or None if the constraint rules it out."""
-    if constraint is None:
-        return text
-    if isinstance(constraint, Choices):
-        labels = {fold_label(label): label for label in constraint.labels}
-        return text if text in constraint.labels else labels.get(fold_answer(text, labels))
-    with suppress(ValueError, re.error, jsonschema.ValidationError, jsonschema.SchemaError, Unresolvable):
-        if not isinstance(constraint, JsonSchema):
-            return text if re.fullmatch(constraint.pattern, text) else None
-        # With a registry of its own, a reference in a client's schema is never fetched.
-        jsonschema.validate(value := read_json(text), constraint.schema, registry=Registry())
-        return json.dumps(value, ensure_ascii=False)
-    return None
+    def _request(self, completion: ChatCompletion) -> Json:
+        sent, structure = completion.sent, completion.structure
+        keys = PASSED_ON + PASSED_WITH_TOOLS * bool(sent.get("tools"))
+        request = {key: sent[key] for key in keys if sent.get(key) is not None}
+        if "max_tokens" in self._options.model_fields_set and (cap := self._options.max_tokens):
+            request["max_completion_tokens"] = request["max_tokens"] = min(completion.body.limit or cap, cap)
+        if structure.forced and not isinstance(self._provider, HttpProvider):  # it cannot be made to call one
+            constraint = structure.constraint
+            assert isinstance(constraint, JsonSchema)
+            form = {"type": "json_schema", "json_schema": {"name": "call", "schema": constraint.schema}}
+            request = {key: request[key] for key in PASSED_ON if key in request} | {"response_format": form}
+        return request | {"messages": _messages(completion)}
 
 
-def _open_record(path: Path) -> None:
-    """Refuse a file that something else wrote, and drop a last line that a kill cut short."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a+b") as file:
-            file.seek(0)
-            if (first := file.readline()) and not (
-                first.startswith(b'{"messages"') and b'"label_source"' in first
-            ):
-                raise InputError(
-                    f"{path} was not written by --record, so nothing is added to it. Name another."
-                )
-            whole = len(first) * first.endswith(b"\n") + sum(
-                len(line) for line in file if line.endswith(b"\n")
-            )
-            file.truncate(whole)
-    except OSError as error:
-        raise InputError(f"Cannot write to {path}: {error.strerror}. Pick another --record.") from error
+def _messages(completion: ChatCompletion) -> Sequence[Message]:
+    """The client's messages. The adapter learned its prompt and format, and the larger model is told them."""
+    messages = list(completion.messages if completion.is_own_job else completion.sent["messages"])
+    own = messages[:1] if messages[0]["role"] in ("system", "developer") else []
+    told = [] if own else [completion.served.system_prompt]
+    if completion.structure.is_own and completion.structure.text:
+        told.append(constraint_instructions(completion.structure.text))
+    if not any(told):
+        return messages
+    texts = [*(plain_message(message)["content"] for message in own), *filter(None, told)]
+    return [{"role": "system", "content": "\n\n".join(texts)}, *messages[len(own) :]]

@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, as a translation to chat completions and back. Nothing is stored."""
+"""OpenAI's Responses API, as a translation to chat completions and back."""
 
 import itertools
 from collections.abc import AsyncGenerator, Iterator
@@ -8,11 +8,12 @@ from typing import Any, Literal
 from pydantic import Field
 
 from tunewright_publish.serve.body import Open
-from tunewright_publish.serve.completion import Json, verdict_of
+from tunewright_publish.serve.completion import Json, assemble, verdict_of
 from tunewright_publish.serve.errors import Refusal
 
-PASSED_ON = ("model", "temperature", "top_p", "stream", "parallel_tool_calls")
+PASSED_ON = ("model", "temperature", "top_p", "top_logprobs", "stream", "parallel_tool_calls")
 STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
+ITEMS_KEPT = 4096
 
 
 class Part(Open):
@@ -46,9 +47,39 @@ class ResponsesBody(Open):
     tool_choice: FunctionTool | str | None = None
     text: Text = Field(default_factory=Text)
     max_output_tokens: Any = None
+    include: list[str] | None = None  # all but the log-probabilities are parts of items that never occur here
 
 
-def chat_request(sent: Json) -> Json:
+class RecentItems:
+    """The latest replies' items, in memory. Some clients send only their ids in the next turn."""
+
+    def __init__(self) -> None:
+        self._items: dict[str, Json] = {}
+
+    def keep(self, sent: Json, whole: Json) -> None:
+        """Remember the items of the response to `sent`, unless that asks to store nothing."""
+        for item in whole["output"] if sent.get("store") is not False else ():
+            self._items[item["id"]] = item
+            if len(self._items) > ITEMS_KEPT:
+                del self._items[next(iter(self._items))]
+
+    def resolve(self, item: Any) -> Any:
+        """The item that a reference names. Anything else stays as it is."""
+        if not isinstance(item, dict) or (item.get("type") != "item_reference" and item.keys() != {"id"}):
+            return item
+        if found := self._items.get(str(item.get("id"))):
+            return found
+        message = (
+            "A referenced item is no longer here. Send whole items: set `store` to false, which in Vercel's "
+            "AI SDK is providerOptions: {openai: {store: false}}."
+        )
+        raise Refusal(400, "item_not_found", message, "input")
+
+
+def chat_request(sent: Json, recent: RecentItems) -> Json:
+    """A request for a response as one for a chat completion."""
+    if isinstance(sent.get("input"), list):
+        sent = sent | {"input": list(map(recent.resolve, sent["input"]))}
     body = ResponsesBody.model_validate(sent)
     for key in filter(sent.get, STATEFUL):
         raise Refusal(400, "unsupported_value", "Nothing is stored here. Send the whole conversation.", key)
@@ -68,10 +99,10 @@ def chat_request(sent: Json) -> Json:
     return {key: sent[key] for key in PASSED_ON if key in sent} | {
         "messages": messages,
         "max_tokens": body.max_output_tokens,
-        "tools": [_wrapped(tool) for tool in sent.get("tools") or ()],
-        "tool_choice": _wrapped(sent["tool_choice"]) if isinstance(choice, FunctionTool) else choice,
-        "response_format": form
-        and {"type": form.get("type"), "json_schema": form if "schema" in form else None},
+        "logprobs": "message.output_text.logprobs" in (body.include or ()) or bool(sent.get("top_logprobs")),
+        "tools": [_nested(tool) for tool in sent.get("tools") or ()],
+        "tool_choice": _nested(sent["tool_choice"]) if isinstance(choice, FunctionTool) else choice,
+        "response_format": _nested(form) if form and form.get("type") == "json_schema" else form,
     }
 
 
@@ -79,14 +110,13 @@ def response(sent: Json, chat: Json) -> Json:
     """A whole chat completion as a response."""
     choice, counts = chat["choices"][0], chat["usage"]
     message, cut = choice["message"], choice["finish_reason"] in ("length", "content_filter")
-    items = (
-        [_message_item(chat, message["content"])] if message["content"] or "tool_calls" not in message else []
-    )
-    items += [
-        {"id": f"fc_{call['id']}", "type": "function_call", "call_id": call["id"], "status": "completed"}
-        | call["function"]
-        for call in message.get("tool_calls", ())
-    ]
+    items = []
+    if message["content"] or "tool_calls" not in message:
+        items.append(_message_item(chat, message["content"], _logprobs(choice)))
+    for index, call in enumerate(message.get("tool_calls", ())):
+        name = f"{chat['id'].replace('chatcmpl-', 'fc_')}{index}"
+        items.append({"id": name, "type": "function_call", "call_id": call["id"], "status": "completed"})
+        items[-1] |= call["function"]
     reason = "max_output_tokens" if choice["finish_reason"] == "length" else "content_filter"
     return _envelope(sent, chat) | {
         "status": "incomplete" if cut else "completed",
@@ -94,7 +124,7 @@ def response(sent: Json, chat: Json) -> Json:
         "output": items,
         "usage": {
             "input_tokens": counts["prompt_tokens"],
-            "input_tokens_details": {"cached_tokens": 0},
+            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
             "output_tokens": counts["completion_tokens"],
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": counts["total_tokens"],
@@ -103,58 +133,51 @@ def response(sent: Json, chat: Json) -> Json:
     }
 
 
-async def response_events(sent: Json, chunks: AsyncGenerator[Json, None]) -> AsyncGenerator[Json, None]:
+async def response_events(
+    sent: Json, chunks: AsyncGenerator[Json, None], recent: RecentItems
+) -> AsyncGenerator[Json, None]:
     """A chat completion's chunks as the events of a response."""
-    numbers, stream = itertools.count(), _Stream(sent)
+    numbers, has_text = itertools.count(), False
+    seen: list[Json] = []
+
+    def events(chunk: Json) -> Iterator[tuple[str, Json]]:
+        nonlocal has_text
+        if len(seen) == 1:
+            yield from ((kind, {"response": _envelope(sent, chunk)}) for kind in ("created", "in_progress"))
+        if not chunk["choices"]:
+            recent.keep(sent, whole := response(sent, assemble(seen)))
+            yield from _ending(whole)
+        elif text := chunk["choices"][0]["delta"].get("content"):
+            item = _message_item(chunk, "", [])
+            yield from () if has_text else _opening(item)
+            has_text = True
+            yield (
+                "output_text.delta",
+                _place(item) | {"delta": text, "logprobs": _logprobs(chunk["choices"][0])},
+            )
+
     async with aclosing(chunks):
         async for chunk in chunks:
-            for kind, fields in stream.read(chunk):
+            seen.append(chunk)
+            for kind, fields in events(chunk):
                 yield {"type": f"response.{kind}", "sequence_number": next(numbers), **fields}
 
 
-class _Stream:
-    def __init__(self, sent: Json) -> None:
-        self.sent = sent
-        self.choice: Json = {}
-        self.message: Json = {"content": ""}
-
-    def read(self, chunk: Json) -> Iterator[tuple[str, Json]]:
-        if not chunk["choices"]:
-            whole = response(self.sent, chunk | {"choices": [self.choice | {"message": self.message}]})
-            yield from self._ending(whole)
-            return
-        if not self.choice:
-            yield from (
-                (kind, {"response": _envelope(self.sent, chunk)}) for kind in ("created", "in_progress")
-            )
-        [self.choice] = chunk["choices"]
-        if text := self.choice["delta"].get("content"):
-            item = _message_item(chunk, "")
-            if not self.message["content"]:
-                yield from _opening(item)
-            self.message["content"] += text
-            yield "output_text.delta", _place(item) | {"delta": text, "logprobs": []}
-        if calls := self.choice["delta"].get("tool_calls"):
-            self.message.setdefault("tool_calls", []).extend(calls)
-
-    def _ending(self, whole: Json) -> Iterator[tuple[str, Json]]:
-        for index, item in enumerate(whole["output"]):
-            if item["type"] == "message":
-                [part] = item["content"]
-                yield from () if part["text"] else _opening(item)
-                yield "output_text.done", _place(item) | {"text": part["text"], "logprobs": []}
-                yield "content_part.done", _place(item) | {"part": part}
-            else:
-                place = {"item_id": item["id"], "output_index": index}
-                begun = item | {"arguments": "", "status": "in_progress"}
-                yield "output_item.added", {"output_index": index, "item": begun}
-                yield "function_call_arguments.delta", place | {"delta": item["arguments"]}
-                yield (
-                    "function_call_arguments.done",
-                    place | {key: item[key] for key in ("name", "arguments")},
-                )
-            yield "output_item.done", {"output_index": index, "item": item}
-        yield whole["status"], {"response": whole}
+def _ending(whole: Json) -> Iterator[tuple[str, Json]]:
+    for index, item in enumerate(whole["output"]):
+        if item["type"] == "message":
+            [part] = item["content"]
+            yield from () if part["text"] else _opening(item)
+            yield "output_text.done", _place(item) | {key: part[key] for key in ("text", "logprobs")}
+            yield "content_part.done", _place(item) | {"part": part}
+        else:
+            place = {"item_id": item["id"], "output_index": index}
+            begun = item | {"arguments": "", "status": "in_progress"}
+            yield "output_item.added", {"output_index": index, "item": begun}
+            yield "function_call_arguments.delta", place | {"delta": item["arguments"]}
+            yield "function_call_arguments.done", place | {key: item[key] for key in ("name", "arguments")}
+        yield "output_item.done", {"output_index": index, "item": item}
+    yield whole["status"], {"response": whole}
 
 
 def _opening(item: Json) -> Iterator[tuple[str, Json]]:
@@ -185,8 +208,8 @@ def _envelope(sent: Json, chat: Json) -> Json:
     }
 
 
-def _message_item(chat: Json, text: str | None) -> Json:
-    part = {"type": "output_text", "text": text or "", "annotations": []}
+def _message_item(chat: Json, text: str | None, logprobs: list[Json]) -> Json:
+    part = {"type": "output_text", "text": text or "", "annotations": [], "logprobs": logprobs}
     name = chat["id"].replace("chatcmpl-", "msg_")
     return {"id": name, "type": "message", "role": "assistant", "status": "completed", "content": [part]}
 
@@ -195,5 +218,14 @@ def _text(content: list[Part] | str | None) -> str:
     return content if isinstance(content, str) else "".join(part.text for part in content or ())
 
 
-def _wrapped(tool: Json) -> Json:
-    return {"type": "function", "function": {k: v for k, v in tool.items() if k not in ("type", "strict")}}
+def _nested(flat: Json) -> Json:
+    """A tool or a format as chat completions have it, with its fields under the name of its type."""
+    return {"type": flat["type"], flat["type"]: {key: value for key, value in flat.items() if key != "type"}}
+
+
+def _logprobs(choice: Json) -> list[Json]:
+    """Here `bytes` is never null."""
+    tokens = (choice.get("logprobs") or {}).get("content", [])
+    for each in [*tokens, *(top for token in tokens for top in token["top_logprobs"])]:
+        each["bytes"] = each["bytes"] or []
+    return list(tokens)

@@ -16,6 +16,7 @@ from tunewright_publish.serve.cascade import Cascade
 from tunewright_publish.serve.fallback import Fallback
 from tunewright_publish.serve.models import Models
 from tunewright_publish.serve.options import ServeOptions
+from tunewright_publish.serve.record import Record
 
 GRACE_SECONDS = 5  # for the replies in flight when the server stops
 
@@ -48,12 +49,16 @@ class Server:
         self._model_thread.submit(self._models.put, name, str(adapter)).result()
 
     def start(self, load: Callable[[], Models], fallback: Fallback | None = None) -> None:
+        record = Record(self.options.record) if self.options.record else None
         self._models = self._model_thread.submit(load).result()
+        if record:
+            for name in self._models.names[1:]:  # the first is the base model
+                record.of(name, self._models.get(name))
         # A thread of its own: asyncio looks up host names in the default executor, and that can be slow.
         self._models.local.batcher.executor = self._model_thread
         if fallback:
             self._model_thread.submit(fallback.load, self._model_thread).result()
-        cascade = Cascade(self._models, self.options, fallback)
+        cascade = Cascade(self._models, self.options, fallback, record)
         config = uvicorn.Config(
             make_app(cascade, self._listener, self._stopping),
             lifespan="off",

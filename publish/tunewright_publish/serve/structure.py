@@ -1,11 +1,12 @@
-"""The constraint that a request asks for, with `response_format` or a forced `tool_choice`."""
+"""The constraint that a request asks for, with `response_format`, `tools` and `tool_choice`."""
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-from tunewright import JsonSchema, Message, tool_call
+from tunewright import JsonSchema
 from tunewright.chat.constraints import Constraint
 from tunewright_publish.serve.body import ChatBody, Tool
 from tunewright_publish.serve.errors import Refusal
@@ -16,58 +17,75 @@ ANY_OBJECT = {"type": "object"}
 
 @dataclass(frozen=True)
 class Structure:
-    constraint: Constraint | None
-    tools: Tools = ()  # those that the prompt shows
-    forced: Sequence[str] = ()  # the tools of which the reply must call one
+    """What a reply may be: a text, a call of a tool, or either."""
 
-    def call(self, text: str, call_id: str) -> Message | None:
-        """A reply under the constraint as the forced call, or None if it is not whole."""
-        try:
-            value = json.loads(text)
-            name, arguments = (
-                (value["name"], value["arguments"]) if self.forced[1:] else (self.forced[0], value)
-            )
-        except (ValueError, LookupError, TypeError):
-            return None
-        return {"role": "assistant", "content": None, "tool_calls": [tool_call(name, arguments, call_id)]}
+    text: Constraint | None = None  # what a reply that calls nothing must fit
+    tools: Tools = ()  # those that the prompt shows
+    functions: Mapping[str, Any] = field(default_factory=dict)  # the schema of each tool that may be called
+    must_call: bool = False
+    is_own: bool = False  # whether `text` is the adapter's constraint, and not the client's
+
+    @property
+    def forced(self) -> bool:
+        """Whether a call is written as JSON under the constraint, and not in the template's own way."""
+        return bool(self.functions) and (self.must_call or self.text is not None)
+
+    @property
+    def constraint(self) -> Constraint | None:
+        """One forced function's arguments, or else objects with a function's name and its arguments."""
+        if not self.forced:
+            return self.text
+        if self._only:
+            return JsonSchema(self.functions[self._only])
+        options = []
+        for index, (name, schema) in enumerate(self.functions.items()):
+            arguments = _moved(schema, f"/anyOf/{index}/properties/arguments")
+            fields = {"name": {"const": name}, "arguments": arguments}
+            closed = {"required": list(fields), "additionalProperties": False}
+            options.append(ANY_OBJECT | {"properties": fields} | closed)
+        if isinstance(self.text, JsonSchema):
+            options.append(_moved(self.text.schema, f"/anyOf/{len(options)}"))
+        return JsonSchema({"anyOf": options})
+
+    def read_call(self, text: str) -> tuple[str, Any] | None:
+        """The function and arguments in a reply under the constraint, or None if it is no whole call."""
+        with suppress(ValueError):
+            match json.loads(text):
+                case dict(arguments) if self._only:
+                    return self._only, arguments
+                case {"name": str(name), "arguments": dict(arguments)} if name in self.functions:
+                    return name, arguments
+        return None
+
+    @property
+    def _only(self) -> str | None:
+        return next(iter(self.functions)) if self.must_call and len(self.functions) == 1 else None
 
 
 def read_structure(body: ChatBody, tools: Tools, own: Constraint | None) -> Structure:
     """`own` is the adapter's constraint, which holds unless the request asks for another."""
     choice, form = body.tool_choice, body.response_format
+    offered = [tool["function"] for tool in tools]
+    if isinstance(choice, Tool):
+        offered = [function for function in offered if function["name"] == choice.function.name]
+    functions = {each["name"]: ANY_OBJECT | (each.get("parameters") or {}) for each in offered}
     if isinstance(choice, Tool) or choice == "required":
-        functions = [tool["function"] for tool in tools]
-        forced = [f for f in functions if not isinstance(choice, Tool) or f["name"] == choice.function.name]
-        if not forced:
-            raise Refusal(
-                400, "invalid_value", "tool_choice names no tool that is in `tools`.", "tool_choice"
-            )
+        if not functions:
+            raise Refusal(400, "invalid_value", "tool_choice names no tool in `tools`.", "tool_choice")
         # An adapter that writes JSON already was trained without tools in its prompt.
-        shown = () if isinstance(own, JsonSchema) and len(forced) == 1 else tools
-        return Structure(JsonSchema(_call_schema(forced)), shown, [function["name"] for function in forced])
+        shown = () if isinstance(own, JsonSchema) and len(functions) == 1 else tools
+        return Structure(None, shown, functions, must_call=True)
     if form is None or form.type == "text":
-        return Structure(None if tools else own, tools)  # a constraint would leave no way to call a tool
-    if tools:
-        message = "A JSON response_format leaves no way to call a tool. Set tool_choice, or leave one out."
-        raise Refusal(400, "unsupported_value", message, "response_format")
+        # The adapter's constraint would leave no way to call a tool.
+        return Structure(None, tools, functions) if tools else Structure(own, is_own=True)
     if form.type == "json_object":
-        return Structure(own if isinstance(own, JsonSchema) else JsonSchema(ANY_OBJECT))
+        is_own = isinstance(own, JsonSchema)
+        return Structure(own if is_own else JsonSchema(ANY_OBJECT), tools, functions, is_own=is_own)
     if form.json_schema is None:
         raise Refusal(400, "invalid_value", "response_format lacks its json_schema.", "response_format")
-    return Structure(JsonSchema(form.json_schema.schema_))
+    return Structure(JsonSchema(form.json_schema.schema_), tools, functions)
 
 
-def _call_schema(functions: Tools) -> dict[str, Any]:
-    """The one function's arguments, or else an object with a function's name and its arguments."""
-    if len(functions) == 1:
-        return ANY_OBJECT | (functions[0].get("parameters") or {})
-    calls = []
-    for index, function in enumerate(functions):
-        # References start from the root, which is now further up.
-        moved = f'"$ref": "#/anyOf/{index}/properties/arguments'
-        arguments = json.loads(json.dumps(_call_schema([function])).replace('"$ref": "#', moved))
-        fields = {"name": {"const": function["name"]}, "arguments": arguments}
-        calls.append(
-            ANY_OBJECT | {"properties": fields, "required": list(fields), "additionalProperties": False}
-        )
-    return {"anyOf": calls}
+def _moved(schema: Mapping[str, Any], place: str) -> Any:
+    """A schema for use at `place` inside another. References start from the root, which is now further up."""
+    return json.loads(json.dumps(schema).replace('"$ref": "#', f'"$ref": "#{place}'))

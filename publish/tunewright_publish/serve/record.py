@@ -1,0 +1,111 @@
+"""The file of `--record`: the fallback's answers as rows that `train` reads. It is its owner's alone."""
+
+import errno
+import json
+import logging
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from tunewright import InputError, Message, Reply
+from tunewright.base.files import atomic_file
+from tunewright.chat.openai import normalize
+from tunewright.tuned.model import TunedModel
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+ROW_START = b'{"messages": [{'  # found nowhere else in a row, as the quotes in a text are escaped
+MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id")
+UNSAFE = r"[^\w-]"  # in a file's name
+
+
+class Record:
+    """Appends whole rows only."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._jobs: dict[object, Record] = {}
+        self._names: dict[str, Record] = {}
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch(0o600)
+            self._repair()
+        except OSError as error:
+            raise InputError(f"Cannot write to {path}: {error.strerror}. Pick another --record.") from error
+
+    def of(self, name: str, tuned: TunedModel) -> "Record":
+        """The record of a served name. The first job gets this file, and each other one a file beside it."""
+        if name not in self._names:
+            job = tuned.system_prompt, tuned.reply_constraint
+            if job not in self._jobs:
+                beside = self.path.with_stem(f"{self.path.stem}.{re.sub(UNSAFE, '_', name)}")
+                self._jobs[job] = Record(beside) if self._jobs else self
+                log.info(f"The fallback's answers for '{name}' are recorded in {self._jobs[job].path}.")
+            self._names[name] = self._jobs[job]
+        return self._names[name]
+
+    def append(
+        self, messages: Sequence[Message], tools: Any, reply: Reply, fits: bool, facts: dict[str, Any]
+    ) -> None:
+        """Keep a request with the fallback's answer. One that does not fit is not learned from."""
+        answer = reply.message() | ({} if reply.text or reply.tool_calls else {"content": "(none)"})
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        row = {
+            "messages": [
+                {k: m[k] for k in MESSAGE_KEYS if k in m} for m in map(normalize, [*messages, answer])
+            ],
+            **({"tools": tools} if tools else {}),
+            "score": int(fits),
+            "label_source": "model-labelled",
+            "metadata": {"format_version": FORMAT_VERSION, "time": now, **facts},
+        }
+        line = f"{json.dumps(row, ensure_ascii=False)}\n".encode(errors="backslashreplace")
+        try:
+            self.path.touch(0o600)  # it may have been moved away
+            if not _ends_whole(self.path):
+                self._repair()
+            with self.path.open("ab", buffering=0) as file:
+                if (written := file.write(line)) < len(line):
+                    file.truncate(file.tell() - written)
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        except OSError as error:
+            log.warning(f"An answer was not recorded, as {self.path} cannot be written: {error.strerror}.")
+
+    def _repair(self) -> None:
+        """Refuse a file that something else wrote, and drop the rows that were cut short."""
+        with self.path.open("rb") as file:
+            first = file.readline()
+            is_cut = (
+                not first.endswith(b"\n")
+                and ROW_START.startswith(first[: len(ROW_START)])
+                and not _whole(first)
+            )
+            if not (is_cut or (first.startswith(ROW_START) and b'"label_source"' in first)):
+                raise InputError(
+                    f"{self.path} was not written by --record, so nothing is added to it. Name another."
+                )
+            file.seek(0)
+            if any(line.rfind(ROW_START) > 0 or not line.endswith(b"\n") for line in file):
+                file.seek(0)
+                with atomic_file(self.path) as repaired:
+                    repaired.writelines(filter(None, map(_whole, file)))
+        self.path.chmod(0o600)
+
+
+def _ends_whole(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 1, 0))
+        return file.read() in (b"", b"\n")
+
+
+def _whole(line: bytes) -> bytes | None:
+    """The row at the end of a line, or None if that is cut short."""
+    with suppress(ValueError):
+        json.loads(row := line[max(line.rfind(ROW_START), 0) :])
+        return row.rstrip() + b"\n"
+    return None
