@@ -7,8 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from tunewright.adapters.adapter import Adapter, lora_keys
-from tunewright.adapters.bases import full_precision_base
-from tunewright.adapters.models import ModelInfo, find_model
+from tunewright.adapters.models import ModelInfo, find_model, full_precision_base
 from tunewright.base.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -31,7 +30,7 @@ def check_base(adapter: Adapter, model: str, source: str) -> None:
             f"The weights of '{info.name}' are not those that the adapter {source} was trained on. "
             "Give the original model with --model, or train the adapter again."
         )
-    if recorded is not None and recorded == info.fingerprint():
+    if recorded is not None and (info.weights_hash() or "").startswith(recorded):
         return
     original = full_precision_base(info) or info.name
     if _same(adapter.full_precision_base, original) or _same(_original(adapter.base_model), original):

@@ -1,18 +1,29 @@
-"""Finding a base model, in a folder or on the Hub, without loading its weights."""
+"""Base models, without loading their weights: finding one, and telling which it is and was made from."""
 
 import hashlib
 import json
+import logging
+import re
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from tunewright.adapters.tensors import tensor_samples
 from tunewright.base.errors import InputError
+
+log = logging.getLogger(__name__)
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 """The default base model on a CPU."""
 ACCELERATED_MODEL = "Qwen/Qwen2.5-1.5B-Instruct"
 """The default base model on a GPU or on Apple Silicon."""
+CONVERTED_FROM = re.compile(r"converted\s+to\s+MLX\s+format\s+from\s+\[`?([\w.-]+/[\w.-]+)`?\]")
+QUANTISED_SUFFIX = re.compile(
+    r"([-_.](\d+-?bits?|q\d\w*|int\d|mlx|unsloth|bnb|awq|dwq|gptq|\w*fp\d))+$", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +50,16 @@ class ModelInfo:
         """False if its weights are known to differ from those that had this revision and fingerprint."""
         if fingerprint is None or (revision is not None and revision == self.revision):
             return True
-        return self.fingerprint() in (fingerprint, None)
+        return (own := self.weights_hash()) is None or own.startswith(fingerprint)
+
+    def weights_hash(self) -> str | None:
+        """The `fingerprint`, then a hash of a sample of every tensor, which notices a change to any layer."""
+        digest = hashlib.sha256()
+        for path in sorted(self.folder.glob("*.safetensors")):
+            with suppress(ValueError, LookupError, TypeError):  # loading says what is wrong with the file
+                for _, _, sample in tensor_samples(path, 1 << 16):
+                    digest.update(sample)
+        return (whole := self.fingerprint()) and whole + digest.hexdigest()[:16]
 
     def fingerprint(self) -> str | None:
         """Hash samples of the weights, if they are on this machine, to recognise a moved or copied model."""
@@ -86,3 +106,55 @@ def _download_config(name: str, revision: str | None) -> Path:
             f"Check the name (such as {SMALL_MODEL}) and your connection; "
             "a private or gated model needs `hf auth login`."
         ) from error
+
+
+def quantization(model: ModelInfo) -> str | None:
+    """How the model's files are quantised, such as "4-bit", or None."""
+    settings = model.config.get("quantization") or model.config.get("quantization_config")
+    if not isinstance(settings, Mapping):
+        return None
+    bits = settings.get("bits") or (4 if settings.get("load_in_4bit") else None)
+    return f"{bits}-bit" if bits else str(settings.get("quant_method", "quantised"))
+
+
+def full_precision_base(model: ModelInfo) -> str | None:
+    """The model that a quantised one was made from, where its card says so."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.repocard import metadata_load
+    from yaml import YAMLError
+
+    if quantization(model) is None:
+        return None
+    on_hub = model.revision is not None
+    try:
+        card = model.folder / "README.md"
+        if on_hub and not card.exists():
+            card = Path(hf_hub_download(model.name, "README.md", revision=model.revision))
+        if stated := CONVERTED_FROM.search(card.read_text(encoding="utf-8")):
+            return stated[1]
+        listed = (metadata_load(card) or {}).get("base_model")
+    except (OSError, ValueError, YAMLError):
+        return None
+    base = listed[0] if isinstance(listed, list) and len(listed) == 1 else listed
+    if not isinstance(base, str):
+        return None
+    # A card copied from an instruct model names that model's own base, which is the wrong one.
+    stem = QUANTISED_SUFFIX.sub("", model.name.rpartition("/")[2])
+    return base if not on_hub or stem.lower() == base.rpartition("/")[2].lower() else None
+
+
+def base_record(model: str, backend: Mapping[str, Any]) -> dict[str, Any]:
+    """Describe the base model for an adapter's record. `backend` is the result of `Backend.describe`."""
+    info = find_model(model)
+    record: dict[str, Any] = {"base_revision": info.revision, "base_fingerprint": info.weights_hash()}
+    if stored := quantization(info):
+        original = backend.get("full_precision_base") or full_precision_base(info)
+        if original is None:
+            log.warning(
+                f"'{model}' does not say which model it was quantised from, so the adapter will fit only "
+                "it. Name that model as `base_model` in its README.md, or with backend.full_precision_base."
+            )
+        record |= {"base_quantization": stored, "base_quantized": info.name, "base_full_precision": original}
+    elif backend.get("quantization"):
+        record |= {"base_quantization": backend["quantization"], "base_full_precision": info.name}
+    return record

@@ -1,7 +1,9 @@
 """Reading an adapter's tensors as float32 pairs. A tensor that is left over or lacking is an error."""
 
+import json
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +57,17 @@ def check_rank(module: str, a: Floats, b: Floats, rank: int) -> None:
             f"gives '{module}' the rank {rank} in its config, but {len(a)} and {b.shape[1]} in its tensors. "
             "Use the config that was saved with those tensors."
         )
+
+
+def tensor_samples(path: Path, size: int) -> Iterator[tuple[str, dict[str, Any], bytes]]:
+    """Each tensor's name, header and first bytes. safetensors gives NumPy no slices of bfloat16."""
+    with path.open("rb") as file:
+        length = min(int.from_bytes(file.read(8), "little"), path.stat().st_size)
+        for name, tensor in json.loads(file.read(length)).items():
+            if name != "__metadata__":
+                start, end = tensor["data_offsets"]
+                file.seek(8 + length + start)
+                yield name, tensor, file.read(min(end - start, size))
 
 
 def as_floats(data: bytes, dtype: str) -> Floats:

@@ -1,6 +1,5 @@
 """How large a base model's weights are. Adam's steps are absolute, so small weights need a low rate."""
 
-import json
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -9,7 +8,7 @@ from statistics import median
 import numpy as np
 
 from tunewright.adapters.models import ModelInfo
-from tunewright.adapters.tensors import DTYPES, as_floats
+from tunewright.adapters.tensors import DTYPES, as_floats, tensor_samples
 
 WEIGHTS = "model*.safetensors"
 SAMPLE_BYTES = 1 << 14  # of each matrix
@@ -34,13 +33,7 @@ def weight_size(model: ModelInfo) -> float | None:
 
 
 def _sizes(path: Path) -> Iterator[float]:
-    # safetensors gives NumPy no bfloat16 slices, so the samples are read by their offsets.
-    with path.open("rb") as file:
-        length = min(int.from_bytes(file.read(8), "little"), path.stat().st_size)
-        for name, tensor in json.loads(file.read(length)).items():
-            in_block = any(part.isdigit() for part in name.split("."))
-            if in_block and len(tensor["shape"]) == 2 and tensor["dtype"] in ("BF16", *DTYPES):
-                start, end = tensor["data_offsets"]
-                file.seek(8 + length + start)
-                values = as_floats(file.read(min(end - start, SAMPLE_BYTES)), tensor["dtype"])
-                yield float(np.sqrt(np.mean(values**2)))
+    for name, tensor, sample in tensor_samples(path, SAMPLE_BYTES):
+        in_block = any(part.isdigit() for part in name.split("."))
+        if in_block and len(tensor["shape"]) == 2 and tensor["dtype"] in ("BF16", *DTYPES):
+            yield float(np.sqrt(np.mean(as_floats(sample, tensor["dtype"]) ** 2)))

@@ -21,8 +21,7 @@ from tunewright.cli.flags import (
     thinking_flag,
 )
 from tunewright.cli.tables import print_line, print_table
-from tunewright.evaluate.coverage import calibration_sentence, coverage_table
-from tunewright.evaluate.display import Table
+from tunewright.evaluate.display import Table, calibration_sentence, coverage_table
 from tunewright.evaluate.rival import message_text
 from tunewright.host.registry import Registry
 from tunewright.operations.calibrate import calibrate_adapter

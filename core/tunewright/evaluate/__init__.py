@@ -1,8 +1,13 @@
 """Episodes to metrics, verdicts and the report. These names are public."""
 
 from tunewright.evaluate.conclusion import check_bar, check_requirement, conclusion_of
-from tunewright.evaluate.coverage import CALIBRATION_ASSUMPTIONS, calibration_sentence, coverage_table
-from tunewright.evaluate.display import conclusion_sentence, metric_name
+from tunewright.evaluate.display import (
+    CALIBRATION_ASSUMPTIONS,
+    calibration_sentence,
+    conclusion_sentence,
+    coverage_table,
+    metric_name,
+)
 from tunewright.evaluate.metrics import Metric
 from tunewright.evaluate.rival import Rival, TextClassifier, TrainingData, prompt_text
 from tunewright.evaluate.threshold import certify

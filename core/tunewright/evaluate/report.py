@@ -11,7 +11,7 @@ from tunewright.base.episodes import Example
 from tunewright.base.files import write_atomic
 from tunewright.base.terminal import printable
 from tunewright.base.text import as_text
-from tunewright.evaluate import chart, coverage, display
+from tunewright.evaluate import chart, display
 from tunewright.evaluate.conclusion import conclusion_of
 from tunewright.evaluate.curves import read_curves, read_samples
 from tunewright.evaluate.excerpts import clip, list_changes, list_mistakes
@@ -87,7 +87,7 @@ def render_page(name: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"chart": chart, "coverage": coverage, "display": display}
+    environment.globals |= {"chart": chart, "display": display}
     environment.filters["svg_url"] = lambda svg: f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
     return printable(environment.get_template(name).render(**values))
 

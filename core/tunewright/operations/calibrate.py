@@ -162,7 +162,7 @@ def _calibration(
         backend=backend,
         precision=precision,
         base_revision=base.revision,
-        base_fingerprint=base.fingerprint(),
+        base_fingerprint=base.weights_hash(),
         forms=calibrated_forms(examples, tuned.record),
     )
 

@@ -2,22 +2,18 @@
 
 import json
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 from tunewright.adapters.store import find_adapter
 from tunewright.base.earlier_split import row_key
 from tunewright.base.episodes import Example
-from tunewright.base.errors import TunewrightError
-from tunewright.base.moves import enclosing_run
-from tunewright.base.related import group_rows
-from tunewright.base.terminal import quietly
+from tunewright.base.related import group_rows, is_related
 from tunewright.base.text import fold_value, short_hash
 from tunewright.evaluate.threshold import next_risk
 from tunewright.records.adapter import CalibrationTries, CalibrationTry
-from tunewright.records.run import RunRecord
-from tunewright.records.split import read_split
 from tunewright.tuned.calibration import calibration_fingerprint
 from tunewright.tuned.model import TunedModel
 
@@ -47,23 +43,16 @@ def independent_units(examples: Sequence[Example]) -> list[str]:
 
 def fair_rows(tuned: TunedModel, examples: Sequence[Example]) -> tuple[list[Example], dict[str, int]]:
     """The examples that can be used, and how many are left out for each of `REASONS`."""
-    adapter, chosen_on = tuned.adapter, _validation_keys(tuned)
-    assert adapter is not None
-    if not adapter.trained_rows:
+    if not (tuned.adapter and tuned.adapter.trained_rows):
         log.warning(
             "The adapter does not say which rows it was trained on. Make sure that none is among these."
         )
-    groups = independent_units(examples)
-    faults = {
-        "trained_on": {group for group, e in zip(groups, examples, strict=True) if adapter.has_seen(e)},
-        "chose_checkpoint": {
-            group for group, e in zip(groups, examples, strict=True) if row_key(e) in chosen_on
-        },
-        "not_audited": {
-            group for group, e in zip(groups, examples, strict=True) if is_audited(e.row) is False
-        },
-    }
-    reasons = [next((reason for reason in REASONS if group in faults[reason]), None) for group in groups]
+    groups, faults = independent_units(examples), defaultdict(set)
+    for group, example in zip(groups, examples, strict=True):
+        seen = bool(tuned.adapter and tuned.adapter.has_seen(example))
+        found = (seen, is_related(example, tuned.chosen_on), is_audited(example.row) is False)
+        faults[group].update(compress(REASONS, found))
+    reasons = [next((reason for reason in REASONS if reason in faults[group]), None) for group in groups]
     left_out = Counter(filter(None, reasons))
     kept = [example for example, reason in zip(examples, reasons, strict=True) if reason is None]
     for reason, count in left_out.items():
@@ -100,20 +89,3 @@ class Tries:
         """Record that this try has spent `risk`."""
         others = [each for each in self._record.tries if each is not self._own]
         CalibrationTries(tries=[*others, self._own.model_copy(update={"risk": risk})]).write(self._path)
-
-
-def _validation_keys(tuned: TunedModel) -> set[str]:
-    run = enclosing_run(folder := find_adapter(str(tuned.source)))
-    record = RunRecord.find(run) if run else None
-    stages = [spec.model_dump() for spec in record.config.stages] if record else [tuned.record.train]
-    chooses = any(stage.get("validate_every") or stage.get("kind") == "optimize-prompt" for stage in stages)
-    if not (chooses or tuned.record.selected):
-        return set()
-    if split := read_split(run or folder):
-        return {key for key, side in split.sides.items() if side == "validation"}
-    try:
-        with quietly():
-            return set(map(row_key, tuned.job().examples("validation")))
-    except (TunewrightError, OSError):
-        log.warning("The rows that chose the checkpoint were not found. Make sure that none is among these.")
-        return set()

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from tunewright.adapters.adapter import Adapter, new_adapter
-from tunewright.adapters.bases import base_record
 from tunewright.adapters.checks import check_fit
+from tunewright.adapters.models import base_record
 from tunewright.base.episodes import Example
 from tunewright.base.errors import InputError, RunError
 from tunewright.base.journal import Journal

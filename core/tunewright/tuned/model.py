@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from tunewright.adapters.checks import check_base
-from tunewright.adapters.store import load_adapter
+from tunewright.adapters.store import find_adapter, load_adapter
 from tunewright.base.episodes import Episode, Example, Message, Split
 from tunewright.base.errors import InputError, TunewrightError, Ungraded
+from tunewright.base.moves import enclosing_run
 from tunewright.base.options import parse_options
 from tunewright.base.process import map_bounded
+from tunewright.base.related import related_keys
 from tunewright.base.settings import Settings
 from tunewright.base.terminal import quietly
 from tunewright.chat.chat import system_texts, with_system_prompt
@@ -29,6 +31,8 @@ from tunewright.host.registry import Registry
 from tunewright.play.json_values import read_json
 from tunewright.play.task import Task
 from tunewright.records.adapter import AdapterRecord
+from tunewright.records.run import RunRecord
+from tunewright.records.split import read_split
 from tunewright.tuned.calibration import accepts, has_known_form, valid_threshold
 from tunewright.tuned.interface import has_fixed_prompt, obeyed, posed_chat
 from tunewright.tuned.rows import RowReader
@@ -164,6 +168,27 @@ class TunedModel:
                 f"The task of {self.source} did not load, so texts pass to and fro as they are: {error}"
             )
             return None
+
+    @cached_property
+    def chosen_on(self) -> frozenset[str]:
+        """For `is_related`, the keys of the validation rows, if those chose its checkpoint or its prompt."""
+        if not (self.adapter and self.source):
+            return frozenset()
+        run = enclosing_run(folder := find_adapter(self.source))
+        record = RunRecord.find(run) if run else None
+        stages = [spec.model_dump() for spec in record.config.stages] if record else [self.record.train]
+        chose = any(stage.get("validate_every") or stage.get("kind") == "optimize-prompt" for stage in stages)
+        if not (chose or self.record.selected):
+            return frozenset()
+        with quietly():
+            rows = self.examples("validation")  # only the rows themselves tell their relatives
+        split = read_split(run or folder)
+        if not (rows or split):
+            log.warning(
+                "The rows that chose the checkpoint were not found. Make sure that none is among these."
+            )
+        sides = split.sides if split else {}
+        return related_keys(rows).union(key for key, side in sides.items() if side == "validation")
 
     # Requests
 

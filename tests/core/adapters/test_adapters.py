@@ -7,10 +7,9 @@ from safetensors.numpy import load_file, save_file
 
 from tunewright import InputError, convert_adapter, load_adapter, save_adapter
 from tunewright.adapters.adapter import lora_keys, new_adapter
-from tunewright.adapters.bases import base_record, full_precision_base
 from tunewright.adapters.checks import check_base, check_fit
 from tunewright.adapters.mlx_format import mlx_path, transformers_path
-from tunewright.adapters.models import ModelInfo
+from tunewright.adapters.models import ModelInfo, base_record, full_precision_base
 from tunewright.adapters.store import find_adapter
 from tunewright.records.adapter import AdapterRecord
 

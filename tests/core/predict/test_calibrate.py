@@ -45,6 +45,8 @@ def test_rows_that_taught_or_chose_the_adapter_are_left_out(tiny_model, tmp_path
     result = calibrate_adapter(tmp_path / "run", data=rows + FRESH[:5] + FRESH[:2])
     assert result["rows"] == 20 + 5 + 2
     assert result["left_out"] == {"trained_on": 170, "chose_checkpoint": 10, "not_audited": 0}
+    related = [row | {"text": row["text"].upper() + "!"} for row in rows]
+    assert calibrate_adapter(tmp_path / "run", data=related)["left_out"] == result["left_out"]
 
 
 def test_rows_that_fit_no_label_are_errors_when_accepted(run, tmp_path):
@@ -106,7 +108,8 @@ def test_tries_that_share_rows_divide_the_risk(label_run, run, tmp_path):
 
 def test_further_training_drops_the_threshold(run, tmp_path):
     calibrate_adapter(run, data=FRESH)
-    assert not load_adapter(train_adapter(tmp_path / "more", start=run, steps=1).folder).record.calibration
+    more = train_adapter(tmp_path / "more", start=run, steps=1, lr=1e-5)
+    assert not load_adapter(more.folder).record.calibration
 
 
 def test_reports_and_the_card_show_it_and_it_travels(cli, label_run, tmp_path):

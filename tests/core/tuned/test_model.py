@@ -3,8 +3,10 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import openai
 import pytest
+from safetensors.numpy import save_file
 
 import tunewright
 from tests.label_files import label_rows, read_jsonl, with_threshold, write_csv, write_jsonl
@@ -246,6 +248,18 @@ def test_a_base_whose_weights_changed_in_place_is_refused(own_base):
     for use in (tunewright.load, lambda source: evaluate_models([source]), TunedModel.open(adapter).load):
         with pytest.raises(InputError, match="not those that the adapter"):
             use(adapter)
+
+
+def test_a_change_to_one_small_tensor_of_a_large_base_is_noticed(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    tensors = {"a": np.zeros(3_100_000, np.float32), "b": np.zeros(8, np.float32)}
+    tensors["c"] = np.zeros(5_000_000, np.float32)
+    save_file(tensors, tmp_path / "model.safetensors")
+    base = models.find_model(str(tmp_path))
+    recorded, of_version_1 = base.weights_hash(), base.fingerprint()
+    assert base.may_be(None, recorded) and base.may_be(None, of_version_1)
+    save_file(tensors | {"b": np.ones(8, np.float32)}, tmp_path / "model.safetensors")
+    assert not base.may_be(None, recorded)
 
 
 def test_the_recorded_template_is_used(own_base):
