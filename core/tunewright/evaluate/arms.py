@@ -1,20 +1,18 @@
 """The models that an evaluation compares, each with the prompt and the constraint that it gets."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tunewright.base.episodes import Example, Split
+from tunewright.adapters.store import load_adapter
+from tunewright.base.episodes import Example
 from tunewright.base.errors import InputError
-from tunewright.base.settings import Settings
-from tunewright.base.terminal import quietly
 from tunewright.chat.constraints import ConstraintSetting
-from tunewright.host.job import Job
+from tunewright.evaluate.held_out import HeldOut
+from tunewright.host.context import Context
 from tunewright.run.run import Run
 from tunewright.tuned.interface import obeyed, settled
 from tunewright.tuned.model import TunedModel
 
-log = logging.getLogger(__name__)
 BASE = "base"
 
 
@@ -37,28 +35,42 @@ class Arm:
         return self.tuned.source
 
 
+def open_adapters(sources: Mapping[str, str], context: Context, lead: str | None) -> dict[str, TunedModel]:
+    """The `lead` adapter must fit the evaluation's base model. Any other may bring its own."""
+
+    def opened(name: str, source: str) -> TunedModel:
+        try:
+            return TunedModel.open(source, context)
+        except InputError:
+            own = load_adapter(context.settings.locate(source)).base_model
+            if name == lead or own in (None, context.model_name()):
+                raise
+            apart = context.shared(("base model", str(own)), lambda: context.with_settings(model=own))
+            return TunedModel.open(source, apart)
+
+    return {name: opened(name, source) for name, source in sources.items()}
+
+
 def list_arms(
     run: Run,
     models: dict[str, TunedModel],
     candidates: Mapping[str, str],
-    split: Split,
-    examples: Sequence[Example],
+    held_out: HeldOut,
     derived: ConstraintSetting,
 ) -> list[Arm]:
     """The base model first and the final adapter last. Models without one are spoken to as the last is.
 
     `derived` is the constraint for an adapter that recorded none, where the evaluated task gives none either.
     """
-    job, context = run.job, run.job.context
+    job, context, examples = run.job, run.job.context, held_out.examples
     plain = TunedModel.open(None, context)
-    final = next(reversed(models.values()), plain)
 
     def arm(name: str, tuned: TunedModel) -> Arm:
-        posed = _as_trained(job, name, tuned, final, split, examples)
+        posed = held_out.posed.get(name, examples)
         constraint = settled(tuned.constraint, job.task, examples)
         constraint = obeyed(derived if constraint == "auto" else constraint, context)
-        prompt = tuned.prompt_for(posed)
-        return Arm(name, context.model_name(), posed, tuned, prompt, tuned.fixed_prompt, constraint, name)
+        prompt, model = tuned.prompt_for(posed), tuned.context.model_name()
+        return Arm(name, model, posed, tuned, prompt, tuned.fixed_prompt, constraint, name)
 
     tuned = [arm(name, model) for name, model in models.items()]
     # A model that was not trained keeps the instructions that the examples give it.
@@ -74,42 +86,3 @@ def list_arms(
         for each in [base, *tuned[-1:]]
     ]
     return [base, *full, *prompted, *tuned]
-
-
-def _as_trained(
-    job: Job,
-    name: str,
-    tuned: TunedModel,
-    final: TunedModel,
-    split: Split,
-    examples: Sequence[Example],
-) -> Sequence[Example]:
-    """The examples, posed with the adapter's own task options, such as its input columns.
-
-    The evaluation took its options from the final adapter. Any others are the user's, and hold for all.
-    """
-    own, inherited = (
-        Settings(options=each.record.settings.get("options", {})).task_options() for each in (tuned, final)
-    )
-    if tuned.record.task != job.name:
-        return examples
-    given = {
-        key: value
-        for key, value in job.resolved_settings()["options"].items()
-        if key in job.task_options.model_fields_set and inherited.get(key) != value
-    }
-    if changed := [key for key in given if key in own and own[key] != given[key]]:
-        log.warning(f"'{name}' is evaluated with another {', '.join(changed)} than it was trained with.")
-    if own == inherited:
-        return examples
-    try:
-        with quietly():
-            others = {k: v for k, v in job.settings.options.items() if k not in job.settings.task_options()}
-            other = Job(job.context.with_settings(options=others | own | given))
-            posed = {example.id: example for example in other.examples(split)}
-        if all(example.id in posed and posed[example.id].row == example.row for example in examples):
-            return [replace(example, messages=posed[example.id].messages) for example in examples]
-    except InputError as error:
-        log.debug(error)
-    log.warning(f"'{name}' was trained with other task options, which do not fit these examples.")
-    return examples

@@ -9,6 +9,7 @@ from typing import Any
 
 from tunewright.base.episodes import Episode, Example, Score
 from tunewright.base.errors import InputError, suggest
+from tunewright.base.related import group_rows
 from tunewright.evaluate.conclusion import conclude
 from tunewright.evaluate.metrics import BUILT_IN, Metric, added, example_counts, field_table
 from tunewright.evaluate.statistics import (
@@ -48,7 +49,7 @@ def summarize_evaluation(
     """
     everything = [episode for episodes in played.values() for episode in episodes]
     examples = {episode.example.id: episode.example for episode in everything}
-    groups = {key: example.cluster or example.prompt_key() for key, example in examples.items()}
+    groups = dict(zip(examples, group_rows(list(examples.values())), strict=True))
     scorer = Scorer(task, examples, groups, *choose_headline(task, everything, metric, metrics), metrics)
     models = [scorer.scores(model, episodes) for model, episodes in played.items()]
     learned = [scorer.scores(rival, episodes) for rival, episodes in (rivals or {}).items()]

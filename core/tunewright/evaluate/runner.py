@@ -63,7 +63,7 @@ class EvalRunner:
                 "baseline": lambda e: against.get(e.id),
             }
             with (
-                cached_replies(job.context, arm.model) if self.cache else nullcontext(),
+                cached_replies(job.context, arm.model) if self.cache and not arm.adapter else nullcontext(),
                 progress_bar(f"eval {arm.name}", len(arm.examples), len(groups)) as advance,
             ):
                 mine = job.play(player, world.share(missing), job.settings.seed, options.samples, **how)

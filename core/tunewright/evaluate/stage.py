@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,9 @@ from tunewright.base.journal import Journal
 from tunewright.base.text import as_text
 from tunewright.chat.constraints import write_constraint
 from tunewright.compute.world import WorkerLost
-from tunewright.evaluate.arms import BASE, Arm, list_arms
+from tunewright.evaluate.arms import BASE, Arm, list_arms, open_adapters
+from tunewright.evaluate.display import LEFT_OUT
+from tunewright.evaluate.held_out import HeldOut, find_agreement, find_held_out
 from tunewright.evaluate.predictions import Predictions
 from tunewright.evaluate.report import write_report
 from tunewright.evaluate.results import choose_headline, summarize_evaluation
@@ -65,6 +67,7 @@ class EvalStage:
         self.rival_names = [name for name in dict.fromkeys([*defaults, *options.rivals]) if name != "none"]
         self._rivals: dict[str, Rival] = {}
         self._predictions: dict[str, Predictions] = {}
+        self._held_out: HeldOut | None = None
 
     def check(self, run: Run, name: str) -> None:
         options, context = self.options, self.context
@@ -74,11 +77,15 @@ class EvalStage:
         titles = {f"{rival} (rival)" if rival in names else rival: rival for rival in self.rival_names}
         for repeated in {name for name in names if names.count(name) > 1}:
             raise InputError(f"Two models are called '{repeated}'. Name them apart, as NAME=PATH.")
-        examples = run.job.examples(options.split, options.limit)
-        for source in options.adapters.values():
-            TunedModel.open(source, context)
+        trains = bool(run.planned_adapters(before=name))
+        models = open_adapters(
+            options.adapters, context, None if trains else next(reversed(options.adapters), None)
+        )
+        # The run's own adapters have a say in the rows, so those are found again once they are trained.
+        held_out = self._find_held_out(run.job, {} if trains else models)
+        self._held_out = None if trains else held_out
         if context.backend().local:
-            self._check_prompts(examples)
+            self._check_prompts(models.values(), held_out.examples)
         run.job.prepare()
         for key in context.settings.section("rival"):
             if (rival := key.split(".")[0]) not in self.rival_names:
@@ -86,18 +93,22 @@ class EvalStage:
         for title, rival in titles.items():
             self._rivals[title] = context.build("rival", rival, context.settings.section(f"rival.{rival}"))
         for title, source in options.predictions.items():
-            self._predictions[title] = self._read_predictions(run.job, context.settings.locate(source))
+            self._predictions[title] = self._read_predictions(
+                run.job, context.settings.locate(source), held_out
+            )
 
-    def _check_prompts(self, examples: Sequence[Example]) -> None:
+    def _find_held_out(self, job: Job, models: Mapping[str, TunedModel]) -> HeldOut:
+        return find_held_out(job, models, self.options.split, self.options.limit, self.options.train_data)
+
+    def _check_prompts(self, models: Iterable[TunedModel], examples: Sequence[Example]) -> None:
         context, settings, options = self.context, self.context.settings, self.options
-        recorded = (TunedModel.open(each, context).system_prompt or "" for each in options.adapters.values())
+        recorded = (tuned.system_prompt or "" for tuned in models)
         prompt = settings.system_prompt or max(recorded, key=len, default="") or None
         for model in [context.model_name(), *map(settings.locate, options.candidates.values())]:
             check_prompt_lengths(context.template(model), examples, prompt, options.max_ungraded)
 
-    def _read_predictions(self, job: Job, source: str) -> Predictions:
-        predictions = Predictions(source, job.task, job.examples(self.options.split))
-        examples = job.examples(self.options.split, self.options.limit)
+    def _read_predictions(self, job: Job, source: str, held_out: HeldOut) -> Predictions:
+        predictions, examples = Predictions(source, job.task, held_out.pool), held_out.examples
         missing = [example.id for example in examples if not predictions.covers(example)]
         if len(missing) > self.options.max_ungraded * len(examples):
             raise InputError(
@@ -108,33 +119,34 @@ class EvalStage:
 
     def run(self, run: Run, name: str) -> StageResult:
         options, job, context = self.options, run.job, self.context
-        examples = job.examples(options.split, options.limit)
-        sources = {**options.adapters, **run.adapters()}
-        models = {name: TunedModel.open(str(source), context) for name, source in sources.items()}
+        sources = options.adapters | {stage: str(path) for stage, path in run.adapters().items()}
+        models = open_adapters(sources, context, next(reversed(sources), None))
+        held_out = self._held_out or self._find_held_out(job, models)
+        examples = held_out.examples
+        for reason, count in held_out.left_out.items():
+            log.warning(f"{count:,} of the {len(held_out.pool):,} rows are left out: {LEFT_OUT[reason]}.")
         final = next(reversed(models.values()), TunedModel.open(None, context))
         training, derived = read_training_data(job, final, options.train_data, examples)
-        arms = list_arms(run, models, options.candidates, options.split, examples, derived)
+        arms = list_arms(run, models, options.candidates, held_out, derived)
         metrics = {metric: context.build("metric", metric, {}) for metric in context.registry.names("metric")}
         runner = EvalRunner(run, options, Journal(run.stage_folder(name) / "unfinished.jsonl"), options.cache)
 
         played = {BASE: runner.play(arms[0])}
         runner.base = played[BASE]
         choose_headline(job.task, played[BASE], options.metric, metrics)  # a wrong name stops it early
+        free = {}
         for arm in arms[1:]:
             played[arm.name] = runner.play(arm)
+            constrained = job.task.constraint(examples[0]) if arm.constraint == "auto" else arm.constraint
+            if arm.adapter and constrained:
+                free[arm.name] = runner.play(replace(arm, name=f"{arm.name} unconstrained", constraint=None))
             if arm.model != arms[0].model:
-                context.unload_model(arm.model)
+                vars(arm.tuned).pop("model", None)  # it would keep the weights in memory
+                arm.tuned.context.unload_model(arm.model)
         _write_episodes(run.folder / "episodes.jsonl", played)
         for model, episodes in played.items():
             if warning := runner.check(model, episodes):
                 log.warning(warning)
-        free = {
-            arm.name: runner.play(replace(arm, name=f"{arm.name} unconstrained", constraint=None))
-            for arm in arms
-            if arm.adapter
-            and arm.constraint
-            and (arm.constraint != "auto" or job.task.constraint(examples[0]))
-        }
         constraint = None if arms[0].constraint == "auto" else arms[0].constraint
         rivals, failed, suspects = self._play_rivals(
             runner, arms[0], replace(training, constraint=constraint)
@@ -145,7 +157,10 @@ class EvalStage:
 
         summarize = partial(summarize_evaluation, job.name, job.task, metric=options.metric, metrics=metrics)
         own = [arm.name for arm in arms if arm.adapter and arm.name not in options.adapters]
-        result = summarize(played, rivals=rivals, failed_rivals=failed, earlier_stages=own)
+        result = summarize(
+            played, rivals=rivals, failed_rivals=failed, earlier_stages=own, withheld=held_out.withheld
+        )
+        result |= {"left_out": held_out.left_out, "agreement": find_agreement(job, final, examples)}
         result |= {"base_model": arms[0].model, "split": options.split, "seed": job.settings.seed}
         sampling = asdict(options.sampling(job.task)) | {"constraint": write_constraint(arms[0].constraint)}
         result |= {"samples": options.samples, "sampling": sampling, "rival_rows": len(training.examples)}
@@ -189,7 +204,7 @@ class EvalStage:
 
 
 def _provenance(arm: Arm, played: Mapping[str, Sequence[Episode]]) -> dict[str, Any]:
-    """What ties a result to its model, and two reasons to distrust it."""
+    """What ties a result to its model, and whether the adapter changed anything."""
     entry: dict[str, Any] = {"model": arm.model, "adapter": arm.adapter, "system_prompt": arm.system_prompt}
     entry["constraint"] = write_constraint(arm.constraint)
     if arm.adapter is not None:
@@ -198,15 +213,9 @@ def _provenance(arm: Arm, played: Mapping[str, Sequence[Episode]]) -> dict[str, 
         if entry["same_as_base"]:
             log.warning(f"'{arm.name}' answered exactly as the base model did. Is the adapter being applied?")
     if adapter := arm.tuned.adapter:
-        seen = sum(map(adapter.has_seen, arm.examples))
-        entry |= {"adapter_hash": adapter.digest(), "trained_on": seen}
+        entry |= {"adapter_hash": adapter.digest(), "trained_on": sum(map(adapter.has_seen, arm.examples))}
         if calibration := read_calibration(adapter):
             entry["calibration"] = calibration.model_dump(mode="json")
-        if seen:
-            log.warning(
-                f"'{arm.name}' was trained on {seen} of the {len(arm.examples)} evaluation rows, "
-                "so its score is too high. Evaluate on rows that it has not seen."
-            )
     return entry
 
 

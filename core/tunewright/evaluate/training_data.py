@@ -1,6 +1,5 @@
 """Finding the rows that an adapter was trained on, so that its rivals learn from the same."""
 
-import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,6 +8,7 @@ from tunewright.adapters.adapter import Adapter
 from tunewright.base.episodes import Example, Split
 from tunewright.base.errors import InputError, TunewrightError
 from tunewright.base.labels import label_set
+from tunewright.base.related import is_related, related_keys
 from tunewright.base.seeds import seeded_sample
 from tunewright.base.terminal import quietly
 from tunewright.chat.constraints import Choices, ConstraintSetting
@@ -16,8 +16,6 @@ from tunewright.evaluate.rival import TrainingData, answered
 from tunewright.host.job import Job
 from tunewright.tuned.interface import settled
 from tunewright.tuned.model import TunedModel
-
-log = logging.getLogger(__name__)
 
 LEAST_SHARE_FOUND = 0.9  # with fewer of the adapter's rows, a rival would be a straw man
 MOST_VALIDATION_ROWS = 1000
@@ -37,10 +35,8 @@ def read_training_data(
     job: Job, tuned: TunedModel, train_data: str | None, tested: Sequence[Example]
 ) -> tuple[TrainingData, ConstraintSetting]:
     """What the rivals learn from, and the constraint that the task derives from those rows."""
-    training, replies = (
-        TrainingData(shots=job.task.shots()),
-        [reply for _, reply in answered(job.task, tested)],
-    )
+    training = TrainingData(shots=job.task.shots())
+    replies = [reply for _, reply in answered(job.task, tested)]
     if not replies:
         return training, "auto"
     try:
@@ -67,7 +63,7 @@ def _rows(
         with suppress(InputError):  # a file may be all training rows
             splits[split] = teacher.examples(split)
     rows = [example for examples in splits.values() for example in examples]
-    held_out = {example.prompt_key() for example in tested}
+    held_out = related_keys(tested)
     if adapter and adapter.trained_rows:
         taught = [example for example in splits["train"] if adapter.has_seen(example)]
         if len(taught) < len(adapter.trained_rows):  # the file has changed, and its split with it
@@ -79,6 +75,6 @@ def _rows(
         listed = (
             rows if whole and not (adapter and adapter.record.settings) else teacher.examples("train", limit)
         )
-        taught = [example for example in listed if example.prompt_key() not in held_out]
-    used = held_out | {example.prompt_key() for example in taught}
-    return taught, [example for example in splits.get("validation", ()) if example.prompt_key() not in used]
+        taught = [example for example in listed if not is_related(example, held_out)]
+    used = held_out | related_keys(taught)
+    return taught, [example for example in splits.get("validation", ()) if not is_related(example, used)]

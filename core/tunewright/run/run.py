@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+from tunewright.adapters.store import load_adapter
 from tunewright.base.errors import InputError
 from tunewright.compute.world import World
 from tunewright.host.job import Job
 from tunewright.host.tracker import Trackers
 from tunewright.records.run import RUN_FILE, RunRecord, Status
-from tunewright.tuned.model import TunedModel
 
 Outcome = Literal["done", "no_signal", "worse"]
 
@@ -119,8 +119,7 @@ class Run:
         """The hash of each adapter that a stage reads from outside this run."""
         named = {source for stage in self.stages.values() for source in getattr(stage, "adapter_sources", ())}
         sources = sorted(map(self.job.settings.locate, named - {None, "base", *self.stages}))
-        adapters = {source: TunedModel.open(source, self.job.context).adapter for source in sources}
-        return {source: adapter.digest() for source, adapter in adapters.items() if adapter}
+        return {s: load_adapter(s).digest() for s in sources} if self.job.context.backend().local else {}
 
     def save(self) -> None:
         """Write the record to run.json."""

@@ -40,14 +40,18 @@ class SparseSvm:
         size, kept = max(2, MOST_WEIGHTS // inputs.shape[1]), MOST_WEIGHTS // count
         blocks = np.array_split(np.arange(count), -(-count // size))
         weights, biases = [], []
+        tolerance = (
+            1e-4 if len(blocks) == 1 else 0.1
+        )  # liblinear's own default, which is several times quicker
         with progress_bar(f"tfidf with C={self.strength:g} on {len(codes):,} rows", len(blocks)) as advance:
             for block in blocks:
                 merged = np.where(np.isin(codes, block), codes, count)  # the other labels are one, the last
-                svm = LinearSVC(C=self.strength, random_state=0).fit(inputs, merged)
+                svm = LinearSVC(C=self.strength, tol=tolerance, random_state=0).fit(inputs, merged)
                 signs = np.array([-1, 1]) if len(svm.classes_) == 2 else 1  # two labels share one SVM
                 biases.append((svm.intercept_ * signs)[: len(block)])
-                for row in (svm.coef_.T * signs).T[: len(block)].astype(np.float32):
-                    row[np.argpartition(np.abs(row), -kept)[:-kept] if kept < len(row) else []] = 0
+                for row in (svm.coef_.T * signs).T[: len(block)].astype(np.float32, order="C"):
+                    if kept < len(row):
+                        row[np.abs(row) <= np.sort(np.abs(row))[-kept - 1]] = 0
                     weights.append(csr_array(row[None]))
                 advance()
         self.weights, self.biases = vstack(weights).T.tocsr(), np.concatenate(biases)

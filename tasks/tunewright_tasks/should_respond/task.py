@@ -289,7 +289,7 @@ class ShouldRespond(Task):
         if is_eliza_row(row):
             messages, action = eliza_row(row, aliases, needs_label)
             label = {"action": action} if len(messages) == len(row["messages"]) else {}
-            source = {key: row[key] for key in ("label_source", "labelled_by") if key in row}
+            source = {key: row[key] for key in ("label_source", "judged_by", "metadata") if key in row}
             row = {"messages": row["messages"], **label, **source, **slices}
         else:
             row = native_row(row, aliases, needs_label)

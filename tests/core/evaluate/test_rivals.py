@@ -63,8 +63,12 @@ def test_three_steps_are_worse_than_tfidf_and_every_output_says_so(weak, cli, tm
 
     publish = ["publish", weak, tmp_path / "release", "--publisher", "folder", "--evidence", out, "--dry-run"]
     card = cli(*publish, "--allow-unproven").out
-    assert card.partition("\n# ")[2].split("\n\n")[1].startswith("**This adapter is worse than `tfidf`")
-    assert "`billing`, `bug`, `other`" in card and "weakest on these labels" in card and "Without it" in card
+    assert "**This adapter is worse than `tfidf`" in card.partition("\n## ")[0]
+    assert (
+        "`billing`, `bug`, `other`" in card
+        and "weakest on these labels" in card
+        and "under the constraint" in card
+    )
     assert not any(word in card for words in WORDS.values() for word in words)
     assert any(
         word in cli(*publish, "--allow-unproven", "--examples", 3).out for word in sum(WORDS.values(), [])
@@ -206,6 +210,7 @@ def test_json_targets_are_graded_by_value_under_their_shape(tiny_model, tmp_path
     ]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     run = train_adapter(tmp_path / "run", data=tmp_path / "rows.jsonl", model=tiny_model, steps=40, lr=3e-3)
+    rows = [row | {"text": f"new {row['text']}"} for row in rows]
     theirs = [{"text": row["text"], "prediction": {"x": float(n), "kind": "a"}} for n, row in enumerate(rows)]
     (tmp_path / "theirs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in theirs))
     values = {
