@@ -51,6 +51,8 @@ def shrink(monkeypatch, model):
         options = {key: value for key, value in stage.model_dump().items() if key != "epochs"}
         for key in CAPS.keys() & fields.keys():
             options[key] = min(int(options.get(key) or fields[key].default or CAPS[key]), CAPS[key])
+        if stage.kind == "grpo":
+            options["safeguard"] = False  # a random model earns no reward, which would fail the run
         return type(stage)(**options)
 
     def small_execute(recipe, out, skip=(), registry=None, *rest, **keywords):

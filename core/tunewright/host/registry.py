@@ -19,7 +19,11 @@ from tunewright.play.task import Task
 
 log = logging.getLogger(__name__)
 
-HOOKS = {hook.removeprefix("register_")[:-1]: hook for hook in vars(Hooks) if hook.startswith("register_")}
+HOOKS = {
+    hook.removeprefix("register_").removesuffix("es" if hook.endswith("xes") else "s"): hook
+    for hook in vars(Hooks)
+    if hook.startswith("register_")
+}
 
 
 @dataclass(frozen=True)
