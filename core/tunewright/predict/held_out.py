@@ -47,7 +47,7 @@ def fair_rows(tuned: TunedModel, examples: Sequence[Example]) -> tuple[list[Exam
         log.warning(
             "The adapter does not say which rows it was trained on. Make sure that none is among these."
         )
-    groups, faults = independent_units(examples), defaultdict(set)
+    groups, faults = independent_units(examples), defaultdict[str, set[str]](set)
     for group, example in zip(groups, examples, strict=True):
         seen = bool(tuned.adapter and tuned.adapter.has_seen(example))
         found = (seen, is_related(example, tuned.chosen_on), is_audited(example.row) is False)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,9 +21,10 @@ from tunewright.base.settings import Settings
 from tunewright.base.terminal import quietly
 from tunewright.chat.chat import system_texts, with_system_prompt
 from tunewright.chat.constraints import Choices, Constraint, ConstraintSetting, JsonSchema, read_constraint
+from tunewright.chat.guides import Guides
 from tunewright.chat.local import LocalModel
 from tunewright.chat.model import ChatModel, ChatRequest, Sampling
-from tunewright.chat.template import Template
+from tunewright.compute.policy import Event, Request
 from tunewright.data.rows import BadRow, Fields, check_characters
 from tunewright.host.context import Context
 from tunewright.host.job import Job
@@ -131,12 +132,6 @@ class TunedModel:
                 model.add_adapter(slot, self.source)
             self.slot = slot
         return model
-
-    @cached_property
-    def template(self) -> Template:
-        """The tokenizer and the chat template that it was trained with. Loads no weights."""
-        base, overrides = self.context.template(), self.context.settings.template_overrides()
-        return base.of_adapter(self.adapter, overrides) if self.adapter else base
 
     # The task
 
@@ -333,17 +328,39 @@ class TunedModel:
         answers = iter(self.answer([each for each in posed if isinstance(each, Example)], max_tokens))
         return [next(answers) if isinstance(each, Example) else each for each in posed]
 
+    def token_request(self, example: Example, sampling: Sampling) -> tuple[Request, str]:
+        """The example as a request for `stream`, and its prompt as text. Raises ContextFull."""
+        return self._local.token_request(self._request(example, sampling))
+
+    def stream(self, request: Request, constraint: Constraint | None) -> AsyncGenerator[Event, None]:
+        """The reply's tokens as they come. Closing the generator frees its place in the batch."""
+        return self._local.stream(request, constraint)
+
+    @property
+    def guides(self) -> Guides:
+        """The constraints' guides on the loaded model, with the template that it was trained with."""
+        return self._local.guides_for(self.slot)
+
+    @property
+    def _local(self) -> LocalModel:
+        assert isinstance(self.model, LocalModel)
+        return self.model
+
+    def _request(
+        self, example: Example, sampling: Sampling, constraint: Constraint | None = None
+    ) -> ChatRequest:
+        return ChatRequest(
+            self.messages(example), sampling, 0, self.slot, example.tools, constraint=constraint
+        )
+
     def failure(self, error: str) -> Prediction:
         """The prediction for an input that gets no reply."""
         return Prediction(None, accepted=accepts(self.threshold, 0, False), error=error)
 
     async def _answer(self, example: Example, sampling: Sampling) -> Prediction:
         constraint = None if example.tools else self.reply_constraint  # it would leave no way to call a tool
-        request = ChatRequest(
-            self.messages(example), sampling, 0, self.slot, example.tools, constraint=constraint
-        )
         try:
-            reply = await self.model.complete(request)
+            reply = await self.model.complete(self._request(example, sampling, constraint))
         except (Ungraded, InputError) as error:
             return self.failure(str(error))
         text, whole = str(reply.message.get("content") or ""), reply.finish == "stop"

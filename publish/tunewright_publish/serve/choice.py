@@ -9,10 +9,10 @@ from typing import Any
 from tunewright import Message, tool_call
 from tunewright.base.text import split_thought
 from tunewright.chat.constraints import Constraint
-from tunewright.chat.local import LocalModel
 from tunewright.chat.thoughts import may_open_thought, tagged_thought
 from tunewright.compute.policy import Event, Request
 from tunewright.tuned.calibration import accepts
+from tunewright.tuned.model import TunedModel
 from tunewright_publish.serve.body import ChatBody
 from tunewright_publish.serve.structure import Structure
 
@@ -27,7 +27,7 @@ class ChoiceSampler:
     def __init__(
         self,
         index: int,
-        model: LocalModel,
+        model: TunedModel,
         request: Request,
         prompt: str,
         body: ChatBody,
@@ -39,7 +39,7 @@ class ChoiceSampler:
         self.model = model
         self.structure, self.constraint = structure, constraint
         self.threshold = threshold
-        self.guides = model.guides_for(request.adapter)
+        self.guides = model.guides
         self.template = self.guides.template
         self.prompt = prompt
         self.request = request

@@ -9,7 +9,7 @@ from typing import Any
 
 from tunewright import Reply, derive_seed
 from tunewright.base.process import map_bounded
-from tunewright.chat.model import ChatRequest, Sampling
+from tunewright.chat.model import Sampling
 from tunewright.chat.quotes import for_messages
 from tunewright_publish.serve.body import ChatBody
 from tunewright_publish.serve.choice import ChoiceSampler, last_deltas
@@ -46,16 +46,15 @@ class ChatCompletion:
             temperature if temperature >= COLDEST else 0.0,
             body.top_p or 1.0,
         )
-        asked = ChatRequest(self.messages, sampling, adapter=served.slot, tools=structure.tools)
-        request, prompt = models.local.token_request(asked)
+        request, prompt = served.token_request(example, sampling)
         request = replace(request, top_logprobs=body.top_logprobs or 0)
         if constraint := for_messages(constraint, self.messages):
-            models.local.guides_for(served.slot).start(constraint)
+            served.guides.start(constraint)
         seed = secrets.randbits(63) if body.seed is None else body.seed
         requests = [replace(request, seed=derive_seed(seed, index)) for index in range(body.n or 1)]
         threshold = served.threshold if self.is_own_job and not sampling.temperature else None
         self.choices = [
-            ChoiceSampler(index, models.local, each, prompt, body, structure, constraint, threshold)
+            ChoiceSampler(index, served, each, prompt, body, structure, constraint, threshold)
             for index, each in enumerate(requests)
         ]
         self._prompt_tokens = len(request.prompt)

@@ -38,6 +38,7 @@ class Models:
             raise InputError("This backend does not run models here. Serve with --backend torch or mlx.")
         self.local = model
         self._served = {BASE: TunedModel.open(None, context)}
+        self._served[BASE].load()
         self._free_slots: list[str] = []
         self._numbers = itertools.count()
         for name, tuned in opened.items():
