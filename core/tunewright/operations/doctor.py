@@ -34,7 +34,7 @@ from tunewright.train.estimate import training_memory
 from tunewright.train.losses import CrossEntropy
 from tunewright.train.trials import end_token_problem
 
-PLATFORMS = "Linux, Windows through WSL, and macOS 14 or later on Apple Silicon"
+PLATFORMS = "Linux, WSL, or Apple Silicon with macOS 14 or later"
 OLDEST_MACOS = 14
 BUNDLES = ("all", "dev")
 CHAT = [

@@ -67,16 +67,18 @@ class Monitor:
     def validate(self, measure: Callable[[], Mapping[str, Any]], get_state: Callable[[], State]) -> None:
         """Validate the latest step and save it if it is the best. Raise Diverged if it has collapsed."""
         training, step = self.training, len(self.training.history)
+        kept = training.best_validation
         if all(line["step"] != step for line in training.validations):
-            metrics = measure()
+            metrics = dict(measure())
             check_finite({name: value for name, value in metrics.items() if name != "rows"}, step - 1)
+            if kept and training.options.safeguard and has_collapsed(kept, metrics, training.history):
+                metrics["collapsed"] = True
             with uninterrupted():
                 training.log_validation(metrics)
                 if training.best_step == step:
                     self.checkpointer.save(get_state)
-        kept = next(line for line in training.validations if line["step"] == training.best_step)
-        latest, key = training.validations[-1], "reward" if "reward" in kept else "loss"
-        if self._may_retry() and has_collapsed(kept, latest, training.history):
+        if kept and (latest := training.validations[-1]).get("collapsed") and self._may_retry():
+            key = "reward" if "reward" in kept else "loss"
             raise Diverged(
                 f"The validation {key} went from {kept[key]:.2g} to {latest[key]:.2g} by step {step}."
             )

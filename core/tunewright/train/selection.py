@@ -13,7 +13,6 @@ import numpy as np
 from tunewright.base.arrays import Floats
 
 Line = Mapping[str, Any]
-CONFIDENCE = 0.99
 STEPS_COMPARED = 5  # training steps on each side of a collapse
 
 
@@ -23,10 +22,11 @@ class Margin(NamedTuple):
     score: float  # as a share of the scores' size
     loss_ratio: float
     loss: float  # on top of that ratio
+    confidence: float
 
 
-CLEAR = Margin(0.03, 1.25, 0.1)
-COLLAPSE = Margin(0.2, 1.5, 2.0)
+CLEAR = Margin(0.03, 1.25, 0.1, 0.99)
+COLLAPSE = Margin(0.2, 1.5, 2.0, 0.95)  # fewer rows will do, as the training steps must agree
 
 
 def best_step(validations: Sequence[Line], allow_for_noise: bool = True) -> int | None:
@@ -37,7 +37,7 @@ def best_step(validations: Sequence[Line], allow_for_noise: bool = True) -> int 
         return int(max(reversed(validations), key=_merit)["step"])
     kept = by_merit = by_score = validations[0]
     for line in validations[1:]:
-        if not (beats(by_merit, line) or beats(by_score, line)):
+        if not (line.get("collapsed") or beats(by_merit, line) or beats(by_score, line)):
             kept = line
         by_merit, by_score = max(line, by_merit, key=_merit), max(line, by_score, key=_mean_score)
     return int(kept["step"])
@@ -49,12 +49,12 @@ def beats(one: Line, other: Line, margin: Margin = CLEAR) -> bool:
     Scores come first: the loss also rises while a model only grows surer of its answers, right and wrong.
     """
     gaps = _scores(one) - _scores(other)
-    if abs(gap := np.nanmean(gaps)) > margin.score * _size(one, other) and _is_beyond_noise(gaps):
+    if abs(gap := np.nanmean(gaps)) > margin.score * _size(one, other) and _is_beyond_noise(gaps, margin):
         return bool(gap > 0)
     if "reward" in one or "rows" not in one:
         return False
     is_large = other["loss"] > margin.loss_ratio * abs(one["loss"]) + margin.loss
-    return is_large and _is_beyond_noise(np.subtract(other["rows"]["loss"], one["rows"]["loss"]))
+    return is_large and _is_beyond_noise(np.subtract(other["rows"]["loss"], one["rows"]["loss"]), margin)
 
 
 def has_gained(validations: Sequence[Line]) -> bool:
@@ -94,9 +94,10 @@ def _size(*lines: Line) -> float:
     return max(*sizes, float("reward" not in lines[0]))
 
 
-def _is_beyond_noise(gaps: Floats) -> bool:
+def _is_beyond_noise(gaps: Floats, margin: Margin) -> bool:
     from scipy.special import stdtrit
 
     if (count := len(gaps := gaps[~np.isnan(gaps)])) < 2:
         return False
-    return bool(abs(gaps.mean()) > stdtrit(count - 1, CONFIDENCE) * gaps.std(ddof=1) / np.sqrt(count))
+    error = gaps.std(ddof=1) / np.sqrt(count)
+    return bool(abs(gaps.mean()) > stdtrit(count - 1, margin.confidence) * error)

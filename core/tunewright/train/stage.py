@@ -206,9 +206,8 @@ class TrainStage(Generic[OptionsT]):
         run, earlier = training.run, training.run.find_adapter(None)
         if earlier is None or earlier == run.find_adapter(self.options.start):
             return False
-        if not (training.options.safeguard and training.validations):
+        if not (training.options.safeguard and (kept := training.best_validation)):
             return False
-        kept = next(line for line in training.validations if line["step"] == training.best_step)
         if is_outdone := beats(
             validate_adapter(training, TunedModel.open(earlier, self.context).adapter), kept
         ):

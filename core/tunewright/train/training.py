@@ -121,6 +121,12 @@ class Training:
         return best_step(self.validations, allow_for_noise=self.options.safeguard)
 
     @property
+    def best_validation(self) -> Line | None:
+        """The validation of the step to keep."""
+        step = self.best_step
+        return next((line for line in self.validations if line["step"] == step), None)
+
+    @property
     def did_only_harm(self) -> bool:
         """Whether it went clearly below its start, and never got above it."""
         if not (self.options.safeguard and self.validations):

@@ -163,6 +163,12 @@ def test_a_run_that_did_only_harm_fails_and_ships_nothing(cli, registry, echo_ru
     assert not (tmp_path / "adapter").exists()
 
 
+def test_five_validation_rows_are_enough_to_notice_a_collapse(cli, label_run, tmp_path):
+    flags = ["--lr", 0.1, "--steps", 20, "-o", "train.validation_limit=5"]
+    outcome = cli("train", "--from", label_run, "--out", tmp_path, *flags)
+    assert outcome.code == 1 and "did only harm" in outcome.err
+
+
 def test_a_short_trial_that_gains_nothing_is_no_failure(cli, echo_run, tmp_path):
     assert cli("train", "--from", echo_run, "--steps", 2, "--out", tmp_path).code == 0
     assert load_adapter(tmp_path).digest() != load_adapter(echo_run).digest()
