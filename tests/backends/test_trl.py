@@ -1,12 +1,13 @@
 """The trl backend must train what the torch backend trains, or say why it cannot."""
 
+import json
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
 
 from tests.backends.runs import METHODS, Talk, assert_same_training, column, talk_registry, train
-from tunewright import InputError, Ungraded, evaluate_models
+from tunewright import InputError, RunError, Ungraded, evaluate_models
 from tunewright.compute.policy import Request
 from tunewright.testing import make_tiny_model
 from tunewright.testing.tiny import CHATML
@@ -50,6 +51,20 @@ def test_a_stopped_stage_goes_on_with_its_moments_and_its_reference(
         train(tmp_path / "trl", tiny_model, "grpo", "trl", **values)
     resumed = train(tmp_path / "trl", tiny_model, "grpo", "trl", resume=True, **values)
     assert_same_training(resumed, train(tmp_path / "torch", tiny_model, "grpo", **values))
+
+
+def test_trl_validates_on_the_way_as_torch_does(tiny_model, tmp_path):
+    values = {"steps": 4, "validate_every": 2}
+    runs = [train(tmp_path / name, tiny_model, "dpo", name, **values) for name in ("trl", "torch")]
+    assert_same_training(*runs)
+    ours, theirs = ([json.loads(line)["loss"] for line in (run / "validation.jsonl").open()] for run in runs)
+    assert len(ours) == 3 and ours == pytest.approx(theirs, abs=1e-3)
+
+
+def test_trl_goes_back_after_a_divergence_and_admits_harm(echo_run, tiny_model, tmp_path, caplog):
+    with pytest.raises(RunError, match="did only harm"):
+        train(tmp_path, tiny_model, "sft", "trl", task="echo", start=echo_run, lr=0.1, steps=4)
+    assert "Going back to step 0, with lr 0.02" in caplog.text
 
 
 def test_ungraded_episodes_are_left_out(tiny_model, tmp_path, monkeypatch, caplog):

@@ -26,6 +26,7 @@ from tunewright.train.stage import Gathered, TrainStage
 
 log = logging.getLogger(__name__)
 TARGETS_CHECKED = 200
+IN_DOUBT = (0.2, 0.8)  # a token's probability
 
 
 class Sft(Method[SftOptions]):
@@ -38,8 +39,11 @@ class Sft(Method[SftOptions]):
         )
 
     def score(self, loss: float, logprobs: Sequence[Floats]) -> float:
-        """Minus the expected number of wrong tokens. For a label, that follows the accuracy."""
-        return float(np.expm1(np.concatenate(logprobs)).sum())
+        """Minus the number of wrong tokens, which for a label follows the accuracy.
+
+        A token counts in part if it is in doubt. Being more or less sure of a right one changes nothing.
+        """
+        return -float(np.interp(np.exp(np.concatenate(logprobs)), IN_DOUBT, (1, 0)).sum())
 
 
 class SftStage(TrainStage[SftOptions]):

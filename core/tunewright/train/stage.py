@@ -174,11 +174,7 @@ class TrainStage(Generic[OptionsT]):
         backend = self.context.backend()
         if isinstance(backend, StageRunner):
             return self._result(training, backend.run_stage(training))
-        model = _local_model(self.context)
-        problem = self.context.shared(("end token", model.name), lambda: end_token_problem(model))
-        # Under a set of labels, the constraint ends the reply.
-        if problem and options.safeguard and not isinstance(training.constraint, Choices):
-            raise InputError(problem)
+        model = _local_model(training)
         return self._result(training, train(training, model, self.method(training, model)))
 
     def _result(self, training: Training, adapter: Adapter) -> StageResult:
@@ -241,14 +237,19 @@ def begin_method(training: Training, model: LocalModel) -> Method[Any]:
 
 def validate_adapter(training: Training, adapter: Adapter | None) -> Mapping[str, Any]:
     """Validate an adapter, or the stage's start, as the stage's method does."""
-    model = _local_model(training.job.context)
+    model = _local_model(training)
     model.policy.set_state(State(adapter or training.first_adapter(model.policy.linear_shapes())))
     return begin_method(training, model).validate()
 
 
-def _local_model(context: Context) -> LocalModel:
+def _local_model(training: Training) -> LocalModel:
+    """The base model, which must be able to learn to stop, unless a set of labels ends its replies."""
+    context = training.job.context
     if not isinstance(model := context.load_model(), LocalModel):
         raise InputError(CANNOT_TRAIN)
+    must_stop = training.options.safeguard and not isinstance(training.constraint, Choices)
+    if must_stop and (problem := context.shared(("end token", model.name), lambda: end_token_problem(model))):
+        raise InputError(problem)
     return model
 
 

@@ -28,6 +28,7 @@ class TinkerServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.offered, self.context_length = models, context_length
+        self.abilities = {}
         self.trouble = lambda route, count: None
         self.calls, self.tokens = Counter(), Counter()
         self.models, self.samplers, self.stored, self.lifetimes, self.results = {}, {}, {}, {}, {}
@@ -76,6 +77,7 @@ class TinkerServer(ThreadingHTTPServer):
 
     def now_get_server_capabilities(self, _):
         entries = [{"model_name": name, "max_context_length": self.context_length} for name in self.offered]
+        entries = [entry | self.abilities for entry in entries]
         return {"supported_models": entries}
 
     def now_create_session(self, _):

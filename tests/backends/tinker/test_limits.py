@@ -52,6 +52,13 @@ def test_what_tinker_cannot_do_is_refused_before_any_work(train_echo, server, ec
     assert not server.calls["create_session"] and not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(("lacks", "method"), [("trainable", "sft"), ("sampleable", "grpo")])
+def test_a_model_that_tinker_lists_for_another_use_is_refused(train_echo, server, lacks, method):
+    server.abilities = {lacks: False}
+    outcome = train_echo("--method", method)
+    assert outcome.code == 2 and f"is not {lacks}" in outcome.err and not server.calls["create_session"]
+
+
 def test_the_cap_holds_across_resumes(train_echo, server, tmp_path):
     grpo = ["--method", "grpo", "--group-size", 2, "--steps", 3, "--max-tokens", 4, "--temperature", 0.7]
     for resume in ([], ["--resume"]):

@@ -169,6 +169,10 @@ def test_five_validation_rows_are_enough_to_notice_a_collapse(cli, label_run, tm
     assert outcome.code == 1 and "did only harm" in outcome.err
 
 
+def test_an_adapter_that_is_as_right_and_a_little_less_sure_is_no_failure(cli, label_run, tmp_path):
+    assert cli("train", "--from", label_run, "--lr", 0.01, "--steps", 20, "--out", tmp_path).code == 0
+
+
 def test_a_short_trial_that_gains_nothing_is_no_failure(cli, echo_run, tmp_path):
     assert cli("train", "--from", echo_run, "--steps", 2, "--out", tmp_path).code == 0
     assert load_adapter(tmp_path).digest() != load_adapter(echo_run).digest()
