@@ -143,6 +143,13 @@ def test_a_target_that_no_reply_can_match_is_a_bad_row(job_of):
     assert [example.target for example in skipping.examples("test")] == ["4", "5"]
 
 
+def test_a_label_whose_accent_is_saved_apart_is_learned_composed(job_of):
+    assert {example.target for example in job_of(["re\u0301gle\u0301", "bug"] * 3).examples("test")} == {
+        "réglé",
+        "bug",
+    }
+
+
 def test_the_reply_limit_has_room_for_the_longest_target(job_of):
     assert job_of([f"{n} " + "word " * 400 for n in range(5)]).task.max_tokens > 2000
 

@@ -10,14 +10,16 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tunewright.base.episodes import Example
-from tunewright.base.text import fold_value, short_hash
+from tunewright.base.text import fold_text, fold_value, short_hash
 
 SAME_PROMPT = "the same prompt but for case, spacing or punctuation"
 SAME_CHAT = "one chat that is the start of another"
 SPEAKER_LINE = re.compile(r"\n(?=\w[\w ]{0,20}:)")  # begins a turn of a chat that is written as one text
-NUMBER = re.compile(r"(?:[-+*/^=<>] ?)?\d+(?:[.,]\d+)*")  # the marks in 2-1.5 are no punctuation
+# A number after an operator or after another number: 2-1.5 is not 215.
+MARKED_NUMBER = re.compile(r"[-+*/^=<>., ](?<!\D[., ]) ?\d+")
 START = "<"  # before a key that only a whole prompt can match
 MOST_VARIANTS = 20
 USUAL_ANSWER_SHARE = 0.9
@@ -154,14 +156,20 @@ LETTERS = _Letters()
 
 def _starts(example: Example, with_system: bool) -> list[str]:
     """A key for the prompt up to each of its turns. The last is for all of it."""
-    key = short_hash(example.system_text()) if with_system else ""
-    starts = []
+    keys = [short_hash(example.system_text()) if with_system else ""]
     for said in example.asked() or [example.fingerprint()]:
-        for turn in SPEAKER_LINE.split(said) if isinstance(said, str) else [said]:
-            text = fold_value(turn)
-            key = short_hash(f"{key} {text.translate(LETTERS) or text} {NUMBER.findall(text)}")
-            starts.append(key)
-    return starts
+        keys += _turn_keys(keys[-1], said if isinstance(said, str) else fold_value(said))
+    return keys[1:]
+
+
+@lru_cache(maxsize=256)  # the next row of a log repeats these turns
+def _turn_keys(key: str, said: str) -> tuple[str, ...]:
+    keys = []
+    for text in map(fold_text, SPEAKER_LINE.split(said) if "\n" in said else [said]):
+        numbers = [number.lstrip(".,").replace(" ", "") for number in MARKED_NUMBER.findall(text)]
+        key = short_hash(" ".join([key, text.translate(LETTERS) or text, *numbers]))
+        keys.append(key)
+    return tuple(keys)
 
 
 def _ids(example: Example) -> Iterator[tuple[str, str]]:

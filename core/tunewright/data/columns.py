@@ -41,8 +41,9 @@ MEDIA = ("images", "image", "videos", "audios")
 HOLDERS = ("metadata", "meta", "info", "extra", "request", "body")  # of ids, among other things
 REQUESTS = ("input", "request", "body", "request.body")  # where a log keeps what was sent
 
-# The id of something that several rows can be about. Without its ending, the name may be that of a text.
+# The id of something that several rows can be about. Without such an ending, the column may hold a text.
+SUBJECTS = "conv(?:o|ersation)?|chat|dialog(?:ue)?|session|thread|ticket|customer|client|user|account|patient"
 GROUP_ID = re.compile(
-    r"(?:\w+_)?(?:conv(?:o|ersation)?|chat|dialog(?:ue)?|session|thread|ticket|case|customer|client|user|account"
-    r"|patient|group)(_?(?:id|uuid|guid|key|no|nr|num|number|ref|ts|email|#))?"
+    rf"(?:(?:\w+_)?(?:{SUBJECTS})|case|scenario|cluster|group|doc(?:ument)?)"
+    rf"(_?(?:id|uuid|guid|key|no|nr|num|number|ref|ts|email|#))|{SUBJECTS}"
 )

@@ -4,6 +4,7 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,10 @@ from tunewright.base.files import file_hash
 from tunewright.base.related import find_groups, is_related, related_keys
 from tunewright.base.seeds import derive_seed
 from tunewright.base.settings import Settings
-from tunewright.base.text import short_hash
 from tunewright.data.examples import Survey
 from tunewright.data.reader import own_splits
 from tunewright.data.sources import source_files
+from tunewright.records import migrate
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,6 @@ Label = Callable[[Example], str | None]
 TEST_SHARE = 0.1
 VALIDATION_SHARE = 0.05
 SIDES: tuple[Split, ...] = ("train", "validation", "test")
-LONGEST_HELD_OUT_TAIL = 12  # rows; with the usual shares, one file in billions ends on more
 OVERRIDE = "-o group=COLUMN names the column of ids, and -o group=none relates only repeated prompts."
 
 
@@ -147,7 +147,11 @@ class Splitter:
         groups, earlier = _groups(rows, source), self.earlier
         if earlier is None:
             return self.divide(rows, groups, shares)
-        old = self._recorded(rows) if earlier.sides else self._rebuilt(earlier, rows, source, shares)
+        if earlier.sides:
+            old = self._recorded(rows)
+        else:
+            hashes = map(file_hash, source_files(source))
+            old = migrate.sides(earlier, rows, hashes, partial(self.divide, rows), shares)
         if not old:
             if self.fixed:
                 log.warning(f"{source} has none of the rows that {earlier.run} had, so it is split anew.")
@@ -181,7 +185,9 @@ class Splitter:
         self, rows: Sequence[Example], held_out: Sequence[Example], source: str, other: str
     ) -> list[Example]:
         """The rows that have no relative among the held-out ones, or that a stored run used all the same."""
-        view = _prompt_only if self.fixed and self.earlier and not self.earlier.sides else lambda row: row
+        view = (
+            migrate.prompt_only if self.fixed and self.earlier and not self.earlier.sides else lambda row: row
+        )
         keys = related_keys(list(map(view, held_out)))
         used = {at for at, side in self._recorded(rows).items() if side != "test"} if self.fixed else set()
         kept = [row for at, row in enumerate(rows) if at in used or not is_related(view(row), keys)]
@@ -220,29 +226,6 @@ class Splitter:
                 new.append(group)
         return sides | old if self.fixed else sides, new
 
-    def _rebuilt(self, earlier: EarlierSplit, rows: Sequence[Example], source: str, shares: Shares) -> Sides:
-        """The sides that a run of the first release gave. It recorded at most the rows that it trained on."""
-
-        def divided(places: Sequence[int], shares: Shares) -> Sides:
-            groups = find_groups([_prompt_only(rows[at]) for at in places]).members
-            return self.divide(rows, ([places[at] for at in group] for group in groups), shares)
-
-        if not earlier.trained_rows:
-            return divided(range(len(rows)), shares)
-        if not (trained := {at for at, row in enumerate(rows) if row.fingerprint() in earlier.trained_rows}):
-            return {}
-        if all(file_hash(file) in earlier.data_hashes for file in source_files(source)):
-            return divided(range(len(rows)), shares)
-        # If rows were only appended, some start of the file is split just as the run split it.
-        for length in range(max(trained) + 1, min(max(trained) + 1 + LONGEST_HELD_OUT_TAIL, len(rows)) + 1):
-            sides = divided(range(length), shares)
-            if all(sides[at] == "train" for at in trained):
-                return sides
-        # Otherwise the held-out rows are drawn from those that it was not trained on.
-        unseen = [at for at in range(len(rows)) if at not in trained]
-        raised = {side: share * len(rows) / max(len(unseen), 1) for side, share in shares.items()}
-        return divided(unseen, raised) | dict.fromkeys(trained, "train")
-
 
 def _groups(rows: Sequence[Example], source: str) -> list[list[int]]:
     groups = find_groups(rows)
@@ -257,11 +240,6 @@ def _parts(rows: Sequence[Example], sides: Sides) -> Splits:
 
 def _sort_key(example: Example) -> str:
     return example.prompt_key() if example.cluster is None else f"\0cluster {example.cluster}"
-
-
-def _prompt_only(example: Example) -> Example:
-    """The example as the first release related it to others: by its very prompt, or its cluster."""
-    return Example(example.id, target=short_hash(example.prompt_key()), cluster=example.cluster)
 
 
 def _unseen(parts: Splits) -> list[Example]:

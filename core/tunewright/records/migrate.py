@@ -4,12 +4,14 @@ This is the only module that knows an old default. Records pass through it as pl
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tunewright.base.earlier_split import EarlierSplit
+from tunewright.base.earlier_split import EarlierSplit, row_key
+from tunewright.base.episodes import Example, Split
+from tunewright.base.related import find_groups
 
 # What a stored run did where it has no value for an option, because the option came later.
 SETTINGS: dict[str, Any] = {"constraint": "none", "thinking": "template"}
@@ -21,6 +23,7 @@ STAGE_OPTIONS: dict[str, dict[str, Any]] = {"grpo": {"patience": None}}
 TRAIN_OPTIONS = {"safeguard": False, "too_long": "cut"}  # of every stage with a `validation_limit`
 # Version 1 stored the default of each option that a stage was to fit, and named those in two further options.
 FITTING, FITTED = ("from_data", "fit_lr"), ("epochs", "batch_size", "rank", "lr")
+LONGEST_HELD_OUT_TAIL = 12  # rows; with the usual shares, one file in billions ends on more
 RATES = {"sft": 1e-3, "grpo": 1e-4}
 
 
@@ -68,7 +71,7 @@ def task_options(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _training_options(settings: Mapping[str, Any]) -> dict[str, Any]:
     """What a run keeps so that it resumes to the same weights, and a new evaluation of it does not."""
     cap = 2048 if settings["options"].get("reasoning") else 512
-    kept = {"tidy_json": False, "many_labels": False, "reply_cap": cap}
+    kept = {"tidy_targets": False, "many_labels": False, "reply_cap": cap}
     return kept if settings.get("task") == "dataset" else {}
 
 
@@ -98,6 +101,40 @@ def split(adapter: Path, run: Path, data_hashes: Mapping[str, str]) -> EarlierSp
         return None
     rows = frozenset(file.read_text(errors="replace").split())
     return EarlierSplit(str(run), trained_rows=rows, data_hashes=frozenset(data_hashes.values()))
+
+
+def sides(
+    earlier: EarlierSplit,
+    rows: Sequence[Example],
+    file_hashes: Iterable[str],
+    divide: Callable[[Iterable[list[int]], dict[Split, float]], dict[int, Split]],
+    shares: dict[Split, float],
+) -> dict[int, Split]:
+    """Each row's side in a run that recorded no split, by its place. `divide` splits groups of places."""
+
+    def divided(places: Sequence[int], shares: dict[Split, float]) -> dict[int, Split]:
+        groups = find_groups([prompt_only(rows[at]) for at in places]).members
+        return divide(([places[at] for at in group] for group in groups), shares)
+
+    trained = {at for at, row in enumerate(rows) if row.fingerprint() in earlier.trained_rows}
+    if earlier.trained_rows and not trained:
+        return {}
+    if not trained or earlier.data_hashes.issuperset(file_hashes):
+        return divided(range(len(rows)), shares)
+    # If rows were only appended, some start of the file is split just as the run split it.
+    for length in range(max(trained) + 1, min(max(trained) + 1 + LONGEST_HELD_OUT_TAIL, len(rows)) + 1):
+        found = divided(range(length), shares)
+        if all(found[at] == "train" for at in trained):
+            return found
+    # Otherwise the held-out rows are drawn from those that it was not trained on.
+    unseen = [at for at in range(len(rows)) if at not in trained]
+    raised = {side: share * len(rows) / max(len(unseen), 1) for side, share in shares.items()}
+    return divided(unseen, raised) | dict.fromkeys(trained, "train")
+
+
+def prompt_only(example: Example) -> Example:
+    """The example as version 1 related it to others: by its very prompt, or its cluster."""
+    return Example(example.id, target=row_key(example), cluster=example.cluster)
 
 
 def adapter(values: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from tunewright.base.labels import MOST_LABELS
 from tunewright.base.related import is_related, related_keys
 from tunewright.base.text import fold_text, fold_value
 from tunewright.chat.chat import with_system_prompt
+from tunewright.data.cells import cell_text
 from tunewright.data.columns import LABELS
 from tunewright.data.detection import NONE, ColumnOptions, find_layout
 from tunewright.data.examples import ExampleFile, LeftOut
@@ -121,7 +122,7 @@ class Files:
             plain = row.get(column) if column else None  # several times quicker than a parsed
             if not (isinstance(plain, str) and plain[:1].isalnum() and plain not in ("NULL", "NaN")):
                 return layout.parse(row).target
-            return plain
+            return cell_text(plain) if self.options.tidy_targets else plain
 
         targets = sound_rows(source, target, self._reading)
         first = list(islice(targets, 500))
@@ -160,7 +161,7 @@ class Files:
         target = parsed.target
         if self.labels and isinstance(target, str):
             target = self._usual.get(target) or self._label(target)
-        if self.options.tidy_json and parsed.reply and not parsed.rejected:
+        if self.options.tidy_targets and parsed.reply and not parsed.rejected:
             target = shapes.tidied(target)
         messages = without_weights(self.prompt(parsed))
         slices = {column: _slice(row, column) for column in self.options.slices}

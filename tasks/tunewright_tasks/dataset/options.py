@@ -22,9 +22,9 @@ class DatasetOptions(ColumnOptions, ShareOptions):
     many_labels: bool | None = None
     """Whether over 2,000 different short answers that repeat are labels. By default they are, if their
     column's name says so or each has 10 rows on average. Otherwise the command asks."""
-    tidy_json: bool = True
-    """Whether JSON targets are learned without needless escapes and white space, and their schema knows
-    integers and the order of optional keys."""
+    tidy_targets: bool = True
+    """Whether labels get composed accents, JSON targets lose needless escapes and white space, and their
+    schema knows integers and the order of optional keys."""
     reply_cap: PositiveInt | None = None
     """The most tokens that the reply limit gets from the longest target."""
 

@@ -262,7 +262,7 @@ class Dataset(Task):
             return None
         if self._reward_names == ["json-value"]:
             return shapes.target_schema(
-                targets, [quoted_text(e.messages) for e in train], self.options.tidy_json
+                targets, [quoted_text(e.messages) for e in train], self.options.tidy_targets
             )
         labels = sorted(set(targets)) if self.labels and not self.labels.unordered else []
         return Choices(labels) if len(labels) > 1 else None

@@ -46,6 +46,7 @@ def crossing(parts, name):
         ("I don't have an e-mail", "I dont have an email!"),
         ("“Hello”, she said", "Hello she said"),
         ("我的卡丢了。", "我的卡丢了！"),
+        ("Orders, 1, 2 and 3", "Orders 1 2 and 3"),
         ("Order 5, please", "Order 5 please."),
     ],
 )
@@ -127,7 +128,9 @@ def test_the_split_keeps_relatives_together_and_says_so(endings, caplog):
     assert crossing(splits(endings, group="none"), lambda row: row["n"])
 
 
-@pytest.mark.parametrize("column", ["conversation_id", "threadId", "Ticket No.", "customer", "metadata"])
+@pytest.mark.parametrize(
+    "column", ["conversation_id", "threadId", "scenario_id", "Ticket No.", "customer", "metadata"]
+)
 def test_a_column_of_ids_is_found(tmp_path, column, caplog):
     def id(n):
         return {"user_id": n} if column == "metadata" else f"c{n}"
@@ -150,7 +153,12 @@ def test_any_column_can_be_named(tmp_path):
 
 @pytest.mark.parametrize(
     ("column", "ids"),
-    [("account_id", ["7"]), ("user_id", ["", "anonymous", "NULL"]), ("customer", ["new", "old"])],
+    [
+        ("account_id", ["7"]),
+        ("age_group", ["18-25", "26-40"]),
+        ("user_id", ["", "anonymous", "NULL"]),
+        ("customer", ["new", "old"]),
+    ],
 )
 def test_what_is_no_id_groups_nothing(tmp_path, column, ids):
     rows = [{"text": f"text {n}", "label": "ab"[n % 2], column: ids[n % len(ids)]} for n in range(200)]
