@@ -77,3 +77,17 @@ def test_kernels_build_without_a_vector_exponential(gate_only):
     header = library.FOLDER / "numbers.h"
     header.write_text(header.read_text().replace("#if defined(__GLIBC__)", "#if 0"))
     assert_kernels_work()
+
+
+@needs_compiler
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_adapters_kernel_takes_any_sizes(dtype):
+    for rows, inputs, width in [(1, 64, 64), (3, 5, 7), (6, 50, 77), (8, 48, 96)]:
+        x, down, up, out = (
+            torch.randn(n).to(dtype) for n in [(rows, inputs), (3, inputs), (3, width), (rows, width)]
+        )
+        expected = out.float() + x.float() @ down.float().T @ up.float()
+        library._kernels(dtype)("add_lora", x, down, up, out, rows, inputs, 3, width)
+        torch.testing.assert_close(
+            out, expected.to(dtype), rtol=1e-2 if dtype.itemsize == 2 else 1e-4, atol=1e-4
+        )

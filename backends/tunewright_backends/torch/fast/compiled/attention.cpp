@@ -3,14 +3,8 @@
 
 #include "numbers.h"
 
-#ifdef __AVX512F__
-constexpr Index LANES = 16;
-#else
-constexpr Index LANES = 8;
-#endif
 constexpr Index CACHE_LINE = 16;  // in floats
 constexpr Index BLOCK = 48;  // query heads that are computed together
-typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 // c(i) += a(i, k) * b(k) for all k, on as many rows and columns of c as fit into the registers.
 template <Index Rows, Index Vectors>

@@ -9,6 +9,13 @@
 
 using Index = int64_t;
 
+#ifdef __AVX512F__
+constexpr Index LANES = 16;
+#else
+constexpr Index LANES = 8;
+#endif
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
 struct bfloat16 {
     uint16_t bits;
     operator float() const { return std::bit_cast<float>(uint32_t(bits) << 16); }
