@@ -34,6 +34,10 @@ class DpoStage(TrainStage[DpoOptions]):
     lacking = "pair of different replies"
     remedy = "DPO needs rows with a `chosen` and a `rejected` reply; for other rows use --method sft."
 
+    def rows(self, job: Job, example: Example) -> list[Row]:
+        draft = self._draft(job, example)
+        return draft.rows() if isinstance(draft, Draft) else draft
+
     def _draft(self, job: Job, example: Example) -> list[Row] | Draft:
         if (pair := job.task.preference(example)) is None:
             return []
