@@ -30,6 +30,10 @@ from tools.reference.page import notes
 from tunewright import Registry
 from tunewright.run.recipe import load_recipe
 
+# Those that every command has, and those of the benchmarks, torchrun, vLLM and mlx-lm.
+OTHER_FLAGS = """--debug --help --only --device --node-rank --master-addr --master-port --rdzv --max-lora-rank
+--enable-auto-tool-choice --export-gguf --iters --learning-rate --mask-prompt --grad-checkpoint
+--resume-adapter-file --num-layers --fine-tune-type"""
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
@@ -86,6 +90,14 @@ def test_commands_and_examples_parse(page, installed, tmp_path):
             for stage in load_recipe(tmp_path / "recipe.toml").stages:
                 fields = installed.get("stage", stage.kind).options_model().model_fields
                 assert set(stage.options) <= {field.alias or name for name, field in fields.items()}
+
+
+@each_page
+def test_the_flags_in_the_text_exist(page, installed):
+    commands = [installed.get("command", name).load() for name in installed.names("command")]
+    known = {flag for command in commands for one in command.params for flag in one.opts + one.secondary_opts}
+    named = re.findall(r"`(--[a-z-]+)", BLOCK.sub("", page.read_text(encoding="utf-8")))
+    assert set(named) - known - set(OTHER_FLAGS.split()) == set()
 
 
 @each_page
