@@ -42,7 +42,7 @@ def test_tensorboard_gets_what_the_run_folder_has(train, tmp_path):
     events = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
     losses = [json.loads(line)["loss"] for line in (tmp_path / "run/metrics.jsonl").open()]
     assert [event.value for event in events.Scalars("sft/loss")] == pytest.approx(losses)
-    assert [event.step for event in events.Scalars("sft/validation_loss")] == [2, 3]
+    assert [event.step for event in events.Scalars("sft/validation_loss")] == [0, 2, 3]
 
 
 def test_trackio_and_wandb_store_the_metrics(tmp_path):
@@ -104,4 +104,4 @@ def test_a_tracker_is_used_only_when_asked_and_its_failure_costs_no_run(train, r
     assert "names no tracker in use" in train("-o", "tracker.flaky.x=1").err
     assert (train("--out", tmp_path / "untracked").code, steps) == (0, [])
     result = train("--tracker", "flaky")
-    assert (result.code, steps) == (0, ["echo", 1, 2]) and "'flaky' failed (no route)" in result.err
+    assert (result.code, steps) == (0, ["echo", 0, 1, 2]) and "'flaky' failed (no route)" in result.err

@@ -27,7 +27,7 @@ class Tracker(Protocol):
         """Called before the first stage. An error here stops the run."""
 
     def log(self, stage: str, step: int, metrics: Mapping[str, float]) -> None:
-        """Record a step's metrics. Steps count from 1 in each stage; a resumed run may repeat a few."""
+        """Record a step's metrics. Step 0 is a stage's first validation. A run may repeat some steps."""
 
 
 class Trackers:

@@ -154,7 +154,9 @@ def _check_dropped(
     """Refuse a length limit that leaves nothing, takes a whole label, or takes many rows unasked."""
     remedy = "Shorten them, or pick a model with a longer context." if is_context else "Raise --max-tokens."
     found = f"{len(dropped):,} of {len(examples):,} examples do not fit in {limit:,} tokens with their answer"
-    if len(dropped) == len(examples) or (is_context and len(dropped) > MOST_TOO_LONG * len(examples)):
+    if len(dropped) == len(examples):
+        raise InputError(f"The limit of {limit:,} tokens cuts every answer off. {remedy}")
+    if is_context and len(dropped) > MOST_TOO_LONG * len(examples):
         raise InputError(f"{found}, such as {dropped[0].id}. {remedy}")
     targets, lost = ([example.target for example in each] for each in (examples, dropped))
     if label_set(targets) and (labels := Counter(lost).keys() - (Counter(targets) - Counter(lost)).keys()):

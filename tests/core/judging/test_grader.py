@@ -257,9 +257,9 @@ def test_a_judges_failures_make_no_advantage_and_too_many_stop_training(
         "rewards": ["judge"],
         "options": {"judge.retries": 0, "judge.cache": False},
     }
-    run = train_adapter(tmp_path / "lenient", max_ungraded=0.5, **values)
     # Had the failures been zeros, the groups would not have tied.
-    assert run.record["stages"][0]["status"] == "no_signal"
+    with pytest.raises(RunError, match="No learning signal"):
+        train_adapter(tmp_path / "lenient", max_ungraded=0.5, **values)
     with pytest.raises(RunError, match="timed out"):
         train_adapter(tmp_path / "strict", **values)
 
@@ -275,7 +275,7 @@ def test_grpo_learns_what_a_ranking_judge_prefers(judge, registry, tiny_model, t
 
     judge.script = script
     values = {"task": "echo", "model": tiny_model, "judge": "scripted:m"}
-    values["options"] = {"judge.cache": False}
+    values |= {"options": {"judge.cache": False}, "safeguard": False}  # this judge compares no pairs
     train_adapter(
         tmp_path / "run", method="grpo", steps=15, batch_size=4, lr=0.01, registry=registry, **values
     )

@@ -43,7 +43,7 @@ def test_check_shows_the_trained_tokens_and_what_the_limit_cuts(cli, tiny_model,
 
     # The template adds 19 tokens to a prompt and one to a reply, and each character is a token.
     assert [tokens[key] for key in ("min", "median", "max")] == [29, 51, 62]
-    assert [tokens[key] for key in ("rows_cut", "rows_dropped", "trained_tokens_lost")] == [1, 1, 11 + 3]
+    assert [tokens[key] for key in ("rows_cut", "rows_dropped", "trained_tokens_lost")] == [0, 2, 31 + 3]
     assert "assistant\n⟦[red]yes<|im_end|>⟧" in cli(*command).out
 
 

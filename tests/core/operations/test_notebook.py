@@ -81,7 +81,9 @@ def test_a_function_that_cannot_be_stored_still_runs_and_says_so(train, caplog):
         with lock:
             return len(completion)
 
-    run = train(data=ROWS, method="grpo", rewards=[guarded], max_tokens=2, group_size=2, batch_size=1)
+    run = train(
+        data=ROWS, method="grpo", rewards=[guarded], safeguard=False, max_tokens=2, group_size=2, batch_size=1
+    )
     assert "'lock' is a lock" in caplog.text
     with pytest.raises(InputError, match="Pass it as `rewards=` again"):
         evaluate_models([run.folder])

@@ -140,7 +140,9 @@ def test_a_task_in_a_file_is_trained_and_then_found_from_elsewhere(cli, tmp_path
     (tmp_path / "task.py").write_text(TASK)
     monkeypatch.chdir(tmp_path)
     flags = ["--method", "grpo", "--steps", 1, "--group-size", 2, "--model", tiny_model, "--out", "run"]
-    trained = cli("train", "--task", "task.py:Chatter", "-o", "turns=2", *flags, "--json")
+    trained = cli(
+        "train", "--task", "task.py:Chatter", "-o", "turns=2", "-o", "train.safeguard=false", *flags, "--json"
+    )
     assert json.loads(trained.out) and "playing" in trained.err
     monkeypatch.chdir(tmp_path.parent)
     assert cli("eval", "--adapter", tmp_path / "run", "--json").json["models"][-1]["metrics"]["reward"] == 5
