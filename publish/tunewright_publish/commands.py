@@ -8,52 +8,35 @@ import click
 
 from tunewright import Registry
 from tunewright.base.terminal import print_json, printable
-from tunewright.cli.flags import json_flag, model_flags, options_flag, server_flags
+from tunewright.cli.flags import json_flag, model_flags, option_flags, options_flag, server_flags
 from tunewright_publish.export import DTYPES, export_adapter
 from tunewright_publish.release import publish_adapter
+from tunewright_publish.release.stage import PublishOptions
 from tunewright_publish.serve import serve_adapters
+from tunewright_publish.serve.options import ServeOptions
 
 log = logging.getLogger(__name__)
 
 
-def privacy_flags(command: Any) -> Any:
-    values = "Also share values from your rows, such as those that the adapter's schema lists."
-    personal = "Share a prompt, a label or a value that looks like personal data, such as an email address."
-    command = click.option("--allow-personal-data", is_flag=True, help=personal)(command)
-    return click.option("--include-values", is_flag=True, help=values)(command)
+privacy_flags = option_flags(PublishOptions, "--include-values", "--allow-personal-data")
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
 
 
 @click.command()
 @click.argument("run")
 @click.argument("repo")
-@click.option("--public", is_flag=True, help="Make the repository public. By default it is private.")
-@click.option("--dry-run", is_flag=True, help="Show the card and the list of files, and send nothing.")
-@click.option("--allow-unproven", is_flag=True, help="Publish without good evidence. The card says so.")
-@click.option(
-    "--evidence",
-    metavar="DIR",
-    help="Use the evaluation that `eval --out DIR` wrote. By default the run's own is used.",
-)
-@click.option(
-    "--publisher",
-    metavar="NAME",
-    default="hub",
-    help="Where to publish: hub (the default), or folder, for which REPO is a path.",
-)
-@click.option(
-    "--examples", type=click.IntRange(0), default=0, metavar="N", help="Show N training rows on the card."
-)
+@option_flags(PublishOptions, "--public", "--dry-run", "--allow-unproven", "--evidence DIR")
+@option_flags(PublishOptions, "--publisher NAME", "--examples N", "--base-model ID", "--license ID")
 @privacy_flags
-@click.option("--base-model", metavar="ID", help="The Hub id of a base model that was used from a folder.")
-@click.option(
-    "--license", metavar="ID", help="The licence that the model card names. By default the base model's."
-)
 @options_flag
 @json_flag
 @click.pass_obj
 def publish(registry: Registry, /, run: str, repo: str, as_json: bool, **values: Any) -> None:
     """Publish the adapter of RUN to REPO (USER/NAME), with its evaluation, recipe and model card."""
-    result = publish_adapter(run, repo, registry=registry, **values)
+    result = publish_adapter(run, repo, registry=registry, **_given(values))
     if as_json:
         print_json(result)
         return
@@ -87,7 +70,7 @@ def publish(registry: Registry, /, run: str, repo: str, as_json: bool, **values:
 @click.pass_obj
 def export(registry: Registry, /, adapter: str, out: str, as_json: bool, **values: Any) -> None:
     """Write ADAPTER in another format, and check that its training survived."""
-    result = export_adapter(adapter, out, registry=registry, **values)
+    result = export_adapter(adapter, out, registry=registry, **_given(values))
     if as_json:
         print_json(result)
         return
@@ -111,33 +94,16 @@ def export(registry: Registry, /, adapter: str, out: str, as_json: bool, **value
 @click.argument("adapters", nargs=-1, metavar="[NAME=]ADAPTER...")
 @model_flags
 @server_flags
-@click.option("--greedy", is_flag=True, help="Ignore the temperature and penalties that clients ask for.")
-@click.option("--max-body-bytes", type=int, help="Refuse larger requests. Default 1 MiB.")
-@click.option("--max-requests", type=int, help="Refuse requests beyond this many at once. Default 256.")
-@click.option(
-    "--fallback", metavar="PROVIDER:MODEL", help="The larger model that answers where an adapter is unsure."
+@option_flags(ServeOptions, "--greedy", "--max-body-bytes", "--max-requests")
+@option_flags(
+    ServeOptions, "--fallback PROVIDER:MODEL", "--fallback-url URL", "--record FILE", "--audit SHARE"
 )
-@click.option("--fallback-url", metavar="URL", help="The address of an openai-compatible fallback.")
-@click.option(
-    "--record", metavar="FILE", help="Append the fallback's answers to this JSONL file, to train on."
-)
-@click.option(
-    "--audit", type=float, metavar="SHARE", help="Also ask the fallback this share of accepted requests."
-)
-@click.option(
-    "--allow-origin",
-    "allow_origins",
-    multiple=True,
-    metavar="ORIGIN",
-    help="Let pages of this origin call the server.",
-)
-@click.option("--allow-swap", is_flag=True, help="Let clients load an adapter, with PUT /v1/models/NAME.")
+@option_flags(ServeOptions, "--allow-origin ORIGIN", "--allow-swap")
 @options_flag
 @click.pass_obj
 def serve(registry: Registry, /, adapters: tuple[str, ...], **values: Any) -> None:
     """Serve the base model as `base`, and each ADAPTER by its name, until interrupted."""
-    given = {key: value for key, value in values.items() if value is not None}
-    with serve_adapters(adapters, registry=registry, **given) as server:
+    with serve_adapters(adapters, registry=registry, **_given(values)) as server:
         # A service manager stops with SIGTERM, and that should be as gentle as Ctrl-C.
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:

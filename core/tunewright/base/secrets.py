@@ -29,6 +29,11 @@ def without_secrets(value: Any, key: str = "") -> Any:
     return value
 
 
+def secret_parts(url: str) -> list[str]:
+    """What `without_secrets` hides of an address."""
+    return [*API_KEY.findall(url), *SECRET_PARTS.findall(url)]
+
+
 def check_not_hidden(addresses: Mapping[str, Any]) -> None:
     """Refuse an address, given by its flag or option, that comes from a record and so lacks its secret."""
     for name, value in addresses.items():

@@ -17,7 +17,7 @@ from tunewright.chat.constraints import write_constraint
 from tunewright.data.rows import ReadOptions
 from tunewright.host.context import Context
 from tunewright.host.registry import Registry
-from tunewright.operations.keywords import read_keywords
+from tunewright.operations.keywords import Source, passed_on, read_keywords
 from tunewright.operations.notebook import Rows, reads_rows, table_rows
 from tunewright.predict.output import open_output, output_format
 from tunewright.predict.rows import BATCH_ROWS, FileRows
@@ -113,28 +113,39 @@ class Predictor:
         return tuned
 
 
-def load(adapter: str | Path, *, registry: Registry | None = None, **values: Any) -> Predictor:
+def load(
+    adapter: Source,
+    *,
+    max_tokens: int | None = None,
+    backend: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    registry: Registry | None = None,
+    **more: Any,
+) -> Predictor:
     """Load an adapter with its base model, prompt, constraint and threshold, to predict with.
 
-    Keywords are `max_tokens` and the fields of `Settings`, such as `backend` and `options`.
+    `adapter` is a folder, a Hub id or the result of a run. `more` holds further fields of `Settings`.
     """
-    return Predictor(adapter, registry, **values)
+    return Predictor(str(adapter), registry, **passed_on(locals(), "adapter"))
 
 
 @reads_rows
 def predict_file(
-    adapter: str | Path,
+    adapter: Source,
     file: Rows,
     out: str | Path | None = None,
     *,
+    format: Literal["jsonl", "csv"] | None = None,
+    max_tokens: int | None = None,
     registry: Registry | None = None,
-    **values: Any,
+    **more: Any,
 ) -> dict[str, Any]:
     """Write every row of `file` with the adapter's answer to `out`, or else to standard output.
 
-    Keywords are `max_tokens`, `format` and the fields of `Settings`. Returns the counts of the rows.
+    `more` holds fields of `Settings`. Returns the counts of the rows.
     After an interruption, the same call goes on where it stopped.
     """
+    values, adapter = passed_on(locals(), "adapter", "file", "out"), str(adapter)
     given = dict(values.get("options") or {})
     about_file = {key: given.pop(key) for key in FileOptions.model_fields if key in given}
     reading = parse_options(FileOptions, about_file, "predict")
@@ -142,7 +153,7 @@ def predict_file(
         adapter, values | {"options": given}, PredictOptions, "predict", registry
     )
     path = Path(out).expanduser() if out else None
-    format = output_format(path, options.format)
+    written = output_format(path, options.format)
     with context:
         tuned = open_to_predict(adapter, context)
         rows = FileRows(tuned, str(file), ReadOptions(reading.encoding, reading.sheet), reading.input)
@@ -154,7 +165,7 @@ def predict_file(
             (stored := tuned.record.calibration)
             and stored.model_dump(mode="json", exclude=NOT_OF_THE_METHOD),
         ]
-        with open_output(path, format, short_hash(json.dumps(method))) as output:
+        with open_output(path, written, short_hash(json.dumps(method))) as output:
             rows.skip_answered(output)
             tuned.load()
             rows.answer(output, options.max_tokens)

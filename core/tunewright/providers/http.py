@@ -16,6 +16,7 @@ from dotenv import dotenv_values
 
 from tunewright.base.episodes import Message
 from tunewright.base.errors import InputError, RunError, TunewrightError, Ungraded
+from tunewright.base.secrets import secret_parts, without_secrets
 from tunewright.base.text import as_text
 from tunewright.chat.model import ContextFull
 from tunewright.data.text import read_text
@@ -25,6 +26,7 @@ from tunewright.providers.provider import HttpOptions, JudgeUnavailable, Reply
 Json = dict[str, Any]
 
 LONGEST_DETAIL = 300
+SHORTEST_SECRET = 4
 EXAMPLE = "such as http://localhost:11434/v1"
 LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
 # Providers send these with a status that says little: 400 at Anthropic and Groq, 429 at OpenAI.
@@ -142,6 +144,8 @@ class HttpProvider(ABC):
             words = str(error["message"] if isinstance(error, dict) else error).split()
         except (ValueError, LookupError, AttributeError):
             return ""
+        hidden = [part for part in secret_parts(self.options.role.url or "") if len(part) >= SHORTEST_SECRET]
+        words = ["[address]" if any(part in word for part in hidden) else word for word in words]
         if key := self.key:  # servers quote a wrong key whole, or its two ends
             words = ["[key]" if key[:6] in word or key[-4:] in word else word for word in words]
         text = " ".join(words)[:LONGEST_DETAIL].rstrip(". ")
@@ -164,7 +168,7 @@ class CompatibleProvider(HttpProvider):
         path = url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         self.url = str(url.copy_with(path=path, query=None))
         self.identity = str(url.copy_with(path=f"{path}/chat/completions"))
-        super().__init__(options, f"the server at {self.url}", key, variable)
+        super().__init__(options, f"the server at {without_secrets(self.url)}", key, variable)
         self.client = httpx2.AsyncClient(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=options.timeout,

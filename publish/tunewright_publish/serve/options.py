@@ -18,6 +18,7 @@ class ServeOptions(Options):
     greedy: bool = False
     """Ignore the temperature and penalties that clients ask for."""
     max_body_bytes: PositiveInt = 1 << 20
+    """Larger requests are refused."""
     max_requests: PositiveInt = 256
     """Requests beyond this many at once get a 429."""
     fallback: str | None = None

@@ -4,11 +4,14 @@ import json
 import os
 import stat
 
+import httpx2
 import pytest
 
 from tests.label_files import label_rows, write_csv, write_jsonl
 from tunewright import JudgeOptions, Plugin, Reply, train_adapter
 from tunewright.base.secrets import without_secrets
+from tunewright.providers.http import CompatibleProvider
+from tunewright.providers.provider import HttpOptions, Role
 
 URL = "https://ann:hunter2@judge.invalid/v1?api-version=1&key=opensesame"
 
@@ -105,3 +108,11 @@ def test_a_secret_in_an_address_reaches_no_file_listing_or_tracker(
     evaluate = "eval", "--adapter", tmp_path / "run", "--limit", 1, "--rival", "none"
     assert "was not stored. Give --judge-url again" in cli(*evaluate).err
     assert cli(*evaluate, "--judge-url", URL).code == 0
+
+
+def test_an_error_that_quotes_the_address_loses_its_secrets():
+    path = f"/{'a1' * 16}/v1?key=opensesame"
+    options = HttpOptions(model="m", role=Role("judge", f"http://judge.invalid{path}"))
+    response = httpx2.Response(500, json={"error": {"message": f"No route for {path}"}})
+    said = str(CompatibleProvider(options, "--judge-url", None, "KEY").error(response))
+    assert said == "the server at http://judge.invalid/***/v1 answered HTTP 500: No route for [address]"
