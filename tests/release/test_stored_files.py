@@ -103,9 +103,11 @@ def test_a_calibrated_adapter_keeps_its_threshold(newest):
     assert any(row["accepted"] for row in now)
 
 
-def test_the_record_of_a_cascade_is_trained_on(newest):
+def test_the_record_of_a_cascade_is_read_with_its_audit(newest):
+    result = newest.json(f"eval --adapter finished --data record.jsonl {ON_CPU} --rival none --out judged")
+    assert tuned(result)["n"] == 4
     newest.run(f"train --data tickets.csv --data record.jsonl {MODEL} --steps 1 --out new")
-    assert len(load_adapter(newest.folder / "new").trained_rows) > 51
+    assert len(load_adapter(newest.folder / "new").trained_rows) == 51  # all four rows are the audit's
 
 
 def test_resuming_a_finished_run_or_evaluation_changes_nothing(workspace):

@@ -14,6 +14,7 @@ from tunewright.cli.flags import (
     json_flag,
     judge_flags,
     model_flags,
+    option_flags,
     options_flag,
     reward_flag,
     skip_bad_rows_flag,
@@ -24,9 +25,9 @@ from tunewright.cli.tables import print_line, print_table
 from tunewright.evaluate.display import Table, calibration_sentence, coverage_table
 from tunewright.evaluate.rival import message_text
 from tunewright.host.registry import Registry
-from tunewright.operations.calibrate import calibrate_adapter
-from tunewright.operations.generate import generate_replies
-from tunewright.operations.predict import predict_file
+from tunewright.operations.calibrate import CalibrateOptions, calibrate_adapter
+from tunewright.operations.generate import GenerateOptions, generate_replies
+from tunewright.operations.predict import PredictOptions, predict_file
 from tunewright.records.adapter import Calibration
 
 log = logging.getLogger(__name__)
@@ -46,15 +47,11 @@ log = logging.getLogger(__name__)
     metavar="NAME",
     help="The task that poses the prompt. By default the one that the last adapter learned.",
 )
-@click.option(
-    "--raw", is_flag=True, help="Send PROMPT as it is, without the task's wording or system prompt."
-)
 @model_flags
 @system_prompt_flag
 @constraint_flag
 @thinking_flag
-@click.option("--max-tokens", type=int, help="The longest reply, in tokens.")
-@click.option("--temperature", type=float, help="The sampling temperature. Default 0.")
+@option_flags(GenerateOptions, "--raw", "--max-tokens", "--temperature")
 @click.option("--seed", type=int, help="The seed for picking the test example and for sampling.")
 @options_flag
 @json_flag
@@ -81,10 +78,7 @@ def generate_command(registry: Registry, /, prompt: str | None, as_json: bool, *
 @click.option(
     "--out", type=Path, metavar="FILE", help="A new .jsonl or .csv file. By default JSONL goes to stdout."
 )
-@click.option(
-    "--format", type=click.Choice(["jsonl", "csv"]), help="The format, where --out does not tell it."
-)
-@click.option("--max-tokens", type=int, help="The longest reply, in tokens. Default 512.")
+@option_flags(PredictOptions, "--format", "--max-tokens")
 @model_flags
 @system_prompt_flag
 @constraint_flag
@@ -101,13 +95,9 @@ def predict_command(registry: Registry, /, adapter: str, file: str, **values: An
 @click.command()
 @click.argument("adapter")
 @click.option(
-    "--max-error", type=float, help="The most that may be wrong among the accepted answers. Default 0.05."
-)
-@click.option(
     "--data", metavar="FILE", help="Labelled rows that are like the real ones. By default the test rows."
 )
-@click.option("--out-of-scope", metavar="FILE", help="Inputs that no answer fits. Accepting one is an error.")
-@click.option("--max-tokens", type=int, help="The longest reply, in tokens. Default 512.")
+@option_flags(CalibrateOptions, "--max-error", "--out-of-scope FILE", "--max-tokens")
 @model_flags
 @reward_flag
 @judge_flags

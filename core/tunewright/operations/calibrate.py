@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from statistics import NormalDist
 from typing import Any
 
@@ -36,8 +35,8 @@ from tunewright.evaluate.threshold import (
 )
 from tunewright.host.job import Job
 from tunewright.host.registry import Registry
-from tunewright.operations.keywords import whole_file
-from tunewright.operations.notebook import stored_inputs
+from tunewright.operations.keywords import Source, passed_on, whole_file
+from tunewright.operations.notebook import Rows, stored_inputs
 from tunewright.operations.predict import AnswerOptions, adapter_context, open_to_predict
 from tunewright.play.groups import check_ungraded, failures
 from tunewright.predict.held_out import Tries, fair_rows, independent_units, is_audited
@@ -52,19 +51,27 @@ log = logging.getLogger(__name__)
 
 class CalibrateOptions(AnswerOptions):
     max_error: float = Field(default=0.05, gt=0, lt=1)
+    """The most that may be wrong among the accepted answers."""
     out_of_scope: str | None = None
+    """Inputs that no answer fits. Accepting one is an error."""
 
 
 def calibrate_adapter(
-    adapter: str | Path, *, registry: Registry | None = None, **values: Any
+    adapter: Source,
+    *,
+    data: Rows = None,
+    max_error: float | None = None,
+    out_of_scope: Rows = None,
+    registry: Registry | None = None,
+    **more: Any,
 ) -> dict[str, Any]:
     """Find the threshold that accepts the most rows within `max_error`, and store it with the adapter.
 
-    Keywords are `max_error`, `out_of_scope` (a file of inputs that no answer fits), `max_tokens` and the
-    fields of `Settings`. `data` is used whole; without it, the run's test rows are. If no threshold can be
-    certified, `threshold` is None, and `problem` says why. A stored threshold then stays, unless the rows
-    refute it: then `withdrawn` is true.
+    `data` is used whole; without it, the run's test rows are. `out_of_scope` holds inputs that no answer
+    fits, and `more` holds `max_tokens` and fields of `Settings`. If no threshold can be certified, it is None
+    and `problem` says why. A stored threshold then stays, unless the rows refute it and it is `withdrawn`.
     """
+    values, adapter = passed_on(locals(), "adapter"), str(adapter)
     folder = find_adapter(adapter)
     if folder.is_relative_to(constants.HF_HUB_CACHE):
         raise InputError(

@@ -21,7 +21,9 @@ from tunewright.tuned.model import TunedModel
 
 class GenerateOptions(Options):
     max_tokens: PositiveInt | None = None
+    """The longest reply, in tokens."""
     temperature: NonNegativeFloat = 0.0
+    """The sampling temperature."""
     raw: bool = False
     """Send the prompt as it is, without the task's wording or the adapter's system prompt and constraint."""
 

@@ -35,6 +35,7 @@ class AnswerOptions(Options):
 
 class PredictOptions(AnswerOptions):
     format: Literal["jsonl", "csv"] | None = None
+    """The format, where the name of the output does not tell it."""
 
 
 class FileOptions(Options):
