@@ -273,6 +273,14 @@ def test_an_adapter_answers_under_its_recorded_constraint_unless_it_is_offered_t
             400,
             "cannot be used",
         ),
+        *(
+            (asking(response_format={"type": "json_schema", "json_schema": {"schema": schema}}), 400, words)
+            for schema, words in [
+                ({"type": "string", "pattern": "^[ab]((a{100}){100}){100}$"}, "20,000 characters"),
+                ({"items": {"type": "string", "pattern": "^a*$", "minLength": 10**6}}, "20,000 characters"),
+                ({"prefixItems": [{"x-quote": True}] * 101}, "x-quote"),
+            ]
+        ),
         (asking(frequency_penalty=0.7), 400, "--greedy"),
         (asking(temperature=-1), 400, "temperature"),
         (asking(max_tokens=0), 400, "max_tokens"),

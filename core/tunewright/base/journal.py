@@ -15,7 +15,7 @@ from tunewright.base.files import BY_UMASK, atomic_file, output_opener
 
 @dataclass(frozen=True)
 class Journal:
-    """A kill or a full disk can cut only the last line short, and the next line takes its place."""
+    """A kill can cut only the last line short, and the next line takes its place."""
 
     path: Path
     ensure_ascii: bool = True  # False for files that people read
@@ -58,10 +58,18 @@ class Journal:
         return islice(self.stream(), 1, None)
 
     def append(self, *lines: Any) -> None:
+        """Add all of these lines, or none if the disk is full."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with open(self.path, "a+b", opener=output_opener(self.mode)) as file:
+        opener = output_opener(self.mode)
+        with open(self.path, "a+b", opener=opener) as file:
             _drop_cut_line(file)
-            file.write(self._text(lines).encode(errors="backslashreplace"))
+            size = file.seek(0, os.SEEK_END)
+        try:
+            with open(self.path, "ab", opener=opener) as file:
+                file.write(self._text(lines).encode(errors="backslashreplace"))
+        except OSError:
+            os.truncate(self.path, size)
+            raise
 
     def replace(self, lines: Iterable[Any]) -> None:
         """Rewrite the file with these lines."""

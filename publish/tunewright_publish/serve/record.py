@@ -1,9 +1,7 @@
 """The file of `--record`: the fallback's answers as rows that `train` reads. It is its owner's alone."""
 
-import errno
 import json
 import logging
-import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tunewright import InputError, Message, Reply
-from tunewright.base.files import atomic_file
+from tunewright.base.files import OWNER_ONLY
+from tunewright.base.journal import Journal
 from tunewright.chat.openai import normalize
 from tunewright.tuned.model import TunedModel
 
@@ -29,12 +28,14 @@ class Record:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._journal = Journal(path, ensure_ascii=False, mode=OWNER_ONLY)
         self._jobs: dict[object, Record] = {}
         self._names: dict[str, Record] = {}
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.touch(0o600)
+            path.touch(OWNER_ONLY)
             self._repair()
+            path.chmod(OWNER_ONLY)
         except OSError as error:
             raise InputError(f"Cannot write to {path}: {error.strerror}. Pick another --record.") from error
 
@@ -64,15 +65,8 @@ class Record:
             "label_source": "model-labelled",
             "metadata": {"format_version": FORMAT_VERSION, "time": now, **facts},
         }
-        line = f"{json.dumps(row, ensure_ascii=False)}\n".encode(errors="backslashreplace")
         try:
-            self.path.touch(0o600)  # it may have been moved away
-            if not _ends_whole(self.path):
-                self._repair()
-            with self.path.open("ab", buffering=0) as file:
-                if (written := file.write(line)) < len(line):
-                    file.truncate(file.tell() - written)
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            self._journal.append(row)
         except OSError as error:
             log.warning(f"An answer was not recorded, as {self.path} cannot be written: {error.strerror}.")
 
@@ -92,20 +86,10 @@ class Record:
             file.seek(0)
             if any(line.rfind(ROW_START) > 0 or not line.endswith(b"\n") for line in file):
                 file.seek(0)
-                with atomic_file(self.path) as repaired:
-                    repaired.writelines(filter(None, map(_whole, file)))
-        self.path.chmod(0o600)
+                self._journal.replace(filter(None, map(_whole, file)))
 
 
-def _ends_whole(path: Path) -> bool:
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - 1, 0))
-        return file.read() in (b"", b"\n")
-
-
-def _whole(line: bytes) -> bytes | None:
+def _whole(line: bytes) -> Any:
     """The row at the end of a line, or None if that is cut short."""
     with suppress(ValueError):
-        json.loads(row := line[max(line.rfind(ROW_START), 0) :])
-        return row.rstrip() + b"\n"
-    return None
+        return json.loads(line[max(line.rfind(ROW_START), 0) :])

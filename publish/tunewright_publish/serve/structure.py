@@ -1,18 +1,22 @@
 """The constraint that a request asks for, with `response_format`, `tools` and `tool_choice`."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunewright import JsonSchema
+from tunewright import InputError, JsonSchema
 from tunewright.chat.constraints import Constraint
 from tunewright_publish.serve.body import ChatBody, Tool
 from tunewright_publish.serve.errors import Refusal
 
 Tools = Sequence[Mapping[str, Any]]
 ANY_OBJECT = {"type": "object"}
+# Text that a schema forces is worked out in one piece, while every other reply waits.
+LONGEST_FORCED, MOST_QUOTES = 20_000, 100
+PATTERN_PART = re.compile(r"\{(\d{1,9})[\d,]*\}|\\.|\[(?:\\.|[^\]\\])*\]?|.", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,9 @@ class Structure:
 def read_structure(body: ChatBody, tools: Tools, own: Constraint | None) -> Structure:
     """`own` is the adapter's constraint, which holds unless the request asks for another."""
     choice, form = body.tool_choice, body.response_format
+    schemas = [tool["function"].get("parameters") or {} for tool in tools]
+    for schema in [*schemas, form.json_schema.schema_ if form and form.json_schema else {}]:
+        _check_size(json.dumps(schema))
     offered = [tool["function"] for tool in tools]
     if isinstance(choice, Tool):
         offered = [function for function in offered if function["name"] == choice.function.name]
@@ -84,6 +91,39 @@ def read_structure(body: ChatBody, tools: Tools, own: Constraint | None) -> Stru
     if form.json_schema is None:
         raise Refusal(400, "invalid_value", "response_format lacks its json_schema.", "response_format")
     return Structure(JsonSchema(form.json_schema.schema_), tools, functions)
+
+
+def _check_size(schema: str) -> None:
+    def check(level: dict[str, Any]) -> dict[str, Any]:
+        patterns = [level.get("pattern"), *_listed(level.get("patternProperties"))]
+        literals = [*level, level.get("const"), *_listed(level.get("enum")), *_listed(level.get("required"))]
+        sizes = [_written_out(p) for p in patterns if isinstance(p, str)] + [len(str(x)) for x in literals]
+        if max(*sizes, least if isinstance(least := level.get("minLength"), int) else 0) > LONGEST_FORCED:
+            raise InputError(f"The schema asks for a text of over {LONGEST_FORCED:,} characters. Shorten it.")
+        return level
+
+    json.loads(schema, object_hook=check)
+    if schema.count('"x-quote": true') > MOST_QUOTES:
+        raise InputError(f"The schema has over {MOST_QUOTES} fields with x-quote. Use fewer.")
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | dict) else []
+
+
+def _written_out(pattern: str) -> int:
+    """The length of a pattern in which each `{n}` is replaced by n copies."""
+    groups, last = [0], 0
+    for part in PATTERN_PART.finditer(pattern):
+        if part[0] == "(":
+            groups.append(0)
+        elif part[1]:
+            groups[-1] -= last
+            last = min(last * int(part[1]), LONGEST_FORCED + 1)
+        else:
+            last = groups.pop() if part[0] == ")" and groups[1:] else 1
+        groups[-1] += 0 if part[0] == "(" else last
+    return sum(groups)
 
 
 def _moved(schema: Mapping[str, Any], place: str) -> Any:
