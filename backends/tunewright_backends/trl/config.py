@@ -11,7 +11,7 @@ from tunewright.base.errors import suggest
 
 if TYPE_CHECKING:
     from tunewright_backends.trl.backend import TrlBackend
-    from tunewright_backends.trl.methods import Method
+    from tunewright_backends.trl.methods import TrlMethod
 
 # Fields that would be ignored, or would make the run differ from its record; and what to do instead.
 RESERVED = {
@@ -52,7 +52,7 @@ def check_config(values: Mapping[str, Any]) -> None:
             raise InputError(f"backend.config: '{key}' applies only with use_vllm. Leave it out.")
 
 
-def make_config(method: "Method", backend: "TrlBackend", steps: int, scratch: str) -> Any:
+def make_config(method: "TrlMethod", backend: "TrlBackend", steps: int, scratch: str) -> Any:
     training, options = method.training, backend.options
     stage, on_cuda = training.options, backend.device.type == "cuda"
     per_process = method.items_per_step // training.world.size

@@ -30,7 +30,7 @@ REWRITTEN = (
 )
 
 
-class Method(ABC):
+class TrlMethod(ABC):
     config: Any  # TRL's config class
     updates = 1  # of TRL's steps in one of ours
 
@@ -63,7 +63,7 @@ class Method(ABC):
         return Dataset.from_dict({"id": ids} | {name: [text] * len(ids) for name, text in columns.items()})
 
 
-class Sft(Method):
+class TrlSft(TrlMethod):
     config = SFTConfig
 
     def settings(self) -> dict[str, Any]:
@@ -82,7 +82,7 @@ class Sft(Method):
         return SFTTrainer(network, config, collate, self._dataset(steps), processing_class=self.tokenizer)
 
 
-class Dpo(Method):
+class TrlDpo(TrlMethod):
     config = DPOConfig
 
     def settings(self) -> dict[str, Any]:
@@ -110,7 +110,7 @@ class Dpo(Method):
         return {"margin": logs["rewards/margins"], "preferred": logs["rewards/accuracies"]}
 
 
-class Grpo(Method):
+class TrlGrpo(TrlMethod):
     """GRPO on TRL's trainer.
 
     Each process plays and grades whole groups, so a reward that ranks a group sees all of it.
@@ -191,7 +191,7 @@ class Grpo(Method):
         }
 
 
-METHODS: dict[str, type[Method]] = {"sft": Sft, "dpo": Dpo, "grpo": Grpo}
+METHODS: dict[str, type[TrlMethod]] = {"sft": TrlSft, "dpo": TrlDpo, "grpo": TrlGrpo}
 
 
 def _padded(rows: Sequence[Row]) -> dict[str, torch.Tensor]:

@@ -7,13 +7,13 @@ from typing import Any
 from transformers import TrainerCallback
 
 from tunewright.train.monitor import Monitor, check_finite
-from tunewright_backends.trl.methods import Method
+from tunewright_backends.trl.methods import TrlMethod
 from tunewright_backends.trl.state import TrainerState
 
 
 class Progress(TrainerCallback):  # type: ignore[misc]
     def __init__(
-        self, method: Method, state: TrainerState, monitor: Monitor, advance: Callable[[str], None]
+        self, method: TrlMethod, state: TrainerState, monitor: Monitor, advance: Callable[[str], None]
     ) -> None:
         self.method = method
         self.training = method.training

@@ -91,7 +91,7 @@ def tokenised(rows: Mapping[str, Sequence[Row]]) -> list[Sequence[Row]]:
 
 
 @dataclass(frozen=True)
-class Encoder:
+class RowEncoder:
     rows: Callable[[Example], list[Row] | Draft]  # empty where the example has nothing for this method
     usable: Callable[[list[Row]], bool]  # whether what the limit left still teaches something
     lacking: str  # what such examples lack

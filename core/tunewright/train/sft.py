@@ -18,7 +18,7 @@ from tunewright.host.job import Job
 from tunewright.run.episodes import EPISODES, best_episodes, episodes_file
 from tunewright.run.run import Run
 from tunewright.train.defaults import fitting_options, fitting_rate, report_rate
-from tunewright.train.encoding import Draft, Encoder, weighted_rows
+from tunewright.train.encoding import Draft, RowEncoder, weighted_rows
 from tunewright.train.losses import CrossEntropy
 from tunewright.train.method import Batch, Method
 from tunewright.train.options import SftOptions
@@ -98,5 +98,7 @@ class SftStage(TrainStage[SftOptions]):
         path, template = run.stage_folder(options.episodes) / EPISODES, self.context.template()
         best = seeded_sample(best_episodes(path, options.min_score), options.limit, run.job.settings.seed)
         shown = {example.id: demonstration for example, demonstration in best}
-        encoder = Encoder(lambda e: weighted_rows(template, shown[e.id]), bool, "reply", "Check the rollout.")
+        encoder = RowEncoder(
+            lambda e: weighted_rows(template, shown[e.id]), bool, "reply", "Check the rollout."
+        )
         return self._encode_all(encoder, [example for example, _ in best], split)

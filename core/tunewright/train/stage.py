@@ -20,7 +20,7 @@ from tunewright.host.context import Context
 from tunewright.host.job import Job
 from tunewright.run.run import Outcome, Run, StageResult
 from tunewright.train.defaults import MOST_VALIDATED, report_rate, scaled_rate, validation_size
-from tunewright.train.encoding import Draft, Encoder, weighted_rows
+from tunewright.train.encoding import Draft, RowEncoder, weighted_rows
 from tunewright.train.estimate import report_memory, tokens_that_fit
 from tunewright.train.loop import train
 from tunewright.train.method import Method, OptionsT
@@ -114,7 +114,7 @@ class TrainStage(Generic[OptionsT]):
     def gather(self, run: Run, split: Split = "train") -> Gathered:
         """The examples of a split and, where they are known beforehand, their rows."""
         if split not in self._gathered:
-            encoder = Encoder(partial(self._draft, run.job), self.usable, self.lacking, self.remedy)
+            encoder = RowEncoder(partial(self._draft, run.job), self.usable, self.lacking, self.remedy)
             with collector_paused():
                 self._gathered[split] = self._encode_all(encoder, self.sample(run.job, split), split)
         return self._gathered[split]
@@ -123,7 +123,7 @@ class TrainStage(Generic[OptionsT]):
         """`rows` or, where a stage knows what they will hold, a draft that is tokenised when it is used."""
         return self.rows(job, example)
 
-    def _encode_all(self, encoder: Encoder, examples: Sequence[Example], split: Split) -> Gathered:
+    def _encode_all(self, encoder: RowEncoder, examples: Sequence[Example], split: Split) -> Gathered:
         rows = encoder.encode(examples, self.context.template().context_length, self.options, split)
         return [example for example in examples if example.id in rows], rows
 

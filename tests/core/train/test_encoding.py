@@ -2,7 +2,7 @@ import random
 
 from tunewright import Demonstration, Example
 from tunewright.chat.template import load_template
-from tunewright.train.encoding import LONGEST_MEASURED, Draft, Encoder, tokenised, weighted_rows
+from tunewright.train.encoding import LONGEST_MEASURED, Draft, RowEncoder, tokenised, weighted_rows
 from tunewright.train.options import SftOptions
 
 
@@ -28,7 +28,7 @@ def test_rows_that_wait_for_their_step_are_those_that_would_be_made_at_once(tiny
 
     def encode(rows):
         caplog.clear()
-        return Encoder(rows, bool, "answer", "").encode(
+        return RowEncoder(rows, bool, "answer", "").encode(
             examples, 4096, SftOptions(max_tokens=128)
         ), caplog.messages
 
