@@ -73,7 +73,7 @@ class Template:
         else:
             tokenizer = copy.copy(self._original)
             tokenizer.chat_template = folder and (folder / "chat_template.jinja").read_text(encoding="utf-8")
-        tokenizer.chat_template = adapter.record.chat_template or tokenizer.chat_template or source
+        tokenizer.chat_template = tokenizer.chat_template or source
         return Template(tokenizer, self.context_length, self.eos_tokens, arguments)
 
     @cached_property

@@ -271,10 +271,11 @@ class TunedModel:
         """The confidence from which its replies are accepted, or None. Read it after `load`."""
         if not (self.adapter and self.record.calibration):
             return None
-        if not self.is_as_trained:
+        # A template file in the adapter's folder takes the place of the recorded one.
+        if not self.is_as_trained or self.record.chat_template not in (None, self.guides.template.source):
             log.warning(
-                f"The threshold of {self.source} holds only for its own task, prompt and constraint, "
-                "so it is not used."
+                f"The threshold of {self.source} holds only for its own task, prompt, template and "
+                "constraint, so it is not used."
             )
             return None
         return valid_threshold(self.adapter, self.context, str(self.source))

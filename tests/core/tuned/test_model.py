@@ -270,6 +270,9 @@ def test_the_recorded_template_is_used(own_base):
     template.write_text("Some new opening words.\n" + template.read_text())
     with tunewright.load(adapter) as model:
         assert model.predict(ROWS) == before
+    shutil.copy(template, adapter)
+    with tunewright.load(adapter) as model:
+        assert model.threshold is None
 
 
 def test_the_recorded_revision_is_loaded(own_base, tiny_model, tmp_path, monkeypatch, request):
