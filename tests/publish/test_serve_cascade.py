@@ -1,3 +1,4 @@
+import json
 import resource
 import socket
 import threading
@@ -10,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import tunewright
-from tests.judge_server import Answer, judge_server
+from tests.judge_server import Answer, every_provider_on, judge_server
 from tests.label_files import LABELS, label_rows, read_jsonl, with_threshold, write_jsonl
 from tests.publish.calls import asking, eventually, streamed, whole
 from tunewright import calibrate_adapter, load_adapter, train_adapter
@@ -138,6 +139,19 @@ def test_another_job_goes_to_the_fallback_as_it_was_sent_and_is_not_recorded(cas
     assert (tmp_path / "record.jsonl").read_text() == ""
 
 
+@pytest.mark.parametrize("provider", ["openai", "anthropic", "groq"])
+def test_a_hosted_fallback_answers_a_response_after_an_outage(cascade, provider, monkeypatch):
+    values = {"fallback": f"{provider}:m", "fallback_url": None, "options": {"fallback.backoff": 0}}
+    with every_provider_on(monkeypatch) as hosted, cascade(1.1, **values) as (_, client):
+        hosted.answers(Answer(status=503), Answer(calls=[("count", {"n": 2})]))
+        tools = [{"type": "function", "name": "count", "parameters": COUNT}]
+        [call] = client.responses.create(
+            model="sorter", input="Two.", tools=tools, max_output_tokens=50
+        ).output
+    assert (call.name, json.loads(call.arguments)) == ("count", {"n": 2})
+    assert json.dumps(COUNT) in json.dumps(body := hosted.requests[1]["body"]) and 50 in body.values()
+
+
 def test_an_answer_that_does_not_fit_is_a_502(cascade, large):
     keyed = {
         "type": "object",
@@ -201,7 +215,8 @@ def test_the_record_stays_whole_and_its_owners_alone(cascade, large, tmp_path, m
         whole(client, asking("3 a", "sorter"))
     assert record.stat().st_mode & 0o777 == 0o600
     first, third = record.read_text().splitlines(keepends=True)
-    for damaged, kept in [(first + first[:40] + third, first + third), (first[:40], "")]:
+    nested = first.replace('"score"', '"tools": {"messages": [{}]}, "score"')
+    for damaged, kept in [(nested, nested), (first + first[:40] + third, first + third), (first[:40], "")]:
         record.write_text(damaged)
         record.chmod(0o644)
         Record(record)

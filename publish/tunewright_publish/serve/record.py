@@ -18,7 +18,7 @@ from tunewright.tuned.model import TunedModel
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-ROW_START = b'{"messages": [{'  # found nowhere else in a row, as the quotes in a text are escaped
+ROW_START = b'{"messages": [{'
 MESSAGE_KEYS = ("role", "content", "tool_calls", "tool_call_id")
 UNSAFE = r"[^\w-]"  # in a file's name
 
@@ -74,12 +74,9 @@ class Record:
         """Refuse a file that something else wrote, and drop the rows that were cut short."""
         with self.path.open("rb") as file:
             first = file.readline()
-            is_cut = (
-                not first.endswith(b"\n")
-                and ROW_START.startswith(first[: len(ROW_START)])
-                and not _whole(first)
-            )
-            if not (is_cut or (first.startswith(ROW_START) and b'"label_source"' in first)):
+            begins = ROW_START.startswith(first[: len(ROW_START)])
+            is_cut = not first.endswith(b"\n") and not _whole(first)
+            if not (begins and (is_cut or b'"label_source"' in first)):
                 raise InputError(
                     f"{self.path} was not written by --record, so nothing is added to it. Name another."
                 )
@@ -90,6 +87,8 @@ class Record:
 
 
 def _whole(line: bytes) -> Any:
-    """The row at the end of a line, or None if that is cut short."""
-    with suppress(ValueError):
-        return json.loads(line[max(line.rfind(ROW_START), 0) :])
+    """A line's row, or the one that was glued to a cut row. None if there is no whole one."""
+    for start in (0, line.rfind(ROW_START)):
+        with suppress(ValueError):
+            return json.loads(line[start:])
+    return None
