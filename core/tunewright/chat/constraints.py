@@ -66,6 +66,10 @@ class JsonSchema:
 
         return JsonSchema(visit(self.schema))
 
+    def standard(self) -> Mapping[str, Any]:
+        """The schema without our own `x-` keywords, for a reader."""
+        return self.rewritten(lambda node: {k: v for k, v in node.items() if not k.startswith("x-")}).schema
+
     def __hash__(self) -> int:
         return hash(json.dumps(self.schema, sort_keys=True))
 
@@ -141,5 +145,5 @@ def constraint_instructions(constraint: Constraint) -> str:
         return f"Classify each message. Reply with exactly one of these labels:\n{labels}"
     if isinstance(constraint, Regex):
         return f"Reply with nothing but text that matches this regular expression:\n{constraint.pattern}"
-    schema = {key: value for key, value in constraint.schema.items() if key != "x-guidance"}
+    schema = constraint.standard()
     return f"Reply with JSON alone, which fits this schema:\n{json.dumps(schema, ensure_ascii=False)}"

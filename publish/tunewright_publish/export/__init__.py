@@ -1,6 +1,8 @@
 """Adapters in other formats, each checked against the adapter before it is kept."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -43,31 +45,27 @@ def export_adapter(
     for target in targets:
         if target.is_file() or (target.is_dir() and (one_file or any(target.iterdir()))):
             raise InputError(f"{target} exists, and is never overwritten. Pick another --out.")
-    if format in ("peft", "mlx"):
-        details = _convert(source, out, format, include_values, allow_personal_data)
-    else:
-        record = read_adapter_record(source)
-        prompt = {"system_prompt": record.system_prompt}
-        check_clean({"the chat template": prompt}, run_folder(source), allow_personal_data)
-        from tunewright_publish.export.merge import Merge
+    with _staged_files(targets) if one_file else atomic_folder(out) as folder:
+        if format in ("peft", "mlx"):
+            trained = load_adapter(source)
+            check_complete(trained, source)
+            base = trained.base_model if format == "mlx" else trained.full_precision_base
+            shared = shareable(trained, public_base(base), include_values)
+            check_clean(adapter_parts(shared), run_folder(source), allow_personal_data)
+            save_shareable(shared, trained.base_model, folder, "mlx" if format == "mlx" else "peft")
+            details: dict[str, Any] = {"dtype": "f32", "check": {"kept": 1.0, "identical": True}}
+        else:
+            prompt = {"system_prompt": read_adapter_record(source).system_prompt}
+            check_clean({"the chat template": prompt}, run_folder(source), allow_personal_data)
+            from tunewright_publish.export.merge import Merge
 
-        given = {"test_data": str(data)} if data else {}
-        given |= {"model": model} if model and not record.base_quantized else {}
-        with Context(parse_options(Settings, trained_settings(source, given), "export"), registry) as context:
-            merge = Merge(TunedModel(source, context), model, allow_worse)
-            if one_file:
-                out.parent.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export") as scratch:
-                    written = [Path(scratch, target.name) for target in targets]
-                    details = merge.write_gguf(written[0], written[1], dtype)
-                    for path, target in zip(written, targets, strict=True):
-                        path.replace(target)
-            else:
-                with atomic_folder(out) as folder:
-                    if format == "gguf":
-                        details = merge.write_gguf(folder / "model.gguf", folder / "Modelfile", dtype)
-                    else:
-                        details = merge.write_model(folder, dtype)
+            with _tuned_model(source, model, data, registry) as tuned:
+                merge = Merge(tuned, model, allow_worse, needs_score=data is not None)
+                if format == "gguf":
+                    names = [target.name for target in targets] if one_file else ["model.gguf", "Modelfile"]
+                    details = merge.write_gguf(folder / names[0], folder / names[1], dtype)
+                else:
+                    details = merge.write_model(folder, dtype)
     files = targets if one_file else sorted(path for path in out.rglob("*") if path.is_file())
     return {"format": format, "path": str(out), "files": [str(path) for path in files], **details}
 
@@ -88,12 +86,21 @@ def _modelfile_beside(gguf: Path) -> Path:
     return gguf.with_suffix(".Modelfile") if plain.exists() else plain
 
 
-def _convert(source: str, out: Path, format: str, values: bool, personal_data: bool) -> dict[str, Any]:
-    trained = load_adapter(source)
-    check_complete(trained, source)
-    base = trained.base_model if format == "mlx" else trained.full_precision_base
-    shared = shareable(trained, public_base(base), values)
-    check_clean(adapter_parts(shared), run_folder(source), personal_data)
-    with atomic_folder(out) as folder:
-        save_shareable(shared, trained.base_model, folder, "mlx" if format == "mlx" else "peft")
-    return {"dtype": "f32", "check": {"kept": 1.0, "identical": True}}
+@contextmanager
+def _staged_files(targets: list[Path]) -> Iterator[Path]:
+    """Yield a folder in which to write files of the targets' names. They are kept if the block succeeds."""
+    targets[0].parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=targets[0].parent, prefix=".export") as scratch:
+        yield Path(scratch)
+        for target in targets:
+            Path(scratch, target.name).replace(target)
+
+
+def _tuned_model(
+    source: str, model: str | None, data: str | Path | None, registry: Registry | None
+) -> TunedModel:
+    given = {"test_data": str(data)} if data else {}
+    if model and not read_adapter_record(source).base_quantized:  # else it is scored on its quantised base
+        given["model"] = model
+    settings = parse_options(Settings, trained_settings(source, given), "export")
+    return TunedModel(source, Context(settings, registry))

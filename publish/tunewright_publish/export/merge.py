@@ -36,10 +36,10 @@ REPLY_TOKENS = 256  # without a limit of its own, transformers stops a reply aft
 class Merge:
     """An export with the adapter's prompt and greedy decoding. It has no constraint, and so no threshold."""
 
-    def __init__(self, tuned: TunedModel, model: str | None, allow_worse: bool) -> None:
+    def __init__(self, tuned: TunedModel, model: str | None, allow_worse: bool, needs_score: bool) -> None:
         assert tuned.adapter and tuned.source
         self.tuned, self.adapter, self.source = tuned, tuned.adapter, tuned.source
-        self.allow_worse = allow_worse
+        self.allow_worse, self.needs_score = allow_worse, needs_score
         name = model or self.adapter.full_precision_base
         self.base = _full_precision_base(self.adapter, self.source, name and tuned.context.pinned_model(name))
         self.template = load_template(self.base.pinned).of_adapter(self.adapter)
@@ -79,8 +79,8 @@ class Merge:
         try:
             job, examples = held_out_examples(context)
         except (TunewrightError, OSError) as error:
-            if context.settings.test_data and not self.tuned.record.settings.get("test_data"):
-                raise  # it is about the file that the user named
+            if self.needs_score:
+                raise
             log.warning(f"The export is checked on general prompts, and not scored: {error}")
             return []
         if examples:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from tunewright import Episode, Example, InputError, Job, RunError
-from tunewright.base.terminal import quietly
+from tunewright.base.terminal import progress_bar, quietly
+from tunewright.chat.constraints import ConstraintSetting
 from tunewright.chat.model import ChatModel, ChatRequest, Completion, ContextFull, Sampling
 from tunewright.chat.openai import normalize, normalize_tools
 from tunewright.chat.template import Template
@@ -21,8 +22,10 @@ from tunewright.tuned.model import TunedModel
 
 log = logging.getLogger(__name__)
 
-BATCH = 16
-MOST_ROWS, MOST_TOKENS = 100, 8000  # stock transformers is slow on a CPU, so long replies get fewer rows
+BATCH, BATCH_TOKENS = 16, 2048  # padding long prompts costs more time and memory than a batch saves
+# Stock transformers is slow on a CPU, so long episodes get fewer examples.
+MOST_EXAMPLES, MOST_TOKENS = 100, 4000
+PROMPT_TOKEN_COST = 0.05  # a prompt is read in one pass
 MARGIN = 0.05  # rounding alone may turn a few close calls
 
 
@@ -63,7 +66,8 @@ class StockModel:
         """Fill in the replies of the waiting requests that end by the same rules as the first."""
         first = self._waiting[0][0]
         batch = [w for w in self._waiting if (w[0].sampling, w[0].stop) == (first.sampling, first.stop)]
-        self._waiting = [waiting for waiting in self._waiting if waiting not in batch]
+        batch = batch[: max(1, BATCH_TOKENS // max(len(prompt) for _, prompt, _ in batch))]
+        self._waiting = [waiting for waiting in self._waiting if not any(waiting is w for w in batch)]
         end = self.template.end_of_turn
         width = max(len(prompt) for _, prompt, _ in batch)
         written = self.network.generate(
@@ -83,13 +87,21 @@ class TaskScore:
     """The adapter's episodes on held-out rows, under its prompt and constraint, to hold an export against."""
 
     def __init__(self, tuned: TunedModel, job: Job, examples: Sequence[Example]) -> None:
-        self.tuned, self.job, self.examples = tuned, job, examples
-        log.info(f"Scoring the adapter on {len(examples)} examples")
-        self.expected = self._play(tuned.load(), constrained=True)
+        self.tuned, self.job, self.prompt = tuned, job, tuned.prompt_for(examples)
+        log.info("Scoring the adapter")
+        self.expected: list[Episode] = []
+        for start in range(0, len(examples), BATCH):
+            self.expected += self._play(tuned.load(), examples[start : start + BATCH], tuned.constraint)
+            turns = (turn for episode in self.expected for turn in episode.turns)
+            if sum(len(turn.tokens) + PROMPT_TOKEN_COST * len(turn.prompt) for turn in turns) > MOST_TOKENS:
+                break
+        self.examples = examples[: len(self.expected)]
 
     def check(self, exported: StockModel, allow_worse: bool) -> dict[str, Any]:
         """Score the export. Raises RunError if it is clearly behind the adapter."""
-        played = {"adapter": self.expected, "export": self._play(exported, constrained=False)}
+        with progress_bar("Scoring the export", len(self.examples)) as advance:
+            episodes = self._play(exported, self.examples, None, on_group=lambda *_: advance())
+        played = {"adapter": self.expected, "export": episodes}
         result = summarize_evaluation(self.job.name, self.job.task, played)
         if not result["comparisons"][0]["pairs"]:  # the task's metric may read log-probabilities
             result = summarize_evaluation(self.job.name, self.job.task, played, metric="reward")
@@ -108,12 +120,13 @@ class TaskScore:
             )
         return {"metric": metric, "examples": len(self.examples), "adapter": before, "export": after}
 
-    def _play(self, model: ChatModel, constrained: bool) -> list[Episode]:
-        tuned, job = self.tuned, self.job
-        sampling = Sampling(job.task.max_tokens, constraint=tuned.constraint if constrained else None)
-        prompt = tuned.prompt_for(self.examples)
-        player = Player(job.task, model, sampling, tuned.slot, prompt, tuned.fixed_prompt)
-        return [episode for [episode] in job.play(player, self.examples, 0, concurrency=BATCH)]
+    def _play(
+        self, model: ChatModel, examples: Sequence[Example], constraint: ConstraintSetting, **how: Any
+    ) -> list[Episode]:
+        tuned, task = self.tuned, self.job.task
+        sampling = Sampling(task.max_tokens, constraint=constraint)
+        player = Player(task, model, sampling, tuned.slot, self.prompt, tuned.fixed_prompt)
+        return [e for [e] in self.job.play(player, examples, 0, concurrency=BATCH, keep_tokens=True, **how)]
 
 
 def held_out_examples(context: Context) -> tuple[Job, list[Example]]:
@@ -121,10 +134,9 @@ def held_out_examples(context: Context) -> tuple[Job, list[Example]]:
     examples: list[Example] = []
     with quietly():
         job = Job(context)
-        count = max(BATCH, min(MOST_ROWS, MOST_TOKENS // job.task.max_tokens))
         for split in ("validation", "test"):
             with suppress(InputError):
-                examples += job.examples(split, count)
-        examples = examples[:count] or job.examples("train" if context.settings.data else "test", count)
+                examples += job.examples(split, MOST_EXAMPLES)
+        examples = examples or job.examples("train" if context.settings.data else "test", MOST_EXAMPLES)
         job.prepare()
-    return job, [example for example in examples if example.messages]
+    return job, [example for example in examples[:MOST_EXAMPLES] if example.messages]

@@ -156,9 +156,8 @@ class Card:
         match read_constraint(self.adapter.record.constraint):
             case Choices(labels):
                 return {"labels": labels}
-            case JsonSchema(schema):
-                shown = {key: value for key, value in schema.items() if key != "x-guidance"}
-                return {"schema": json.dumps(shown, indent=2, ensure_ascii=False)}
+            case JsonSchema() as schema:
+                return {"schema": json.dumps(schema.standard(), indent=2, ensure_ascii=False)}
             case Regex(pattern):
                 return {"pattern": pattern}
         return {}
