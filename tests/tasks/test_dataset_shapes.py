@@ -145,3 +145,19 @@ def test_a_score_that_would_drop_a_whole_label_is_asked_about(tmp_path):
         job().examples("train")
     assert {example.target for example in job(unused="score").examples("train")} == {"positive", "negative"}
     assert {example.target for example in job(score="score").examples("train")} == {"positive"}
+
+
+def test_training_stops_at_a_derived_schema_that_bars_what_it_teaches(cli, tiny_model, tmp_path):
+    rows = [{"prompt": f"row {n}", "completion": json.dumps({"é": n})} for n in range(30)]
+    command = (
+        "train",
+        "--model",
+        tiny_model,
+        "--data",
+        write_jsonl(tmp_path / "a.jsonl", rows),
+        "--steps",
+        "1",
+    )
+    untidy = cli(*command, "--out", tmp_path / "a", "-o", "tidy_targets=false")
+    assert untidy.code == 2 and "rules out 20 of 20" in untidy.err
+    assert cli(*command, "--out", tmp_path / "b").code == 0

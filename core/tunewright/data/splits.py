@@ -83,6 +83,11 @@ def is_audited(row: Mapping[str, Any]) -> bool | None:
     return metadata.get("audit") if isinstance(metadata, Mapping) else None
 
 
+def stored_split(settings: Settings) -> EarlierSplit | None:
+    """The split of the run that is resumed or evaluated, whose rows must stay as they were."""
+    return earlier if (earlier := settings.earlier_split) and not earlier.grows else None
+
+
 def split_sources(settings: Settings) -> dict[Split, str]:
     """Where each split is read from. A folder or Hub dataset may bring its own."""
     sources: dict[Split, str] = {}

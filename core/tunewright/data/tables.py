@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter, deque
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import partial
@@ -138,7 +138,7 @@ def _records(lines: Iterable[str], separator: str) -> Iterator[Cells]:
     source = iter(lines)
     taken: list[str] = []
     returned: deque[str] = deque()
-    last_cells: deque[str] = deque(maxlen=SAMPLE_ROWS)
+    seen: set[tuple[int, str]] = set()  # the cells of the first rows, each with its column
     reader = partial(csv.reader, delimiter=separator, skipinitialspace=True, strict=True)
     spaces_after_quote = re.compile(rf'" +(?={re.escape(separator)}|\n?\Z)')
 
@@ -159,13 +159,14 @@ def _records(lines: Iterable[str], separator: str) -> Iterator[Cells]:
             except csv.Error:
                 cells = None
         fault = UNCLOSED_QUOTE
-        if cells and taken[1:] and _are_rows(taken, separator, cells, last_cells):
+        if cells and taken[1:] and _are_rows(taken, separator, len(cells), seen):
             span = f"lines {number} to {number + len(taken) - 1} look like rows, but lie between two quotes"
             cells, fault = None, (span, f"{QUOTING} If they are one cell, save the table as JSONL or .xlsx.")
         if cells is None:
             returned.extendleft(reversed(taken[1:]))
             del taken[1:]
-        last_cells.extend(cells[-1:] if cells else ())
+        if cells and number <= 5 * SAMPLE_ROWS:
+            seen.update(cell for cell in enumerate(map(str.strip, cells)) if cell[1])
         split = () if cells else taken[0].rstrip("\n").split(separator)
         # Many programs write TSV with no quoting at all.
         quoted = cells is not None or separator == "\t" or len(taken[0]) > MAX_ROW_CHARACTERS
@@ -174,18 +175,22 @@ def _records(lines: Iterable[str], separator: str) -> Iterator[Cells]:
         taken.clear()
 
 
-def _are_rows(lines: list[str], separator: str, cells: list[str], last_cells: Container[str]) -> bool:
+def _are_rows(lines: list[str], separator: str, width: int, seen: set[tuple[int, str]]) -> bool:
     """Whether two stray quotes made one record of several rows.
 
-    Those end as other rows do, or are each as wide as the record. Prose has a space after its commas, and
-    indented code has nothing before its tabs.
+    Such lines are each as wide as a row, and are many or hold cells that other rows have. Prose has a space
+    after its commas, and indented code has nothing before its tabs.
     """
     rows = [line.rstrip("\n").split(separator) for line in lines if line.strip()]
-    ends = [row[-1] if len(row) == len(cells) > 1 and row[0] else "" for row in rows]
-    if 2 * sum(end.strip() in last_cells for end in ends[:-1] if end.strip()) >= len(ends):
+    wide = [row for row in rows if len(row) == width > 1 and row[0]]
+    if len(wide) < max(2, 0.9 * len(rows)) or wide[0] is not rows[0]:
+        return False
+    known = [not seen.isdisjoint(enumerate(map(str.strip, row))) for row in wide]
+    if sum(known) > len(wide) / 2:
         return True
-    alike = [bool(end[:1].strip()) for end in ends]
-    return len(rows) >= (2 if separator == "\t" else 3) and alike[0] and sum(alike) >= 0.9 * len(rows)
+    return (separator == "\t" or len(wide) > 2) and sum(row[-1][:1].isspace() for row in wide) <= len(
+        wide
+    ) / 10
 
 
 def _cleaned(cells: list[str] | None, text: str) -> list[str] | BadRow:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 import numpy as np
 
@@ -11,8 +12,9 @@ from tunewright.base.arrays import Floats
 from tunewright.base.episodes import Example, Split
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import seeded_sample
-from tunewright.chat.constraints import Constraint
+from tunewright.chat.constraints import Constraint, JsonSchema
 from tunewright.chat.guides import Guides
+from tunewright.chat.quotes import for_messages
 from tunewright.compute.policy import Row
 from tunewright.host.job import Job
 from tunewright.run.episodes import EPISODES, best_episodes, episodes_file
@@ -25,7 +27,7 @@ from tunewright.train.options import SftOptions
 from tunewright.train.stage import Gathered, TrainStage
 
 log = logging.getLogger(__name__)
-TARGETS_CHECKED = 200
+TARGETS_CHECKED, DERIVED_CHECKED = 200, 20
 IN_DOUBT = (0.2, 0.8)  # a token's probability
 
 
@@ -53,18 +55,24 @@ class SftStage(TrainStage[SftOptions]):
         if self.options.episodes is not None:
             episodes_file(run, name, self.options.episodes)
         super().check(run, name)
-        given = self._tuned.constraint if self.options.safeguard else None
-        if given is not None and given != "auto" and run.job.settings.constraint != "auto":
-            self._check_targets(run.job, given)
+        if self.options.safeguard and (given := self._tuned.constraint) is not None:
+            self._check_targets(run.job, "auto" if run.job.settings.constraint == "auto" else given)
 
-    def _check_targets(self, job: Job, constraint: Constraint) -> None:
-        guides = Guides(self.context.template())
-        shown = filter(None, map(job.task.demonstration, job.examples("train", TARGETS_CHECKED)))
-        replies = [str(each.messages[-1].get("content") or "") for each in shown if each.messages]
-        if barred := [reply for reply in replies if not guides.allows(constraint, reply)]:
+    def _check_targets(self, job: Job, given: Constraint | Literal["auto"]) -> None:
+        """A derived schema is compiled for each row if it quotes, and then bars a few rows by design."""
+        guides, barred = Guides(self.context.template()), []
+        examples = job.examples("train", DERIVED_CHECKED if given == "auto" else TARGETS_CHECKED)
+        for example in examples:
+            held = for_messages(job.task.constraint(example) if given == "auto" else given, example.messages)
+            checked = held if given != "auto" or isinstance(held, JsonSchema) else None
+            if checked and (shown := job.task.demonstration(example)):
+                replies = [str(message.get("content") or "") for message in shown.messages[-1:]]
+                barred += [reply for reply in replies if not guides.allows(checked, reply)]
+        if len(barred) > (len(examples) / 4 if given == "auto" else 0):
             raise InputError(
-                f"The constraint rules out {len(barred)} of {len(replies)} sampled targets, such as "
-                f"{barred[0][:100]!r}. Widen it, and list a schema's keys in the targets' order."
+                f"The constraint rules out {len(barred)} of {len(examples)} sampled targets, such as "
+                f"{barred[0][:100]!r}. Widen it, list a schema's keys in the targets' order, or add "
+                "--constraint none."
             )
 
     def fit_options(self, examples: Sequence[Example]) -> SftOptions:

@@ -22,7 +22,7 @@ from tunewright.data.layout import Layout, ParsedRow, column_of
 from tunewright.data.messages import without_weights
 from tunewright.data.reader import sound_rows
 from tunewright.data.rows import BadRow, ReadOptions, fold_name
-from tunewright.data.splits import split_sources
+from tunewright.data.splits import split_sources, stored_split
 from tunewright_tasks.dataset import answers, shapes
 from tunewright_tasks.dataset.options import DatasetOptions
 
@@ -200,7 +200,8 @@ class Files:
             )
         # What Tunewright scored, or the user named, is known to mark quality.
         ours = layout.format == "trajectory" or {"isscored", "label_source"} & set(layout.roles)
-        if layout.score != "score" or self.options.score or ours:
+        trained = stored_split(self.settings) and source == split_sources(self.settings).get("train")
+        if layout.score != "score" or self.options.score or ours or trained:
             return
         least = self.options.min_score
         kept = Counter(fold_value(target) for target, score in scored if score >= least)

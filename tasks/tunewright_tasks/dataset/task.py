@@ -32,7 +32,7 @@ from tunewright.chat.local import LocalModel
 from tunewright.chat.quotes import quoted_text
 from tunewright.data.examples import ExampleFile, LeftOut
 from tunewright.data.layout import Layout
-from tunewright.data.splits import split_sources
+from tunewright.data.splits import split_sources, stored_split
 from tunewright.play.json_values import json_fields
 from tunewright.play.rewards import TargetReward
 from tunewright.train.encoding import mean_logprob
@@ -198,7 +198,7 @@ class Dataset(Task):
             f"The reward '{name}' cannot grade {len(bad):,} of the {len(examples):,} targets. "
             f"The first is {bad[0].id}: {as_text(bad[0].target)[:60]!r}."
         )
-        stored = earlier if (earlier := self.settings.earlier_split) and not earlier.grows else None
+        stored = stored_split(self.settings)
         if len(bad) == len(examples) or not (self.settings.skip_bad_rows or stored):
             raise InputError(f"{fault} Correct them, pick another --reward, or add --skip-bad-rows.")
         log.warning(f"{fault} They are left out.")
