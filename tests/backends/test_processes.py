@@ -56,7 +56,10 @@ def test_two_processes_finish_what_one_began(shared, torch_run):
 
 def test_validation_is_of_all_rows(shared, tiny_model, tmp_path):
     alone = train(tmp_path, tiny_model, "sft", steps=1, validate_every=1)
-    two, one = (json.loads((run / "validation.jsonl").read_text()) for run in (shared / "validated", alone))
+    two, one = (
+        json.loads((run / "validation.jsonl").read_text().splitlines()[-1])
+        for run in (shared / "validated", alone)
+    )
     assert two == pytest.approx(one, abs=1e-3)
 
 

@@ -200,7 +200,14 @@ def test_the_local_judge_ignores_the_adapter_that_it_trains(tiny_model, registry
     settings = {"task": "echo", "model": str(tiny_model), "judge": f"local:{tiny_model}"}
     settings |= {"rewards": ["judge"], "options": {"judge.cache": False}}
     run = train_adapter(
-        tmp_path, method="grpo", steps=2, batch_size=2, lr=0.05, registry=registry, **settings
+        tmp_path,
+        method="grpo",
+        steps=2,
+        batch_size=2,
+        lr=0.05,
+        safeguard=False,
+        registry=registry,
+        **settings,
     )
     assert run.record["stages"][0]["status"] == "done"
     with Context(Settings(**settings), registry) as context:

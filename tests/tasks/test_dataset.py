@@ -64,7 +64,8 @@ def test_dpo_learns_to_prefer_the_chosen_reply(cli, train, write, tmp_path):
 
     data = write({"prompt": str(n), "chosen": reply("z", n), "rejected": reply("a", n)} for n in range(100))
     assert train(data, "--method", "dpo", "--steps", "8", "--lr", "3e-3", "--validate-every", "8").code == 0
-    assert json.loads((tmp_path / "run/validation.jsonl").read_text())["preferred"] == pytest.approx(1)
+    validations = map(json.loads, (tmp_path / "run/validation.jsonl").read_text().splitlines())
+    assert [line["preferred"] for line in validations] == pytest.approx([0, 1])
     result = cli("eval", "--adapter", tmp_path / "run", "--max-tokens", "2", "--json").json
     base, tuned = (model["metrics"]["preferred"] for model in result["models"])
     assert result["metric"] == "preferred" and base < tuned == 1

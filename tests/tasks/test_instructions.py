@@ -68,7 +68,7 @@ def test_the_test_prompts_hold_words_and_combinations_that_training_never_saw():
 
 
 def test_the_recipe_runs(tiny_model, tmp_path):
-    short = {"grpo.steps": 1, "grpo.batch_size": 1, "model": tiny_model}
+    short = {"grpo.steps": 1, "grpo.batch_size": 1, "grpo.safeguard": False, "model": tiny_model}
     short |= {"options.test_prompts": 15, "options.validation_prompts": 2}
     base, *_ = run_recipe("instructions", tmp_path / "run", overrides=short).evaluation["models"]
     assert sorted(base["slices"]["combination"]) == ["seen", "unseen"]
