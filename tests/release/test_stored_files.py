@@ -206,3 +206,14 @@ def test_the_plugin_that_new_plugin_wrote_passes_its_own_tests(workspace):
     command = [sys.executable, "-m", "pytest", "-q", "--disable-plugin-autoload"]
     done = subprocess.run(command, cwd=workspace.folder / "plugin", capture_output=True, text=True)
     assert done.returncode == 0 and "3 passed" in done.stdout, done.stdout
+
+
+def test_an_evaluation_leaves_out_the_relatives_of_a_stored_adapters_rows(newest):
+    header, *rows = (newest.folder / "tickets.csv").read_text().splitlines()
+    (newest.folder / "endings.csv").write_text(
+        "\n".join([header, *(row.replace(",", "?!,") for row in rows)])
+    )
+    newest.run("eval --adapter finished --data endings.csv --rival none --limit 2 --out again")
+    assert newest.read("again/eval.json")["left_out"]["trained_on"] >= len(
+        load_adapter(newest.folder / "finished").trained_rows
+    )

@@ -54,7 +54,7 @@ def find_held_out(
         if (own := _as_trained(job, name, tuned, models[final], split, pool, sources)) is None:
             withheld.append(f"'{name}' was trained with other task options, which do not fit these examples")
         posed[name] = own = own or pool
-        seen = _trained_keys(job, tuned, train_data if name == final else None)
+        seen = tuned.trained_on or _file_keys(job, train_data if name == final else None)
         chosen = tuned.chosen_on if split == "test" else frozenset()
         for reason, keys in (("trained_on", seen), ("chose_checkpoint", chosen)):
             related = related_rows(own, keys) if keys else ()
@@ -89,10 +89,8 @@ def _labeller(example: Example, judge: str | None) -> str | None:
     return "a model"
 
 
-def _trained_keys(job: Job, tuned: TunedModel, train_data: str | None) -> frozenset[str]:
+def _file_keys(job: Job, train_data: str | None) -> frozenset[str]:
     """Of an adapter that does not list its rows, all that is known is the file that the user named."""
-    if (adapter := tuned.adapter) and (keys := adapter.trained_keys or adapter.trained_rows):
-        return keys
     with suppress(TunewrightError, OSError), quietly():
         return related_keys(list(_read(job, [train_data] if train_data else []).values()))
     return frozenset()

@@ -107,10 +107,11 @@ def _score(evaluation: display.Result, name: str) -> float | None:
 def _gain(evaluation: display.Result, before: str, after: str) -> dict[str, Any]:
     """This one comparison was chosen beforehand, so its p-value needs no correction for the others."""
     [found] = [c for c in evaluation["comparisons"] if (c["baseline"], c["candidate"]) == (before, after)]
+    gain = None if evaluation.get("withheld") else sign_of(evaluation) * (found["delta"] or 0)
     return {
         "delta": found["delta"],
         "ci95": found["ci95"],
-        "verdict": verdict(found["delta"] and sign_of(evaluation) * found["delta"], found["p_value"]),
+        "verdict": verdict(gain, found["p_value"]),
     }
 
 

@@ -49,7 +49,7 @@ def fair_rows(tuned: TunedModel, examples: Sequence[Example]) -> tuple[list[Exam
         )
     groups, faults = independent_units(examples), defaultdict[str, set[str]](set)
     for group, example in zip(groups, examples, strict=True):
-        seen = bool(tuned.adapter and tuned.adapter.has_seen(example))
+        seen = is_related(example, tuned.trained_on)
         found = (seen, is_related(example, tuned.chosen_on), is_audited(example.row) is False)
         faults[group].update(compress(REASONS, found))
     reasons = [next((reason for reason in REASONS if reason in faults[group]), None) for group in groups]

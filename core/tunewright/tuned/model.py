@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from tunewright.adapters.checks import check_base
-from tunewright.adapters.store import find_adapter, load_adapter
+from tunewright.adapters.store import TRAINED_KEYS, find_adapter, load_adapter
 from tunewright.base.episodes import Episode, Example, Message, Split
 from tunewright.base.errors import InputError, TunewrightError, Ungraded
 from tunewright.base.moves import enclosing_run
@@ -163,6 +163,20 @@ class TunedModel:
                 f"The task of {self.source} did not load, so texts pass to and fro as they are: {error}"
             )
             return None
+
+    @cached_property
+    def trained_on(self) -> frozenset[str]:
+        """For `is_related`, the keys of its training rows. It is empty if the adapter does not list them."""
+        if not (self.adapter and self.source):
+            return frozenset()
+        keys = self.adapter.trained_keys or self.adapter.trained_rows
+        if (
+            not (keys and self.record.settings.get("data"))
+            or (find_adapter(self.source) / TRAINED_KEYS).exists()
+        ):
+            return keys
+        with quietly():  # an older adapter lists only its prompts, and the rows tell their relatives
+            return keys | related_keys(list(filter(self.adapter.has_seen, self.examples("train"))))
 
     @cached_property
     def chosen_on(self) -> frozenset[str]:

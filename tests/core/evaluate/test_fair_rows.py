@@ -160,3 +160,16 @@ def test_a_bar_on_the_headline_is_a_gate(label_run, cli):
     failed = cli(*command, "--at-least", 1.01)
     assert failed.code == 1 and "does not meet --at-least 1.01: its accuracy is 1" in failed.err
     assert cli(*command, "--at-most", 1).code == 2
+
+
+def test_a_judge_that_trained_the_adapter_measures_agreement_with_itself(
+    label_run, judge, registry, tmp_path
+):
+    judge.script = lambda question: '{"reasoning": "Fine.", "score": 1}'
+    shutil.copytree(label_run / "adapter", tmp_path / "judged")
+    record = json.loads((tmp_path / "judged/tunewright.json").read_text())
+    record["settings"] |= {"judge": "scripted:m", "rewards": ["judge"]}
+    (tmp_path / "judged/tunewright.json").write_text(json.dumps(record))
+    values = {"rewards": ["judge"], "limit": 2, "registry": registry, **ALONE}
+    same, other = (evaluate_models([tmp_path / "judged"], judge=f"scripted:{m}", **values) for m in "mn")
+    assert (display.metric_name(same), display.metric_name(other)) == ("agreement with scripted:m", "reward")
