@@ -122,7 +122,8 @@ def public_base(name: str | None) -> str | None:
 
 def _is_interface(key: str, value: Any) -> bool:
     """An adapter needs its prompt and its constraint whole, even where they look like paths."""
-    return key in ("system_prompt", "chat_template") or (key == "constraint" and isinstance(value, Mapping))
+    is_schema = key == "constraint" and isinstance(value, Mapping)
+    return is_schema or key in ("system_prompt", "chat_template", "replaces")
 
 
 def _is_private(key: str, value: Any) -> bool:

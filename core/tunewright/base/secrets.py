@@ -13,7 +13,8 @@ API_KEY = re.compile(r"\b(hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|gsk_\w{20,}|ghp_\w{3
 SECRET_PARTS = re.compile(
     r"(?<=://)[^/\s]+(?=@)|(?<==)(?<!version=)[^&\s]+|(?<=/)(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{32,}(?![^/?])"
 )
-PROMPTS = ("system_prompt", "constraint", "chat_template", "inputs")  # a model needs these word for word
+# A model needs these word for word.
+PROMPTS = ("system_prompt", "constraint", "chat_template", "inputs", "replaces")
 
 
 def without_secrets(value: Any, key: str = "") -> Any:

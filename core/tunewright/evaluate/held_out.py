@@ -75,11 +75,12 @@ def find_agreement(job: Job, tuned: TunedModel, examples: Sequence[Example]) -> 
     grades = job.task.uses_judge or any(part.name.startswith("judge") for part in job.rewards.parts)
     if judge and grades and tuned.record.settings.get("judge") == judge:
         return {"with": judge, "rows": len(examples), "judge": True}
-    labellers = Counter(filter(None, (_labeller(example, judge) for example in examples)))
+    labellers = Counter(filter(None, (labeller(example, judge) for example in examples)))
     return {"with": " and ".join(labellers), "rows": labellers.total(), "judge": False} if labellers else None
 
 
-def _labeller(example: Example, judge: str | None) -> str | None:
+def labeller(example: Example, judge: str | None) -> str | None:
+    """The model that gave an example its answer, if one did."""
     if example.row.get("label_source") != "model-labelled":
         return judge if example.slices.get("label") == "model-labelled" else None
     for column, key in (("judged_by", "judge"), ("metadata", "labelled_by")):

@@ -20,6 +20,7 @@ from tunewright.base.terminal import progress_bar
 from tunewright.base.text import fold_label
 from tunewright.chat.constraints import Choices
 from tunewright.data.reader import read_rows
+from tunewright.evaluate.held_out import labeller
 from tunewright.evaluate.report import write_calibration_report
 from tunewright.evaluate.results import choose_headline, headline
 from tunewright.evaluate.rival import answered
@@ -161,6 +162,8 @@ def _calibration(
     """What was found, with what it was measured on."""
     assert tuned.adapter is not None
     (backend, precision), base = arithmetic(tuned.context), find_model(tuned.context.pinned_model())
+    # Rows of --out-of-scope have no answer, and so no labeller.
+    teachers = {labeller(example, None) for example in examples if example.target is not None}
     return Calibration(
         **found,
         rows=len(examples),
@@ -171,6 +174,7 @@ def _calibration(
         base_revision=base.revision,
         base_fingerprint=base.weights_hash(),
         forms=calibrated_forms(examples, tuned.record),
+        teacher=teachers.pop() if len(teachers) == 1 else None,
     )
 
 

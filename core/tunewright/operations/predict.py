@@ -25,7 +25,8 @@ from tunewright.tuned.model import Prediction, TunedModel
 
 log = logging.getLogger(__name__)
 
-NOT_OF_THE_METHOD = {"groups", "forms", "base_revision", "base_fingerprint"}  # the other fields imply them
+# The other fields imply them.
+NOT_OF_THE_METHOD = {"groups", "forms", "base_revision", "base_fingerprint", "teacher"}
 
 
 class AnswerOptions(Options):

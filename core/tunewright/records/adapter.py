@@ -45,6 +45,23 @@ class Calibration(BaseModel):
     """A hash of that model's weights."""
     forms: dict[str, list[str]] = {part: [USUAL] for part in ("system", "tools", "turns")}
     """Hashes of the system prompts and tools of the calibration rows, and whether any had earlier turns."""
+    teacher: str | None = None
+    """The model that labelled all those rows, as PROVIDER:MODEL. The bound is then on agreement with it."""
+
+
+class ReplacedPrompt(BaseModel):
+    """What a program sends to a large model with each input, in the form of OpenAI's chat API."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    system_prompt: str | None = None
+    """The system prompt, word for word."""
+    response_format: dict[str, Any] | None = None
+    """The schema of the answers."""
+    tools: list[dict[str, Any]] | None = None
+    """The tools that the model may call."""
+    tool_choice: str | dict[str, Any] | None = None
+    """Whether it must call one, and which."""
 
 
 class CalibrationTry(BaseModel):
@@ -85,6 +102,8 @@ class AdapterRecord(Record):
     """The arguments of the chat template, such as `enable_thinking`."""
     inputs: dict[str, Any] | None = None
     """How the columns of the training file make a prompt."""
+    replaces: ReplacedPrompt | None = None
+    """The prompt that it was distilled from. It answers requests with that prompt, without reading it."""
 
     settings: dict[str, Any] = {}
     """The task, its options and the other settings of the training, as resolved."""
