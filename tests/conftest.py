@@ -18,6 +18,7 @@ from tests.label_files import label_rows, write_csv
 from tunewright import Backend, Plugin, Registry, train_adapter
 from tunewright.cli import invoke
 from tunewright.testing import ScriptedModel, echo_registry, make_tiny_model
+from tunewright.testing.tiny import make_tiny_encoder
 
 pytest_plugins = ["pytester", "tests.programs", "tests.tiers"]
 
@@ -36,6 +37,20 @@ def tiny_models(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_model(tiny_models):
     return tiny_models()
+
+
+@pytest.fixture(scope="session")
+def tiny_encoder(tmp_path_factory):
+    return make_tiny_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="session")
+def encoder_run(tiny_encoder, tmp_path_factory):
+    """As `label_run`, with the encoder student. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("encoded")
+    write_csv(folder / "rows.csv", label_rows(range(100, 300)))
+    train_adapter(folder / "sorter", data=folder / "rows.csv", model=tiny_encoder, steps=40, lr=1e-2)
+    return folder / "sorter"
 
 
 @pytest.fixture(scope="session")

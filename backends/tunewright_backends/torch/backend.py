@@ -10,6 +10,7 @@ from tunewright.adapters.models import ACCELERATED_MODEL, SMALL_MODEL, find_mode
 from tunewright.base.errors import require
 from tunewright.compute import replies_that_fit
 from tunewright_backends.torch.distributed import TorchWorld
+from tunewright_backends.torch.encoder import EncoderEngine, TorchEncoder
 from tunewright_backends.torch.fast import FastEngine, is_supported
 from tunewright_backends.torch.hardware import (
     current_device,
@@ -85,9 +86,17 @@ class TorchBackend(Backend):
             made = engine(network, options)
         return TorchPolicy(made, options, self._world, scales_loss=self.dtype == torch.float16)
 
+    def load_encoder(self, model: str) -> TorchEncoder:
+        from transformers import AutoTokenizer
+
+        info, network = find_model(model), self.load_network(model)
+        tokenizer = AutoTokenizer.from_pretrained(info.name, revision=info.revision)
+        engine = EncoderEngine(network, tokenizer, info.window)
+        return TorchEncoder(engine, self.options, self._world, scales_loss=self.dtype == torch.float16)
+
     def load_network(self, model: str, sharded: bool = False) -> Any:
         """The frozen transformers model. One that is to be `sharded` is not moved to the device."""
-        from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+        from transformers import AutoModel, AutoModelForCausalLM, BitsAndBytesConfig
         from transformers.utils import logging
 
         info = find_model(model)
@@ -102,10 +111,14 @@ class TorchBackend(Backend):
             extra["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=self.dtype
             )
+        kind: Any = AutoModel if info.is_encoder else AutoModelForCausalLM
         logging.disable_progress_bar()
+        verbosity = logging.get_verbosity()
+        if info.is_encoder:  # its files often hold heads that go unused, which transformers would list
+            logging.set_verbosity_error()
         try:
             with memory_errors(LOADING_REMEDY):
-                network, loaded = AutoModelForCausalLM.from_pretrained(
+                network, loaded = kind.from_pretrained(
                     info.name,
                     revision=info.revision,
                     dtype=self.dtype,
@@ -116,6 +129,10 @@ class TorchBackend(Backend):
         except (OSError, ValueError) as error:
             cause = str(error).strip().splitlines()[0]
             raise InputError(f"'{model}' did not load as a causal language model: {cause}") from error
-        if missing := sorted(loaded["missing_keys"]):
+        finally:
+            logging.set_verbosity(verbosity)
+        if info.is_encoder:
+            network.pooler = None
+        if missing := sorted(key for key in loaded["missing_keys"] if not key.startswith("pooler.")):
             raise InputError(f"The weights of '{model}' lack {missing[0]}. Download the model again.")
         return network.eval().requires_grad_(False)

@@ -15,6 +15,7 @@ from tunewright.base.seeds import derive_seed
 from tunewright.records.adapter import AdapterRecord
 
 PREFIX = "base_model.model."
+HEAD_WEIGHT, HEAD_BIAS = "head.weight", "head.bias"  # among an encoder's weights
 
 
 def lora_keys(module: str) -> tuple[str, str]:
@@ -48,7 +49,7 @@ class Adapter:
     @property
     def modules(self) -> list[str]:
         """The sorted paths of the layers that the adapter changes."""
-        return sorted({key.removeprefix(PREFIX).rpartition(".lora_")[0] for key in self.weights})
+        return sorted({key.removeprefix(PREFIX).rpartition(".lora_")[0] for key in self.weights} - {""})
 
     @property
     def full_precision_base(self) -> str | None:

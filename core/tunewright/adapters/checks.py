@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 from tunewright.adapters.adapter import Adapter, lora_keys
 from tunewright.adapters.models import ModelInfo, find_model, full_precision_base
 from tunewright.base.errors import InputError
+from tunewright.records.adapter import AdapterRecord
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,15 @@ def check_base(adapter: Adapter, model: str, source: str) -> None:
         "Leave out --model to use the adapter's own base or, if that has only moved, correct its name in "
         "adapter_config.json."
     )
+
+
+def refuse_encoder(record: AdapterRecord, use: str) -> None:
+    """Raise InputError if the adapter is an encoder's."""
+    if record.head:
+        raise InputError(
+            f"This adapter is an encoder's, and {use} takes only a language model's. "
+            "Train it again with --student decoder."
+        )
 
 
 def check_fit(adapter: Adapter, shapes: Mapping[str, tuple[int, int]], source: str) -> None:

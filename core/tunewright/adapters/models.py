@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,6 +21,9 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 """The default base model on a CPU."""
 ACCELERATED_MODEL = "Qwen/Qwen2.5-1.5B-Instruct"
 """The default base model on a GPU or on Apple Silicon."""
+MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+"""The default sentence encoder for texts that are not in English."""
+ENCODER_TYPES = ("bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm-roberta")
 CONVERTED_FROM = re.compile(r"converted\s+to\s+MLX\s+format\s+from\s+\[`?([\w.-]+/[\w.-]+)`?\]")
 QUANTISED_SUFFIX = re.compile(
     r"([-_.](\d+-?bits?|q\d\w*|int\d|mlx|unsloth|bnb|awq|dwq|gptq|\w*fp\d))+$", re.I
@@ -40,6 +44,16 @@ class ModelInfo:
         """The longest sequence that the model takes, in tokens."""
         config = self.config.get("text_config", self.config)
         return int(config.get("max_position_embeddings") or config.get("n_positions") or 4096)
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether it is a text encoder, and no language model."""
+        return self.config.get("model_type") in ENCODER_TYPES and not self.config.get("is_decoder")
+
+    @property
+    def window(self) -> int:
+        """The most tokens that an encoder reads at once. RoBERTa and its kin keep two positions unused."""
+        return self.context_length - 2 * (self.config["model_type"] not in ("bert", "distilbert", "electra"))
 
     @property
     def pinned(self) -> str:
@@ -71,6 +85,11 @@ class ModelInfo:
                     file.seek(path.stat().st_size * part // 16)
                     digest.update(file.read(1 << 16))
         return digest.hexdigest()[:16] if files else None
+
+
+def default_encoder() -> str:
+    """The sentence encoder of the student and of the rival `embeddings`, unless the user names another."""
+    return os.environ.get("TUNEWRIGHT_ENCODER") or "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def find_model(name: str) -> ModelInfo:

@@ -102,7 +102,7 @@ def files(adapter: Adapter) -> tuple[dict[str, Any], Mapping[str, Floats]]:
     """The config and the tensors to save."""
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "FEATURE_EXTRACTION" if adapter.record.head else "CAUSAL_LM",
         "base_model_name_or_path": adapter.full_precision_base,
         # PEFT then loads the commit of the base that it was trained on.
         "revision": None if adapter.record.base_quantized else adapter.record.base_revision,
@@ -112,7 +112,7 @@ def files(adapter: Adapter) -> tuple[dict[str, Any], Mapping[str, Floats]]:
         "bias": "none",
         "target_modules": adapter.modules,
     }
-    return config, adapter.weights
+    return config, {key: values for key, values in adapter.weights.items() if key.startswith(PREFIX)}
 
 
 def _check_plain(values: Mapping[str, Any]) -> None:

@@ -9,20 +9,22 @@ from typing import Any, Literal
 
 import numpy as np
 from pydantic import ValidationError
-from safetensors.numpy import save
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
 
 from tunewright.adapters import mlx_format, peft_format
-from tunewright.adapters.adapter import Adapter
-from tunewright.adapters.checks import check_complete
+from tunewright.adapters.adapter import HEAD_BIAS, HEAD_WEIGHT, Adapter
+from tunewright.adapters.checks import check_complete, refuse_encoder
 from tunewright.adapters.tensors import Unusable
 from tunewright.base.errors import InputError
 from tunewright.base.files import atomic_folder, write_atomic, write_json
 from tunewright.base.moves import enclosing_run, follow_move
-from tunewright.records.adapter import ADAPTER_FILE, AdapterRecord
+from tunewright.records.adapter import ADAPTER_FILE, AdapterRecord, Head
 from tunewright.records.run import RUN_FILE, RunRecord
 
 CONFIG, RECORD, TRAINED_ROWS = "adapter_config.json", ADAPTER_FILE, "trained_rows.txt"
 TRAINED_KEYS, TRAINED_PROMPTS = "trained_keys.txt", "trained_prompts.txt"  # the second is no longer written
+HEAD = "head.safetensors"
 HUB_ID = re.compile(r"(?P<repo>(?P<user>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 TOKENIZER_FILES = (
     *("tokenizer_config.json", "chat_template.jinja", "tokenizer.json", "tokenizer.model", "vocab.json"),
@@ -33,6 +35,7 @@ HUB_FILES = [
     CONFIG,
     peft_format.WEIGHTS,
     mlx_format.WEIGHTS,
+    HEAD,
     RECORD,
     TRAINED_ROWS,
     "eval.json",
@@ -96,6 +99,8 @@ def load_adapter(source: str | Path) -> Adapter:
     )
     keys = keys or rows | prompts
     record = _read_record(folder, adapter.base_model)
+    if record.head:
+        adapter = replace(adapter, weights={**adapter.weights, **_read_head(folder, record.head)})
     own = folder if any((folder / name).is_file() for name in TOKENIZER_FILES[:2]) else None
     seen: dict[str, Any] = {"trained_rows": rows, "trained_keys": keys}
     return replace(adapter, base_model=record.base_model, record=record, tokenizer=own, **seen)
@@ -104,6 +109,7 @@ def load_adapter(source: str | Path) -> Adapter:
 def save_adapter(adapter: Adapter, folder: Path, format: AdapterFormat = "peft") -> None:
     """Write an adapter as files that PEFT or mlx-lm can load. An existing `folder` is replaced."""
     if format == "mlx":
+        refuse_encoder(adapter.record, "mlx-lm")
         (config, tensors), name, framework = mlx_format.files(adapter), mlx_format.WEIGHTS, "mlx"
     else:
         (config, tensors), name, framework = peft_format.files(adapter), peft_format.WEIGHTS, "pt"
@@ -111,6 +117,8 @@ def save_adapter(adapter: Adapter, folder: Path, format: AdapterFormat = "peft")
     with atomic_folder(folder) as partial:
         write_json(partial / CONFIG, config)
         write_atomic(partial / name, save(arrays, metadata={"format": framework}))
+        if head := {key: adapter.weights[key] for key in (HEAD_WEIGHT, HEAD_BIAS) if key in adapter.weights}:
+            write_atomic(partial / HEAD, save({key: np.ascontiguousarray(v) for key, v in head.items()}))
         if not adapter.record.is_empty:
             adapter.record.write(partial / RECORD)
         for file in TOKENIZER_FILES:
@@ -143,6 +151,15 @@ def _download(repo: str, revision: str | None) -> Path:
             f"There is no adapter at '{repo}': it is not a folder, and the Hugging Face Hub has none "
             f"({cause}). Check the name and your connection; a private one needs `hf auth login`."
         ) from error
+
+
+def _read_head(folder: Path, head: Head) -> dict[str, Any]:
+    keys = {HEAD_WEIGHT, HEAD_BIAS} if head.shape == "labels" else {HEAD_WEIGHT}
+    with suppress(OSError, SafetensorError):
+        tensors = load_file(folder / HEAD)
+        if tensors.keys() == keys and all(len(values) == len(head.labels) for values in tensors.values()):
+            return tensors
+    raise InputError(f"{folder / HEAD} is missing or does not fit its labels. Copy or download it again.")
 
 
 def _read_object(path: Path) -> dict[str, Any]:

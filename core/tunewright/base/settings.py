@@ -27,6 +27,10 @@ class Settings(Options):
     """A file whose rows are all used for the test, in place of the held-out part of `data`."""
     model: str | None = None
     """The base model: a Hub id or a folder. By default, one that suits the hardware."""
+    student: Literal["auto", "encoder", "decoder"] = "auto"
+    """The kind of base model: a sentence encoder, for labels and scores, or a language model. With auto,
+    `model` decides it, or else the data.
+    """
     backend: str | None = None
     """The backend that runs the model. By default mlx on Apple Silicon and torch elsewhere."""
     seed: int = 0

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from tunewright.base.arrays import Floats
 from tunewright.base.episodes import Finish, Message, Turn
 from tunewright.base.errors import Ungraded
 from tunewright.chat.constraints import Constraint, ConstraintSetting
@@ -47,6 +48,8 @@ class Completion:
     finish: Finish
     turn: Turn | None = None
     tokens: int | None = None  # the reply's length, where there is no `turn` to tell it
+    probabilities: Mapping[str, float] | None = None  # from an encoder: of each label, uncalibrated
+    vector: Floats | None = None  # from an encoder: the input's, of length 1
 
     @property
     def length(self) -> int:

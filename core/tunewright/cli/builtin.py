@@ -9,9 +9,9 @@ from tunewright.prompts.stage import PromptStage
 from tunewright.rollout.rank import RankStage, RankStageOptions
 from tunewright.rollout.stage import RolloutOptions, RolloutStage
 from tunewright.train.dpo import DpoStage
+from tunewright.train.encoder import sft_stage
 from tunewright.train.grpo import GrpoStage
 from tunewright.train.options import DpoOptions, GrpoOptions, SftOptions
-from tunewright.train.sft import SftStage
 
 COMMANDS = {  # by module
     "runs": {
@@ -61,7 +61,7 @@ def register_commands() -> list[Plugin]:
 @hookimpl
 def register_stages() -> list[Plugin]:
     return [
-        Plugin("sft", SftStage, SftOptions, "Learn from demonstrations."),
+        Plugin("sft", sft_stage, SftOptions, "Learn from demonstrations."),
         Plugin("grpo", GrpoStage, GrpoOptions, "Learn from rewards."),
         Plugin("dpo", DpoStage, DpoOptions, "Learn from preference pairs."),
         Plugin("rollout", RolloutStage, RolloutOptions, "Write a model's episodes to JSONL."),

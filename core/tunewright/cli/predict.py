@@ -9,6 +9,7 @@ import click
 
 from tunewright.base.errors import RunError
 from tunewright.base.terminal import print_json
+from tunewright.chat.encoder import message_text
 from tunewright.cli.flags import (
     constraint_flag,
     json_flag,
@@ -23,7 +24,6 @@ from tunewright.cli.flags import (
 )
 from tunewright.cli.tables import print_line, print_table
 from tunewright.evaluate.display import Table, calibration_sentence, coverage_table
-from tunewright.evaluate.rival import message_text
 from tunewright.host.registry import Registry
 from tunewright.operations.calibrate import CalibrateOptions, calibrate_adapter
 from tunewright.operations.generate import GenerateOptions, generate_replies

@@ -76,6 +76,7 @@ def run_command(
 
 @click.command()
 @settings_flags
+@option_flags(Settings, "--student")
 @click.option(
     "--method", metavar="NAME", help="The training method: sft (the default), grpo, dpo or one from a plugin."
 )

@@ -20,7 +20,15 @@ MOST_SLICES = 20
 
 def print_run(result: RunResult, as_json: bool) -> None:
     if as_json:
-        print_json({"folder": str(result.folder), "run": result.record, **(result.evaluation or {})})
+        student = result.record["student"]
+        print_json(
+            {
+                "folder": str(result.folder),
+                "student": student,
+                "run": result.record,
+                **(result.evaluation or {}),
+            }
+        )
         return
     print_table(display.stages_table(result.record))
     if result.adapter:

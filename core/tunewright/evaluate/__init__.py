@@ -1,5 +1,6 @@
 """Episodes to metrics, verdicts and the report. These names are public."""
 
+from tunewright.chat.encoder import prompt_text
 from tunewright.evaluate.conclusion import check_bar, check_requirement, conclusion_of
 from tunewright.evaluate.display import (
     CALIBRATION_ASSUMPTIONS,
@@ -9,7 +10,7 @@ from tunewright.evaluate.display import (
     metric_name,
 )
 from tunewright.evaluate.metrics import Metric
-from tunewright.evaluate.rival import Rival, TextClassifier, TrainingData, prompt_text
+from tunewright.evaluate.rival import Rival, TextClassifier, TrainingData
 from tunewright.evaluate.threshold import certify
 
 __all__ = [

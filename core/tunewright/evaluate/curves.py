@@ -7,8 +7,8 @@ from typing import Any
 
 from tunewright.base.episodes import Episode, replies_in_brief
 from tunewright.base.journal import Journal
+from tunewright.chat.encoder import prompt_text
 from tunewright.evaluate.excerpts import clip
-from tunewright.evaluate.rival import prompt_text
 
 Points = list[tuple[int, float]]
 LOSS_CURVES = {"loss": "loss", "margin": "margin"}

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from tunewright.base.episodes import Episode, Message
 from tunewright.base.text import as_text
+from tunewright.chat.encoder import message_text, prompt_text
 from tunewright.evaluate.results import example_means, headline
-from tunewright.evaluate.rival import message_text, prompt_text
 from tunewright.play.task import Task
 
 SHOWN = 8

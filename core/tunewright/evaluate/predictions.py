@@ -6,9 +6,10 @@ from typing import Any
 from tunewright.base.episodes import Example
 from tunewright.base.errors import InputError, Ungraded
 from tunewright.base.text import as_text, fold_text, fold_value
+from tunewright.chat.encoder import prompt_text
 from tunewright.data.reader import read_rows
 from tunewright.data.rows import fold_name
-from tunewright.evaluate.rival import TextClassifier, answered, prompt_text
+from tunewright.evaluate.rival import TextClassifier, answered
 from tunewright.play.task import Task
 
 ANSWER_COLUMNS = ("prediction", "predicted", "pred", "predicted_label")

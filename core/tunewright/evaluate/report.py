@@ -11,12 +11,12 @@ from tunewright.base.episodes import Example
 from tunewright.base.files import write_atomic
 from tunewright.base.terminal import printable
 from tunewright.base.text import as_text
+from tunewright.chat.encoder import prompt_text
 from tunewright.evaluate import chart, display
 from tunewright.evaluate.conclusion import conclusion_of
 from tunewright.evaluate.curves import read_curves, read_samples
 from tunewright.evaluate.excerpts import clip, list_changes, list_mistakes
 from tunewright.evaluate.results import Played, direction
-from tunewright.evaluate.rival import prompt_text
 from tunewright.play.task import Task
 from tunewright.records.adapter import Calibration
 

@@ -1,14 +1,14 @@
 """What a rival is: another way to do the job, which learns from the same rows as the adapter."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tunewright.base.episodes import Demonstration, Example, Message
+from tunewright.base.episodes import Demonstration, Example
 from tunewright.base.errors import InputError
 from tunewright.chat.constraints import Constraint
+from tunewright.chat.encoder import prompt_text
 from tunewright.chat.model import ChatModel, ChatRequest, Completion
 from tunewright.play.task import Task
 
@@ -58,16 +58,6 @@ class TextClassifier(ABC):
         return Completion(
             {"role": "assistant", "content": self.predict(prompt_text(request.messages))}, "stop"
         )
-
-
-def message_text(message: Message) -> str:
-    calls = [json.dumps(call.get("function", call), default=str) for call in message.get("tool_calls") or ()]
-    return "\n".join([str(message.get("content") or ""), *calls]).strip()
-
-
-def prompt_text(messages: Sequence[Message]) -> str:
-    """What a conversation asks, without its system prompt."""
-    return "\n".join(message_text(message) for message in messages if message["role"] != "system")
 
 
 def answered(task: Task, examples: Iterable[Example]) -> list[tuple[Example, str]]:

@@ -64,6 +64,8 @@ class EvalStage:
         self.context = context
         self.adapter_sources = list(options.adapters.values())
         defaults = () if "none" in options.rivals else DEFAULT_RIVALS
+        # An encoder cannot be prompted. As the base model it is told the labels' names anyway.
+        defaults = tuple(name for name in defaults if not (name == "prompted" and context.is_encoder()))
         self.rival_names = [name for name in dict.fromkeys([*defaults, *options.rivals]) if name != "none"]
         self._rivals: dict[str, Rival] = {}
         self._predictions: dict[str, Predictions] = {}
@@ -105,7 +107,8 @@ class EvalStage:
         recorded = (tuned.system_prompt or "" for tuned in models)
         prompt = settings.system_prompt or max(recorded, key=len, default="") or None
         for model in [context.model_name(), *map(settings.locate, options.candidates.values())]:
-            check_prompt_lengths(context.template(model), examples, prompt, options.max_ungraded)
+            if not context.is_encoder(model):
+                check_prompt_lengths(context.template(model), examples, prompt, options.max_ungraded)
 
     def _read_predictions(self, job: Job, source: str, held_out: HeldOut) -> Predictions:
         predictions, examples = Predictions(source, job.task, held_out.pool), held_out.examples
@@ -131,6 +134,8 @@ class EvalStage:
         metrics = {metric: context.build("metric", metric, {}) for metric in context.registry.names("metric")}
         runner = EvalRunner(run, options, Journal(run.stage_folder(name) / "unfinished.jsonl"), options.cache)
 
+        if final.record.head:
+            final.load(arms[-1].slot)  # the base encoder picks among this head's labels
         played = {BASE: runner.play(arms[0])}
         runner.base = played[BASE]
         choose_headline(job.task, played[BASE], options.metric, metrics)  # a wrong name stops it early
@@ -138,7 +143,7 @@ class EvalStage:
         for arm in arms[1:]:
             played[arm.name] = runner.play(arm)
             constrained = job.task.constraint(examples[0]) if arm.constraint == "auto" else arm.constraint
-            if arm.adapter and constrained:
+            if arm.adapter and constrained and not arm.tuned.record.head:
                 free[arm.name] = runner.play(replace(arm, name=f"{arm.name} unconstrained", constraint=None))
             if arm.model != arms[0].model:
                 vars(arm.tuned).pop("model", None)  # it would keep the weights in memory

@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+from tunewright.base.errors import InputError
 from tunewright.chat.model import ChatModel
+from tunewright.compute.encoder import EncoderPolicy
 from tunewright.compute.policy import Policy
 from tunewright.compute.world import World
 
@@ -23,6 +25,10 @@ class Backend(ABC):
     @abstractmethod
     def load(self, model: str) -> Policy | ChatModel:
         """Load the weights. A ChatModel can be evaluated but not trained."""
+
+    def load_encoder(self, model: str) -> EncoderPolicy:
+        """Load a sentence encoder."""
+        raise InputError(f"'{model}' is an encoder, which this backend does not run. Use --backend torch.")
 
     def describe(self) -> dict[str, Any]:
         """Return the device, the precision and similar facts, for run.json and `doctor`."""

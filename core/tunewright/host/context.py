@@ -17,6 +17,7 @@ from tunewright.base.options import Options, parse_options
 from tunewright.base.secrets import check_not_hidden
 from tunewright.base.settings import Settings
 from tunewright.base.user_code import is_in_file, load_from_file
+from tunewright.chat.encoder import EncoderModel
 from tunewright.chat.local import LocalModel
 from tunewright.chat.model import ChatModel
 from tunewright.chat.template import Template, TemplateDefaults, load_template
@@ -102,6 +103,12 @@ class Context:
         model = self.settings.model
         return self.settings.locate(model) if model else self.backend().default_model()
 
+    def is_encoder(self, model: str | None = None) -> bool:
+        """Whether a model, by default the base model, is a sentence encoder."""
+        named, backend = model or self.settings.model, self.backend()
+        is_here = named and backend.local and not backend.hosted
+        return bool(is_here and find_model(self.pinned_model(model)).is_encoder)
+
     def pinned_model(self, model: str | None = None) -> str:
         """The model's name, with the revision that an adapter was trained on, if the Hub still has that."""
         name = model or self.model_name()
@@ -125,6 +132,12 @@ class Context:
         source = self.backend(backend)
 
         def load() -> ChatModel:
+            if (
+                source.local
+                and not source.hosted
+                and find_model(pinned := self.pinned_model(name)).is_encoder
+            ):
+                return EncoderModel(pinned, source.load_encoder(pinned))
             template = self.template(name) if source.local else None
             pinned = self.pinned_model(name) if source.local and not source.hosted else name
             loaded = source.load(pinned)

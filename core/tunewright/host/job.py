@@ -111,6 +111,7 @@ class Job:
         return settings.model_dump(mode="json", include=set(Settings.model_fields)) | {
             "task": settings.locate_in_file(self.name),
             "model": self.context.model_name(),
+            "student": "encoder" if self.context.is_encoder() else "decoder",
             "backend": settings.backend or default_backend(),
             "data": settings.data and settings.locate(settings.data),
             "more_data": list(map(settings.locate, settings.more_data)),

@@ -184,7 +184,8 @@ def _store(tuned: TunedModel, calibration: Calibration | None) -> dict[str, Any]
     # Read anew, as the loaded record has paths that followed a move.
     record = AdapterRecord.read(folder / RECORD) if (folder / RECORD).exists() else AdapterRecord()
     record.calibration = calibration
-    record.chat_template = tuned.guides.template.source  # the threshold depends on it
+    if not record.head:
+        record.chat_template = tuned.guides.template.source  # the threshold depends on it
     record.write(folder / RECORD)
     report = write_calibration_report(folder, calibration)
     return calibration.model_dump(mode="json") | {"report": str(report)} if calibration else {}

@@ -1,6 +1,6 @@
 """An adapter's record, `tunewright.json`: how it was trained, how it is spoken to, and its calibration."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -81,10 +81,30 @@ class CalibrationTries(Record):
     tries: list[CalibrationTry] = []
 
 
+class Head(BaseModel):
+    """What the outputs of an encoder's head mean."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    shape: Literal["label", "labels", "score"] = "label"
+    """Whether the answer is one of the labels, several of them, or a number."""
+    labels: list[str]
+    """The name of each output. For a score they are points on its scale, in rising order."""
+    scale: float = 20
+    """For a label or a score, a logit is this times the cosine of the text's vector and the label's."""
+    interpolates: bool = False
+    """Whether a score is the mean under the points' probabilities. Otherwise it is their median point."""
+
+
 class AdapterRecord(Record):
     """What is known of an adapter besides its weights. One that was trained elsewhere has the defaults."""
 
     remedy: ClassVar[str] = "Copy or download it again."
+
+    student: Literal["encoder", "decoder"] = "decoder"
+    """The kind of its base model: a sentence encoder, or a language model."""
+    head: Head | None = None
+    """An encoder's head, whose weights are in head.safetensors."""
 
     system_prompt: str | None = None
     """The system prompt that all of its training examples had."""

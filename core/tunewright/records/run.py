@@ -109,6 +109,9 @@ class RunRecord(Record):
     processes: int = 1
     backend_family: str | None = None
     """Backends of one family read each other's checkpoints."""
+    student: Literal["encoder", "decoder"] = "decoder"
+    student_reason: str | None = None
+    """Why that student was chosen, if the user left the choice open."""
     base_model: str
     base_revision: str | None = None
     base_fingerprint: str | None = None

@@ -35,6 +35,7 @@ from tunewright.records.trust import mark_as_own
 from tunewright.run.folder import LOCK, check_same_run, earlier_run, save_split, split_to_extend
 from tunewright.run.processes import check_same_inputs, connect, own_folder, run_stage
 from tunewright.run.run import Run, RunResult
+from tunewright.run.student import choose_student
 from tunewright.tuned.model import TunedModel
 
 log = logging.getLogger(__name__)
@@ -66,7 +67,7 @@ def execute(
         if earlier:
             recipe = context.settings = _with_pinned(recipe, earlier, out)
         recipe = context.settings = _with_split(recipe, out, bool(earlier), context.registry, world)
-        run = _plan(recipe, out, context, world)
+        run = _plan(recipe, out, context, world, earlier)
         check_same_inputs(run)
         if earlier:
             check_same_run(out, earlier, run.record)
@@ -146,11 +147,12 @@ def _with_split(recipe: Recipe, out: Path, resumed: bool, registry: Registry, wo
     return recipe.model_copy(update={"earlier_split": world.broadcast(split)})
 
 
-def _plan(recipe: Recipe, out: Path, context: Context, world: World) -> Run:
+def _plan(recipe: Recipe, out: Path, context: Context, world: World, earlier: RunRecord | None) -> Run:
     """Build everything, cheapest first, and write nothing."""
     given = {s.name: _stage_options(recipe, s, context.registry) for s in recipe.stages}
     options = {s.name: context.options("stage", s.kind, given[s.name]) for s in recipe.stages}
     job = Job(context)
+    reason = choose_student(job, given, earlier)
     stages = {s.name: context.build("stage", s.kind, given[s.name]) for s in recipe.stages}
     data_hashes, trackers = job.data_hashes(), Trackers() if world.rank else _trackers(context)
     backend = context.backend()
@@ -171,6 +173,8 @@ def _plan(recipe: Recipe, out: Path, context: Context, world: World) -> Run:
         backend=backend.describe(),
         processes=world.size,
         backend_family="local" if backend.local and not hasattr(backend, "run_stage") else config.backend,
+        student="encoder" if recipe.student == "encoder" else "decoder",
+        student_reason=reason,
         base_model=context.model_name(),
         data_hashes=data_hashes,
         stages=entries,

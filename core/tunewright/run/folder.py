@@ -24,7 +24,15 @@ LOCK = ".lock"
 GIVEN = "from-python"  # the tables and functions that a program passed, which are saved before the run starts
 # What changes how a run is computed or watched, and not what comes of it.
 FREE_TO_CHANGE = (
-    *("backend", "trackers", "judge_url", "options.backend.*", "options.tracker.*", "options.train.*"),
+    *(
+        "student",
+        "backend",
+        "trackers",
+        "judge_url",
+        "options.backend.*",
+        "options.tracker.*",
+        "options.train.*",
+    ),
     *("options.publisher.replace", "*.cache"),
     *("*.token_budget", "*.checkpoint_every", "*.keep_checkpoints", "*.concurrency", "*.max_ungraded"),
     *(f"options.judge.{key}" for key in ("timeout", "retries", "backoff", "max_wait", "max_calls", "cache")),

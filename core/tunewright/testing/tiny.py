@@ -1,5 +1,6 @@
 """Tiny random models in real architectures, which train in seconds."""
 
+import string
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -76,4 +77,19 @@ def make_tiny_model(
     set_seed(seed)
     settings = AutoConfig.for_model(architecture, **(sizes | ARCHITECTURES.get(architecture, {}) | config))
     AutoModelForCausalLM.from_config(settings).save_pretrained(folder)
+    return str(folder)
+
+
+def make_tiny_encoder(folder: Path, architecture: str = "bert", **config: Any) -> str:
+    """Save a two-layer encoder with a token for each letter and digit, and return its path."""
+    from transformers import AutoConfig, AutoModel, BertTokenizer, set_seed
+
+    letters = string.ascii_lowercase + string.digits
+    symbols = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]", *letters, *(f"##{each}" for each in letters)]
+    BertTokenizer({symbol: index for index, symbol in enumerate(symbols)}).save_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes |= {"vocab_size": len(symbols), "pad_token_id": 1, "max_position_embeddings": 64}
+    set_seed(0)
+    settings = AutoConfig.for_model(architecture, **(sizes | config), initializer_range=0.1)
+    AutoModel.from_config(settings).save_pretrained(folder)
     return str(folder)

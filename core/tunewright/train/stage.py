@@ -170,12 +170,15 @@ class TrainStage(Generic[OptionsT]):
         run.record.config.stage(name).options.update(options.model_dump(mode="json", by_alias=True))
         run.save()
         training.constraint = self._constraint(run.job, training.examples)
+        return self._result(training, self._train(training))
+
+    def _train(self, training: Training) -> Adapter:
         report_memory(training)
         backend = self.context.backend()
         if isinstance(backend, StageRunner):
-            return self._result(training, backend.run_stage(training))
+            return backend.run_stage(training)
         model = _local_model(training)
-        return self._result(training, train(training, model, self.method(training, model)))
+        return train(training, model, self.method(training, model))
 
     def _result(self, training: Training, adapter: Adapter) -> StageResult:
         """Save what the stage keeps. The run fails with its last training stage, if none did any good."""

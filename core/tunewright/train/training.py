@@ -224,7 +224,8 @@ class Training:
 
     @cached_property
     def _record(self) -> AdapterRecord:
-        context, template = self.job.context, self.job.context.template()
+        context = self.job.context
+        template = None if context.is_encoder() else context.template()
         openings = {next(iter(system_texts(e.messages[:1])), None) for e in self.examples}
         rows = list(self.examples)
         with suppress(InputError):  # in a small file, only the test rows may show that the prompt varies
@@ -236,8 +237,8 @@ class Training:
             posed_by_task=poses_requests(self.job.task),
             max_tokens=self.job.task.max_tokens,
             constraint=write_constraint(self.constraint),
-            chat_template=template.source,
-            template_arguments=template.arguments,
+            chat_template=template.source if template else None,
+            template_arguments=template.arguments if template else {},
             inputs=layout().to_json() if layout else None,
             settings=self.job.resolved_settings() | {"system_prompt": self.system_prompt},
             method=self.method,

@@ -21,6 +21,7 @@ from tunewright.base.settings import Settings
 from tunewright.base.terminal import quietly
 from tunewright.chat.chat import system_texts, with_system_prompt
 from tunewright.chat.constraints import Choices, Constraint, ConstraintSetting, JsonSchema, read_constraint
+from tunewright.chat.encoder import EncoderModel, Reading, prompt_text
 from tunewright.chat.guides import Guides
 from tunewright.chat.local import LocalModel
 from tunewright.chat.model import ChatModel, ChatRequest, Sampling
@@ -126,7 +127,7 @@ class TunedModel:
         """Load the base model, and offer the adapter on it under the name `slot`."""
         self.model = model = self.context.load_model()
         if self.source and slot != self.slot:
-            if self.adapter and isinstance(model, LocalModel):
+            if self.adapter and isinstance(model, LocalModel | EncoderModel):
                 model.attach(slot, self.adapter, self.source)
             else:
                 model.add_adapter(slot, self.source)
@@ -286,7 +287,8 @@ class TunedModel:
         if not (self.adapter and self.record.calibration):
             return None
         # A template file in the adapter's folder takes the place of the recorded one.
-        if not self.is_as_trained or self.record.chat_template not in (None, self.guides.template.source):
+        template = self.record.chat_template
+        if not self.is_as_trained or (template and template != self.guides.template.source):
             log.warning(
                 f"The threshold of {self.source} holds only for its own task, prompt, template and "
                 "constraint, so it is not used."
@@ -342,6 +344,11 @@ class TunedModel:
                 posed.append(self.failure(str(error).strip()))
         answers = iter(self.answer([each for each in posed if isinstance(each, Example)], max_tokens))
         return [next(answers) if isinstance(each, Example) else each for each in posed]
+
+    def read(self, examples: Sequence[Example]) -> Reading:
+        """An encoder's logits, probabilities and vectors for one or more examples. Call it after `load`."""
+        assert isinstance(self.model, EncoderModel)
+        return self.model.read([prompt_text(example.messages) for example in examples], self.slot)
 
     def token_request(self, example: Example, sampling: Sampling) -> tuple[Request, str]:
         """The example as a request for `stream`, and its prompt as text. Raises ContextFull."""

@@ -16,6 +16,7 @@ def trained_settings(
     """Complete the `given` settings with the base model, task, seeds and options of an adapter's training."""
     record = read_adapter_record(folder := find_adapter(source))
     refused, inherited = distrusted(folder, record), {"model": record.base_model}
+    inherited |= {"backend": "torch"} if record.head else {}
     recorded = {key: value for key, value in record.settings.items() if key not in refused}
     task = Settings().locate_in_file(given["task"]) if "task" in given else recorded.get("task")
     if task != record.task:

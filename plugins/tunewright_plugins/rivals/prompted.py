@@ -32,7 +32,8 @@ class Prompted:
             training.require_rows()
         if not (training.shots or training.labels or training.examples):
             return None
-        model, instructions = self.context.load_model(), _instructions(training)
+        name = self.context.backend().default_model() if self.context.is_encoder() else None
+        model, instructions = self.context.load_model(name), _instructions(training)
         template = model.template if isinstance(model, LocalModel) else None
 
         def size(text: str) -> int:

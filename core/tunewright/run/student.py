@@ -1,0 +1,152 @@
+"""Choosing the student: a sentence encoder or a language model, and which encoder."""
+
+import logging
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tunewright.adapters.models import MULTILINGUAL_ENCODER, default_encoder, find_model
+from tunewright.base.episodes import Example
+from tunewright.base.errors import InputError
+from tunewright.base.seeds import seeded_sample
+from tunewright.chat.encoder import EncoderModel, prompt_text
+from tunewright.host.job import Job
+from tunewright.records.run import Recipe, RunRecord
+from tunewright.tuned.head import Answers, read_answers
+
+log = logging.getLogger(__name__)
+
+ENCODER_STAGES = ("sft", "eval", "learning-curve")
+DECODER_OPTIONS = ("max_tokens", "too_long", "episodes", "scaled_lr")
+DECODER_SETTINGS = ("system_prompt", "constraint", "thinking", "template_arguments", "rewards")
+ENCODER_BACKEND_OPTIONS = ("device", "dtype", "timeout_minutes")
+SPEAKER_LINES = re.compile(r"^\S[^:\n]{0,30}: .*\n\S[^:\n]{0,30}: .*\n\S[^:\n]{0,30}: ", re.MULTILINE)
+TRIAL_ROWS, TRIAL_CHARACTERS = 800, 1000
+FEW_ROWS = 20  # for each label
+ENGLISH_TOKENS = 1.5  # for a word, at most. English takes about 1.1, and Spanish or German about 1.9.
+# The share of a constant answer's errors that a frozen encoder must avoid. It sees little of who said what.
+LEAST_SKILL, LEAST_SKILL_IN_CHATS = 0.1, 0.9
+
+
+def choose_student(job: Job, given: Mapping[str, Mapping[str, Any]], earlier: RunRecord | None) -> str | None:
+    """Write the student, its model and its backend into the settings. Returns the reason for a choice.
+
+    `given` holds the options of each stage, and `earlier` is the run that is resumed.
+    """
+    recipe, context = job.settings, job.context
+    assert isinstance(recipe, Recipe)
+    trains = any(stage.kind == "sft" for stage in recipe.stages)
+    if earlier and not recipe.model and recipe.student in ("auto", earlier.student):
+        recipe.student = earlier.student
+        recipe.model = earlier.base_model if earlier.student == "encoder" else None
+    obstacle, reason = _obstacle(recipe, given), earlier.student_reason if earlier else None
+    if recipe.model:
+        kind: Any = "encoder" if context.is_encoder() else "decoder"
+        if recipe.student not in ("auto", kind):
+            raise InputError(
+                f"--student is {recipe.student}, but the model '{recipe.model}' is the other kind. "
+                "Leave out one of the two. --from also sets the model."
+            )
+        recipe.student = kind
+    if recipe.student == "encoder" and obstacle and any(stage.kind != "eval" for stage in recipe.stages):
+        raise InputError(f"The student is an encoder, but {obstacle}. Train with --student decoder.")
+    if not recipe.model and recipe.student != "decoder":
+        if recipe.student == "auto" and (obstacle or not trains):
+            recipe.student, reason = "decoder", obstacle if trains else None
+        else:
+            recipe.model, reason = _trial(job, must=recipe.student == "encoder")
+            recipe.student = "encoder" if recipe.model else "decoder"
+        if reason:
+            log.info(f"Student: the {recipe.student} {context.model_name()}, as {reason}.")
+    if recipe.student == "encoder":
+        recipe.backend = recipe.backend or "torch"
+    return reason
+
+
+def _obstacle(recipe: Recipe, given: Mapping[str, Mapping[str, Any]]) -> str | None:
+    """What the user asked for that only a language model can do."""
+    if recipe.backend not in (None, "torch"):
+        return f"the backend {recipe.backend} runs only language models"
+    defaults = {key: Recipe.model_fields[key].default for key in DECODER_SETTINGS}
+    asked = [key for key in DECODER_SETTINGS if getattr(recipe, key) != defaults[key]]
+    asked += [f"backend.{key}" for key in recipe.section("backend") if key not in ENCODER_BACKEND_OPTIONS]
+    for stage in recipe.stages:
+        if stage.kind not in ENCODER_STAGES:
+            return f"{stage.kind} needs a language model"
+        options = given[stage.name] if stage.kind == "sft" else {}
+        asked += [key for key in DECODER_OPTIONS if options.get(key) not in (None, "drop")]
+        if not recipe.model and options.get("from") not in (None, "base", *given):
+            return "training starts from an adapter"
+    return f"the option {asked[0]} needs a language model" if asked else None
+
+
+def _trial(job: Job, must: bool) -> tuple[str | None, str]:
+    """The encoder to train, or None for the decoder, and why. With `must`, it is an encoder."""
+    examples = job.examples("train")
+    try:
+        answers = read_answers(job.task, examples)
+        encoders = {name: _load(job, name) for name in [default_encoder()]}
+        sample = seeded_sample(examples, TRIAL_ROWS, 0)
+        texts = [prompt_text(example.messages)[:TRIAL_CHARACTERS] for example in sample]
+        if foreign := not (os.environ.get("TUNEWRIGHT_ENCODER") or _is_english(*encoders.values(), texts)):
+            encoders = {MULTILINGUAL_ENCODER: _load(job, MULTILINGUAL_ENCODER)} | encoders
+    except InputError as error:
+        if must:
+            raise
+        return None, str(error).partition(". ")[0].replace("The ", "the ", 1)
+    is_chat = sum(map(_is_chat, sample)) > len(sample) / 2
+    if has_few_rows(answers, examples):  # a trial would be mostly noise
+        if is_chat and not must:
+            return None, "the inputs are conversations"
+        return next(iter(encoders)), f"the rows are few{', and not in English' * foreign}"
+    expected = answers.expected(sample)
+    skills = {name: _skill(encoder.vectors(texts), expected) for name, encoder in encoders.items()}
+    best = max(skills, key=lambda name: skills[name] + 0.05 * (name == MULTILINGUAL_ENCODER))
+    for name in skills.keys() - {best}:
+        job.context.unload_model(name)
+    found = f"avoided {max(skills[best], 0):.0%} of a constant answer's errors in a trial"
+    least = LEAST_SKILL_IN_CHATS if is_chat else LEAST_SKILL if answers.head.shape == "label" else -np.inf
+    if skills[best] < least and not must:
+        job.context.unload_model(best)
+        return None, f"{'the inputs are conversations, and ' * is_chat}a frozen encoder {found}"
+    language = "the rows are not in English, " * (best == MULTILINGUAL_ENCODER)
+    return best, f"{language}the shape is {answers.head.shape}, and untrained it {found}"
+
+
+def has_few_rows(answers: Answers, examples: Sequence[Example]) -> bool:
+    """Whether the rows are too few to hold any out."""
+    return answers.head.shape == "label" and len(examples) <= FEW_ROWS * len(answers.head.labels)
+
+
+def _load(job: Job, name: str) -> EncoderModel:
+    if not find_model(name).is_encoder:
+        raise InputError(f"The model '{name}' is no encoder. Name one such as {MULTILINGUAL_ENCODER}.")
+    model = job.context.load_model(name, "torch")
+    assert isinstance(model, EncoderModel)
+    return model
+
+
+def _is_english(encoder: EncoderModel, texts: Sequence[str]) -> bool:
+    """An English vocabulary cuts the words of other languages into many tokens."""
+    words = [re.findall(r"[^\W\d_]+", text) for text in texts]
+    tokens = encoder.policy.tokenize([" ".join(each) for each in words])
+    pairs = zip(words, tokens, strict=True)
+    foreign = [len(cut) > ENGLISH_TOKENS * len(each) or not "".join(each).isascii() for each, cut in pairs]
+    return sum(foreign) <= len(texts) / 5
+
+
+def _is_chat(example: Example) -> bool:
+    return len(example.asked()) > 1 or bool(SPEAKER_LINES.search(prompt_text(example.messages)))
+
+
+def _skill(vectors: Any, expected: Any) -> float:
+    """The share of a constant answer's errors that a linear model avoids, each row held out in its turn."""
+    from sklearn.linear_model import Ridge
+    from sklearn.model_selection import cross_val_predict
+
+    guesses = cross_val_predict(Ridge(0.3), vectors, expected, cv=min(5, len(vectors))).argmax(1)
+    right, constant = expected[range(len(expected)), guesses].mean(), expected.mean(0).max()
+    return float((right - constant) / max(expected.max(1).mean() - constant, 1e-9))

@@ -1,0 +1,161 @@
+"""SFT for the encoder student: its rows, its first head and its settings. The loop is that of any method."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+
+from tunewright.adapters.adapter import HEAD_BIAS, HEAD_WEIGHT, Adapter
+from tunewright.adapters.models import find_model
+from tunewright.base.arrays import Floats
+from tunewright.base.episodes import Example, Split
+from tunewright.base.errors import InputError
+from tunewright.chat.encoder import MOST_CHARACTERS, EncoderModel, label_words, prompt_text
+from tunewright.chat.local import LocalModel
+from tunewright.compute.encoder import LabelledRow
+from tunewright.compute.policy import Row
+from tunewright.host.context import Context
+from tunewright.records.adapter import AdapterRecord, Head
+from tunewright.run.run import Run
+from tunewright.train.loop import train
+from tunewright.train.method import Batch
+from tunewright.train.options import SftOptions
+from tunewright.train.sft import Sft, SftStage
+from tunewright.train.stage import Gathered, TrainStage
+from tunewright.train.training import Training, epoch_order
+from tunewright.tuned.head import Answers, read_answers
+
+log = logging.getLogger(__name__)
+
+SETTINGS = {"batch_size": 32, "lr": 1e-3, "warmup": 0.1}
+EPOCHS, FEWEST_STEPS = {"label": 4, "score": 4, "labels": 12}, 150
+ROWS_FOR_A_MEAN = 30  # of each label, whose vectors start the head
+
+
+@dataclass
+class EncoderTraining(Training):
+    answers: Answers = field(kw_only=True)
+
+    @cached_property
+    def model(self) -> EncoderModel:
+        return cast(EncoderModel, self.job.context.load_model())
+
+    @cached_property
+    def pool(self) -> list[Example]:
+        """The examples, and each label's name as one more."""
+        head = self.answers.head
+        names = {label: label_words(label) for label in head.labels if head.shape != "score"}
+        names = {label: words for label, words in names.items() if len(words) > 2 and not words.isdigit()}
+        rows, added = dict(self.rows), []
+        for label, tokens in zip(names, self.model.policy.tokenize([*names.values()]), strict=True):
+            added.append(Example(f"\0{label}", target=label))
+            expected = np.array([label == other for other in head.labels], np.float32)
+            rows[added[-1].id] = [LabelledRow(tokens, [0], expected=expected)]
+        self.rows = rows
+        return [*self.examples, *added]
+
+    @property
+    def did_only_harm(self) -> bool:
+        """A new head has learned from the rows before the first step."""
+        return self.start is not None and super().did_only_harm
+
+    def first_adapter(self, shapes: Mapping[str, tuple[int, int]]) -> Adapter:
+        """With a head that starts at the mean of each label's rows. Labels that it has learned stay."""
+        adapter, head = super().first_adapter(shapes), self.answers.head
+        pool = epoch_order(self.pool, self.seed)
+        rows = [cast(LabelledRow, self.rows[example.id][0]) for example in pool]
+        expected = np.stack([row.expected for row in rows])
+        used = np.flatnonzero(((expected > 0) & ((expected > 0).cumsum(0) <= ROWS_FOR_A_MEAN)).any(1))
+        if self.start:
+            self.model.policy.add_adapter("<start>", self.start)
+        vectors = self.model.policy.read([rows[at].tokens for at in used], self.start and "<start>")[1]
+        weights = {HEAD_WEIGHT: _unit(expected[used].T @ vectors)}
+        if head.shape == "labels":
+            weights[HEAD_WEIGHT] = 0.3 * _unit(weights[HEAD_WEIGHT] - _unit(vectors.mean(0)))
+            weights[HEAD_BIAS] = np.log((expected.sum(0) + 1) / (len(rows) + 1 - expected.sum(0)))
+        for key in weights.keys() & adapter.weights.keys():
+            weights[key][: len(adapter.weights[key])] = adapter.weights[key]
+        return replace(adapter, weights={**adapter.weights, **weights}, record=self._record)
+
+    @cached_property
+    def _record(self) -> AdapterRecord:
+        return super()._record.model_copy(update={"student": "encoder", "head": self.answers.head})
+
+
+class EncoderSft(Sft):
+    training: EncoderTraining
+
+    def batch(self, step: int) -> Batch:
+        examples = self.training.batch(step, self.training.pool)
+        return self.prepare([self.training.rows[example.id] for example in examples])
+
+
+class EncoderStage(TrainStage[SftOptions]):
+    name, method = "sft", EncoderSft
+    _start_head: Head | None = None
+    _read: Answers | None = None
+
+    def gather(self, run: Run, split: Split = "train") -> Gathered:
+        if split not in self._gathered:
+            examples = self.sample(run.job, split)
+            expected = self._answers(run).expected(examples)
+            texts = [prompt_text(example.messages) for example in examples]
+            for example, text in zip(examples, texts, strict=True):
+                if len(text) > MOST_CHARACTERS:
+                    raise InputError(f"{example.id} has over {MOST_CHARACTERS:,} characters. Shorten it.")
+            tokens = cast(EncoderModel, self.context.load_model()).policy.tokenize(texts)
+            rows: dict[str, list[Row]] = {
+                example.id: [LabelledRow(each, [0], expected=right)]
+                for example, each, right in zip(examples, tokens, expected, strict=True)
+            }
+            self._gathered[split] = examples, rows
+        return self._gathered[split]
+
+    def fitted_options(self, run: Run, name: str) -> SftOptions:
+        if (entry := run.record.stage(name)).chosen is None:
+            chosen: dict[str, Any] = {k: v for k, v in SETTINGS.items() if k not in entry.given}
+            if not (self.options.steps or self.options.epochs):
+                size = chosen.get("batch_size", self.options.batch_size)
+                passes = EPOCHS[self._answers(run).head.shape] * len(self.gather(run)[0])
+                chosen["steps"] = max(math.ceil(passes / size), FEWEST_STEPS)
+            entry.chosen = chosen
+        return self.options.model_copy(update=entry.chosen)
+
+    def plan(self, run: Run, name: str, start: Adapter | None = None) -> EncoderTraining:
+        self._start_head, self._gathered, self._read = start and start.record.head, {}, None
+        planned = super().plan(run, name, start)
+        values = {each.name: getattr(planned, each.name) for each in fields(planned) if each.init}
+        return EncoderTraining(**values, answers=self._answers(run))
+
+    def _train(self, training: Training) -> Adapter:
+        assert isinstance(training, EncoderTraining)
+        log.info(f"{training.name}: {len(training.examples):,} examples in {training.steps:,} steps.")
+        window = find_model(self.context.pinned_model()).window
+        if long := sum(len(row.tokens) + 2 > window for [row] in training.rows.values()):
+            log.info(f"{long:,} examples have over {window:,} tokens, and are read whole in several windows.")
+        model = cast(LocalModel, training.model)  # the loop and SFT use only its policy
+        adapter = train(training, model, self.method(training, model))
+        if training.best_step == 0 and not training.start:
+            log.info(f"{training.name}: the first head did best on the validation rows, and is the one kept.")
+            return training.first_adapter(training.model.policy.linear_shapes())
+        return adapter
+
+    def _is_outdone(self, training: Training) -> bool:
+        return False  # two heads may have other labels, so their losses do not compare
+
+    def _answers(self, run: Run) -> Answers:
+        self._read = self._read or read_answers(run.job.task, self.sample(run.job, "train"), self._start_head)
+        return self._read
+
+
+def sft_stage(options: SftOptions, context: Context) -> TrainStage[SftOptions]:
+    """The stage `sft` for the base model's kind."""
+    return (EncoderStage if context.is_encoder() else SftStage)(options, context)
+
+
+def _unit(vectors: Floats) -> Floats:
+    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-9), np.float32)

@@ -1,0 +1,76 @@
+"""The head that fits a task's answers, and each answer as the probabilities that an encoder should give."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tunewright.base.arrays import Floats
+from tunewright.base.episodes import Example
+from tunewright.base.errors import InputError
+from tunewright.chat.constraints import Choices
+from tunewright.play.task import Task
+from tunewright.records.adapter import Head
+from tunewright.tuned.interface import settled
+
+MOST_POINTS, POINTS = 12, 9  # a score with more values than the first is spread over the second
+NOT_FOR_ENCODERS = (
+    "The answers are not a label, several labels or a score in one reply. Train with --student decoder."
+)
+
+
+@dataclass(frozen=True)
+class Answers:
+    head: Head
+    task: Task
+
+    def expected(self, examples: Sequence[Example]) -> Floats:
+        """A row for each example, with the right probability of each of the head's labels."""
+        labels = self.head.labels
+        places = {label: at for at, label in enumerate(labels)}
+        table = np.zeros((len(examples), len(labels)), np.float32)
+        for row, example in zip(table, examples, strict=True):
+            value = _value(self.task, example)
+            if self.head.shape == "score":  # the two nearest points share it, so that their mean is the score
+                place = np.interp(value, np.array(labels, float), range(len(labels)))
+                row[:] = np.maximum(1 - np.abs(np.arange(len(labels)) - place), 0)
+            else:
+                named = value if isinstance(value, list) else [value]
+                row[[places[label] for label in named if label in places]] = 1
+        return table
+
+
+def read_answers(task: Task, examples: Sequence[Example], known: Head | None = None) -> Answers:
+    """The head for these training examples, with the labels of the `known` head. Raises InputError."""
+    values = [_value(task, example) for example in examples]
+    shape = getattr(getattr(task, "shape", None), "name", "label")
+    if None in values or (known and known.shape != shape):
+        raise InputError(NOT_FOR_ENCODERS)
+    if shape == "score":
+        points = np.unique(values)
+        if interpolates := len(points) > MOST_POINTS:
+            points = np.unique(np.quantile(values, np.linspace(0, 1, POINTS)))
+        head = Head(shape="score", labels=[f"{point:.12g}" for point in points], interpolates=interpolates)
+        return Answers(known or head, task)
+    if shape == "labels":
+        labels = sorted({label for value in values for label in value})
+    elif isinstance(choices := settled("auto", task, examples), Choices) and {*values} <= {*choices.labels}:
+        shape, labels = "label", list(choices.labels)
+    else:
+        raise InputError(NOT_FOR_ENCODERS)
+    return Answers(
+        Head(shape=shape, labels=list(dict.fromkeys([*(known.labels if known else ()), *labels]))), task
+    )
+
+
+def _value(task: Task, example: Example) -> Any:
+    """What the example's one reply means, or None if it has no such reply."""
+    shown = task.demonstration(example)
+    if not (shown and example.messages and len(shown.messages) == len(example.messages) + 1):
+        return None
+    reply: Mapping[str, Any] = shown.messages[-1]
+    if reply.get("tool_calls") or reply.get("reasoning_content"):
+        return None
+    shape = getattr(task, "shape", None)
+    return shape.value(reply["content"]) if shape and shape.name in ("labels", "score") else reply["content"]
