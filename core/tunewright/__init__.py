@@ -46,6 +46,7 @@ from tunewright.operations.runs import (
 from tunewright.play.function_reward import per_episode
 from tunewright.play.rewards import Reward
 from tunewright.play.sandbox import Limits, Program, ProgramResult, Sandbox
+from tunewright.play.shape import Match, Shape, Tally, Targets
 from tunewright.play.task import Task
 from tunewright.providers.provider import Judge, JudgeOptions, JudgeUnavailable, Reply
 from tunewright.run.run import RunResult, Stage, StageResult
@@ -63,5 +64,5 @@ __all__ = [
     "file_splits", "generate_replies", "hookimpl", "label_file", "learning_curve", "list_runs", "load",
     "load_adapter", "load_rubric", "optimize_prompt", "paired_test", "per_episode", "predict_file",
     "rank_file", "read_rows", "roll_out", "run_recipe", "save_adapter", "split_thought", "tool_call",
-    "tool_schema", "train_adapter",
+    "tool_schema", "train_adapter", "Match", "Shape", "Tally", "Targets",
 ]  # fmt: skip

@@ -63,7 +63,7 @@ def scores(job, reply):
     ],
 )
 def test_each_reply_gets_its_right_score(job_of, file, reward):
-    job = job_of(file)
+    job = job_of(file, rewards=["exact"] * file.startswith("multi"))
     assert job.task.rewards() == [reward]
     right = [example.row["meta"]["should_score"] for example in job.examples("test")]
     assert scores(job, lambda example: example.row["meta"]["reply"]) == right
@@ -80,9 +80,8 @@ def test_numbers_are_read_as_the_targets_write_them(job_of):
     assert scores(job_of(["3.5", "1,500", "1.500"]), "1500") == [0, 1, 0]
 
 
-def test_repeated_quantities_are_graded_by_value_and_class_numbers_as_labels(job_of):
+def test_repeated_quantities_are_graded_by_value(job_of):
     assert job_of([str(7 * n) for n in range(30)] * 2).task.rewards() == ["final-number"]
-    assert job_of([str(n) for n in range(30)] * 2).task.rewards() == ["exact"]
     assert job_of([r"\frac{1}{2}", "2", r"\pi"] * 3).task.rewards() == ["math"]
 
 
@@ -123,14 +122,12 @@ def test_a_stray_full_stop_makes_no_label_and_moves_no_row(job_of):
 
 def test_lists_of_labels_are_sets_and_other_lists_are_not(job_of):
     job = job_of(["bug", "billing", "bug; billing", "billing; bug"] * 2)
-    assert scores(job, "Billing, bug.") == [0, 0, 1, 1] * 2
-    assert {job.task.classify(episode) for episode in played(job, "billing|bug")[2:4]} == {
-        ("bug; billing",) * 2
-    }
+    assert scores(job, "Billing, bug.") == [2 / 3, 2 / 3, 1, 1] * 2
+    assert scores(job, "billing|bug") == [2 / 3, 2 / 3, 1, 1] * 2
     rankings = [["a", "b", "c"], ["b", "a", "c"], ["c", "b", "a"]]
     assert scores(job_of(rankings, rewards=["exact"]), json.dumps(rankings[0])) == [1, 0, 0]
     assert scores(job_of(["Paris, France", "Lyon, France", "Monaco"]), "France, Paris") == [0, 0, 0]
-    ordered = job_of("multi-label-order.jsonl", options={"reward.exact.unordered": "false"})
+    ordered = job_of("multi-label-order.jsonl", options={"shape": "text", "reward.exact.unordered": "false"})
     assert scores(ordered, '["billing", "bug"]') == [0] * 4
 
 
@@ -160,7 +157,7 @@ def test_over_2000_labels_are_labels_or_are_asked_about(job_of):
         job_of(targets).examples("test")
     for many, labels in (("true", 2100), ("false", 0)):
         job = job_of(targets, options={"many_labels": many})
-        assert len(job.examples("test")) == 4200 and len(job.task.labels.names) == labels
+        assert len(job.examples("test")) == 4200 and len(job.task.shape.labels) == labels
 
 
 def test_a_constant_that_would_do_is_warned_of(job_of, caplog):

@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 from tunewright.base.earlier_split import EarlierSplit
 from tunewright.base.options import Options
 
-SECTIONS = ("train", "backend", "judge", "sandbox", "reward", "rival", "tracker", "publisher")
+SECTIONS = ("train", "backend", "judge", "sandbox", "reward", "rival", "tracker", "publisher", "shape")
 
 
 class Settings(Options):
@@ -64,6 +64,8 @@ class Settings(Options):
     """
     earlier_split: EarlierSplit | None = Field(default=None, exclude=True)
     """The split of an earlier run, whose rows keep their sides. Tunewright fills this in."""
+    trained_shape: str | None = Field(default=None, exclude=True)
+    """The shape that an adapter learned, which its test rows have too. Tunewright fills this in."""
     folder: Path | None = Field(default=None, exclude=True)
     """The folder from which relative paths are resolved."""
 

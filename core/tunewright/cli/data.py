@@ -86,6 +86,8 @@ def _print_report(report: Mapping[str, Any]) -> None:
         reasons = "; ".join(f"{reason} ({count:,})" for reason, count in groups["by"].items())
         first = "the first " * (groups["rows"] < report["usable"])
         facts["Groups"] = f"{groups['groups']:,} in {first}{groups['rows']:,} rows, by {reasons}"
+    if report["shape"]:
+        facts["Shape"] = "{shape}, as {shape_reason}".format(**report)
     if report["labels"]:
         facts["Labels"] = _balance(report["labels"])
     if "overlap" in report:

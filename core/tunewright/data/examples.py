@@ -43,6 +43,7 @@ class ExampleFile:
     columns: Mapping[str, str] = field(default_factory=dict)  # what each is used for, in words
     options: ReadOptions = DETECT
     shown: Callable[[Example], list[Message]] | None = None  # an example's turns as they are trained on
+    find_shape: Callable[[], Any] = lambda: None  # the targets' `Shape`, which takes a pass over the file
 
     def label(self, example: Example) -> str | None:
         """The example's label, if the targets are labels."""

@@ -11,7 +11,14 @@ from tunewright.base.episodes import Episode, Example, Score
 from tunewright.base.errors import InputError, suggest
 from tunewright.base.related import group_rows
 from tunewright.evaluate.conclusion import conclude
-from tunewright.evaluate.metrics import BUILT_IN, Metric, added, example_counts, field_table
+from tunewright.evaluate.metrics import (
+    BUILT_IN,
+    Metric,
+    added,
+    example_counts,
+    field_table,
+    with_shape_metrics,
+)
 from tunewright.evaluate.statistics import (
     PairedTest,
     counts_interval,
@@ -47,6 +54,7 @@ def summarize_evaluation(
     `withheld` gives reasons why no verdict holds. `metric` is the headline: one of `metrics`, or one that
     the rewards report.
     """
+    metrics = with_shape_metrics(metrics, task)
     everything = [episode for episodes in played.values() for episode in episodes]
     examples = {episode.example.id: episode.example for episode in everything}
     groups = dict(zip(examples, group_rows(list(examples.values())), strict=True))
@@ -69,6 +77,7 @@ def summarize_evaluation(
     result = {
         "format_version": FORMAT_VERSION,
         "task": name,
+        "shape": task.shape and task.shape.name,
         "metric": scorer.metric,
         "lower_is_better": scorer.sign < 0,
         "example_metric": scorer.example_metric,

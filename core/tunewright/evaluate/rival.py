@@ -10,6 +10,7 @@ from tunewright.base.errors import InputError
 from tunewright.chat.constraints import Constraint
 from tunewright.chat.encoder import prompt_text
 from tunewright.chat.model import ChatModel, ChatRequest, Completion
+from tunewright.play.shape import Shape
 from tunewright.play.task import Task
 
 
@@ -22,6 +23,7 @@ class TrainingData:
     labels: Sequence[str] = ()  # the possible replies, where they are a set of labels
     constraint: Constraint | None = None
     shots: Sequence[Demonstration] = ()  # worked examples that the task gives
+    shape: Shape | None = None  # of the replies. It reads them with `value`, and writes them with `write`.
     missing: str | None = None  # why the training rows are not here, if there should be some
 
     def require_rows(self) -> None:

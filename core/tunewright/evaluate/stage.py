@@ -19,6 +19,7 @@ from tunewright.compute.world import WorkerLost
 from tunewright.evaluate.arms import BASE, Arm, list_arms, open_adapters
 from tunewright.evaluate.display import LEFT_OUT
 from tunewright.evaluate.held_out import HeldOut, find_agreement, find_held_out
+from tunewright.evaluate.metrics import with_shape_metrics
 from tunewright.evaluate.predictions import Predictions
 from tunewright.evaluate.report import write_report
 from tunewright.evaluate.results import choose_headline, summarize_evaluation
@@ -34,7 +35,6 @@ from tunewright.tuned.interface import check_prompt_lengths
 from tunewright.tuned.model import TunedModel
 
 log = logging.getLogger(__name__)
-DEFAULT_RIVALS = ("tfidf", "prompted")
 
 
 class EvalOptions(PlayOptions):
@@ -45,7 +45,7 @@ class EvalOptions(PlayOptions):
     split: Literal["validation", "test"] = "test"
     """Choose between settings on `validation`; keep `test` for the report."""
     rivals: list[str] = []
-    """Rivals to run besides tfidf and prompted. With `none` among them, those two do not run."""
+    """Rivals to run besides those that suit the answers' shape. With `none` among them, those do not run."""
     predictions: dict[str, str] = {}
     """Files with other systems' answers, by name. Each is a rival."""
     train_data: str | None = None
@@ -63,10 +63,6 @@ class EvalStage:
         self.options = options
         self.context = context
         self.adapter_sources = list(options.adapters.values())
-        defaults = () if "none" in options.rivals else DEFAULT_RIVALS
-        # An encoder cannot be prompted. As the base model it is told the labels' names anyway.
-        defaults = tuple(name for name in defaults if not (name == "prompted" and context.is_encoder()))
-        self.rival_names = [name for name in dict.fromkeys([*defaults, *options.rivals]) if name != "none"]
         self._rivals: dict[str, Rival] = {}
         self._predictions: dict[str, Predictions] = {}
         self._held_out: HeldOut | None = None
@@ -75,8 +71,12 @@ class EvalStage:
         options, context = self.options, self.context
         names = [BASE, *options.candidates, *options.adapters, *run.planned_adapters(before=name)]
         names += options.predictions
+        suited = shape.rivals if (shape := run.job.task.shape) else ["tfidf"]
+        # An encoder cannot be prompted. As the base model it is told the labels' names anyway.
+        defaults = [] if "none" in options.rivals else [*suited, *["prompted"] * (not context.is_encoder())]
+        rival_names = [rival for rival in dict.fromkeys([*defaults, *options.rivals]) if rival != "none"]
         # A model that already has a rival's name keeps it.
-        titles = {f"{rival} (rival)" if rival in names else rival: rival for rival in self.rival_names}
+        titles = {f"{rival} (rival)" if rival in names else rival: rival for rival in rival_names}
         for repeated in {name for name in names if names.count(name) > 1}:
             raise InputError(f"Two models are called '{repeated}'. Name them apart, as NAME=PATH.")
         trains = bool(run.planned_adapters(before=name))
@@ -90,7 +90,7 @@ class EvalStage:
             self._check_prompts(models.values(), held_out.examples)
         run.job.prepare()
         for key in context.settings.section("rival"):
-            if (rival := key.split(".")[0]) not in self.rival_names:
+            if (rival := key.split(".")[0]) not in rival_names:
                 raise InputError(f"The option 'rival.{key}' names no rival in use. Add --rival {rival}.")
         for title, rival in titles.items():
             self._rivals[title] = context.build("rival", rival, context.settings.section(f"rival.{rival}"))
@@ -132,6 +132,7 @@ class EvalStage:
         training, derived = read_training_data(job, final, options.train_data, examples)
         arms = list_arms(run, models, options.candidates, held_out, derived)
         metrics = {metric: context.build("metric", metric, {}) for metric in context.registry.names("metric")}
+        metrics = with_shape_metrics(metrics, job.task)
         runner = EvalRunner(run, options, Journal(run.stage_folder(name) / "unfinished.jsonl"), options.cache)
 
         if final.record.head:

@@ -35,10 +35,12 @@ def read_training_data(
     job: Job, tuned: TunedModel, train_data: str | None, tested: Sequence[Example]
 ) -> tuple[TrainingData, ConstraintSetting]:
     """What the rivals learn from, and the constraint that the task derives from those rows."""
-    training = TrainingData(shots=job.task.shots())
+    training = TrainingData(shots=job.task.shots(), shape=job.task.shape)
     replies = [reply for _, reply in answered(job.task, tested)]
     if not replies:
         return training, "auto"
+    # Sets of labels and scores repeat too, but are no classes.
+    classes = label_set if not job.task.shape or job.task.shape.stratified else lambda _: []
     try:
         with quietly():
             teacher = _teacher(job, tuned, train_data)
@@ -46,11 +48,13 @@ def read_training_data(
     except (TunewrightError, OSError) as error:
         cause = "No training rows are known." if not (tuned.record.settings or train_data) else None
         cause = cause or f"The adapter's training rows were not found: {error}"
-        return replace(training, labels=label_set(replies), missing=cause), "auto"
+        return replace(training, labels=classes(replies), missing=cause), "auto"
     examples, constraint = answered(teacher.task, taught), settled("auto", teacher.task, taught)
-    labels = label_set([reply for _, reply in examples])
-    labels = labels or list(constraint.labels if isinstance(constraint, Choices) else ())
+    labels = classes([reply for _, reply in examples])
+    if isinstance(constraint, Choices) and classes is label_set:
+        labels = labels or list(constraint.labels)
     validation = answered(teacher.task, seeded_sample(spare, MOST_VALIDATION_ROWS, 0))
+    training = replace(training, shape=teacher.task.shape or training.shape)
     return replace(training, examples=examples, validation=validation, labels=labels), constraint
 
 

@@ -59,6 +59,10 @@ class Hooks(Protocol):
         """Register rewards. Each target is a factory of `Reward`."""
 
     @hookspec
+    def register_shapes(self) -> Iterable[Plugin]:
+        """Register shapes of answers, for the task `dataset`. Each target is a subclass of `Shape`."""
+
+    @hookspec
     def register_judges(self) -> Iterable[Plugin]:
         """Register judge providers. Each target is a factory of `Judge`."""
 

@@ -27,6 +27,7 @@ from tunewright.host.job import Job
 from tunewright.host.registry import Registry
 from tunewright.operations.keywords import open_context
 from tunewright.operations.notebook import Rows, reads_rows, stored_inputs
+from tunewright.play.shape import Shape
 from tunewright.train.encoding import weighted_rows, whole_answers
 
 FORMAT_VERSION = 1
@@ -74,6 +75,7 @@ def _reads(task: str, settings: Settings, registry: Registry) -> bool:
 
 @dataclass
 class Findings:
+    shape: Shape | None = None
     rows: int = 0
     bad_rows: int = 0
     problems: list[Problem] = field(default_factory=list)
@@ -86,7 +88,7 @@ class Findings:
 
 
 def examine(file: ExampleFile, sample_size: int = 0, kept: float = 0) -> Findings:
-    found, draw = Findings(), random.Random(0)
+    found, draw = Findings(shape=file.find_shape()), random.Random(0)
     for parsed in file.scan(found.notes.append):
         found.rows += 1
         if isinstance(parsed, Problem):
@@ -99,7 +101,9 @@ def examine(file: ExampleFile, sample_size: int = 0, kept: float = 0) -> Finding
             found.survey.add(parsed)
             if len(found.start) < kept:
                 found.start.append(parsed)
-            if (label := file.label(parsed)) is not None:
+            if found.shape:
+                found.labels.update(found.shape.labels_of(parsed.target))
+            elif (label := file.label(parsed)) is not None:
                 found.labels[label] += 1
             if len(found.sample) < sample_size:
                 found.sample.append(parsed)
@@ -132,6 +136,8 @@ def check_data(
             "format_version": FORMAT_VERSION,
             "task": job.name,
             "format": file.format,
+            "shape": found.shape and found.shape.name,
+            "shape_reason": found.shape and found.shape.reason,
             "columns": dict(file.columns),
             "first_row": file.turns(found.start[0]) if found.start else [],
             "rows": found.rows,

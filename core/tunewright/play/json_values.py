@@ -41,6 +41,11 @@ def json_fields(text: str) -> dict[str, str] | None:
         return None
 
 
+def filled(fields: dict[str, str]) -> dict[str, str]:
+    """Those of `json_fields` that are not empty. Leaving a field empty finds nothing, and earns nothing."""
+    return {name: value for name, value in fields.items() if value not in ("null", '""', "[]", "{}")}
+
+
 def _flatten(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, str]]:
     if isinstance(value, dict) and value:
         for key, inner in value.items():

@@ -8,6 +8,7 @@ from tunewright.base.episodes import Demonstration, Episode, Example, Message, P
 from tunewright.chat.chat import Chat
 from tunewright.chat.constraints import Constraint
 from tunewright.play.rewards import Reward
+from tunewright.play.shape import Shape
 
 
 class Task(ABC):
@@ -21,6 +22,7 @@ class Task(ABC):
     uses_judge: bool = False  # whether its own rewards ask the judge; if not, --judge takes their place
     slice_metrics: Sequence[str] = ()  # shown for each slice, besides the headline
     max_tokens: int = 256  # for one reply, unless the user says otherwise
+    shape: Shape | None = None  # of its answers. It brings its metrics, rivals and tables to an evaluation.
 
     @abstractmethod
     def examples(self, split: Split) -> Sequence[Example]:

@@ -31,6 +31,8 @@ class Calibration(BaseModel):
     """The number of groups of related rows among them."""
     out_of_scope: int = 0
     """How many of those rows fit no label."""
+    shape_options: dict[str, Any] = {}
+    """What made an answer right, such as a score's `tolerance`."""
     curve: list[tuple[float, float, float]] = []
     """The threshold, the coverage and the error at several thresholds, from strict to loose."""
     fingerprint: str
@@ -122,6 +124,8 @@ class AdapterRecord(Record):
     """The arguments of the chat template, such as `enable_thinking`."""
     inputs: dict[str, Any] | None = None
     """How the columns of the training file make a prompt."""
+    shape: dict[str, Any] | None = None
+    """The `name` of its answers' shape, and what that `learned` of how they are written."""
     replaces: ReplacedPrompt | None = None
     """The prompt that it was distilled from. It answers requests with that prompt, without reading it."""
 

@@ -71,7 +71,8 @@ def task_options(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _training_options(settings: Mapping[str, Any]) -> dict[str, Any]:
     """What a run keeps so that it resumes to the same weights, and a new evaluation of it does not."""
     cap = 2048 if settings["options"].get("reasoning") else 512
-    kept = {"tidy_targets": False, "many_labels": False, "reply_cap": cap}
+    kept: dict[str, Any] = {"tidy_targets": False, "many_labels": False, "reply_cap": cap}
+    kept["shape"] = ["json", "label", "answer", "text"]
     return kept if settings.get("task") == "dataset" else {}
 
 

@@ -240,6 +240,7 @@ class Training:
             chat_template=template.source if template else None,
             template_arguments=template.arguments if template else {},
             inputs=layout().to_json() if layout else None,
+            shape={"name": shape.name, "learned": shape.learned} if (shape := self.job.task.shape) else None,
             settings=self.job.resolved_settings() | {"system_prompt": self.system_prompt},
             method=self.method,
             train=self.options.model_dump(mode="json", by_alias=True),

@@ -25,12 +25,15 @@ from tunewright.chat.encoder import EncoderModel, Reading, prompt_text
 from tunewright.chat.guides import Guides
 from tunewright.chat.local import LocalModel
 from tunewright.chat.model import ChatModel, ChatRequest, Sampling
+from tunewright.chat.quotes import quoted_text
 from tunewright.compute.policy import Event, Request
 from tunewright.data.rows import BadRow, Fields, check_characters
 from tunewright.host.context import Context
 from tunewright.host.job import Job
 from tunewright.host.registry import Registry
+from tunewright.host.shapes import stored_shape
 from tunewright.play.json_values import read_json
+from tunewright.play.shape import Shape
 from tunewright.play.task import Task
 from tunewright.records.adapter import AdapterRecord
 from tunewright.records.run import RunRecord
@@ -164,6 +167,14 @@ class TunedModel:
                 f"The task of {self.source} did not load, so texts pass to and fro as they are: {error}"
             )
             return None
+
+    @cached_property
+    def shape(self) -> Shape | None:
+        """The shape of its answers, with the tolerance of its calibration."""
+        if not (self.record.shape and self.on_own_task):
+            return None
+        calibration = self.record.calibration
+        return stored_shape(self.context, self.record.shape, calibration.shape_options if calibration else {})
 
     @cached_property
     def trained_on(self) -> frozenset[str]:
@@ -388,10 +399,12 @@ class TunedModel:
         text, whole = str(reply.message.get("content") or ""), reply.finish == "stop"
         accepted = accepts(self.threshold_for(example, constraint), reply.confidence, whole)
         cut = None if whole else f"the reply was cut off after {reply.length} tokens; raise --max-tokens"
-        value = reply.message.get("tool_calls") or self._value(text)
+        value = reply.message.get("tool_calls") or self._value(text, example)
         return Prediction(text, value, reply.confidence, accepted, cut, reply.message)
 
-    def _value(self, text: str) -> Any:
+    def _value(self, text: str, example: Example) -> Any:
+        if self.shape and (value := self.shape.value(text, quoted_text(example.messages))) is not None:
+            return value
         if self.task and (value := self.task.reply_value(text)) is not None:
             return value
         with suppress(ValueError):

@@ -32,6 +32,8 @@ def trained_settings(
     options = {k: v for k, v in recorded.get("options", {}).items() if not k.startswith(prefixes)}
     options = {key: value for key, value in options.items() if f"-o {key}" not in refused}
     settings: dict[str, Any] = inherited | dict(given) | {"options": options | given.get("options", {})}
+    if record.shape:
+        settings["trained_shape"] = record.shape["name"]
     if split := adapter_split(folder, record, settings):
         settings.setdefault("earlier_split", split)
     return settings

@@ -5,7 +5,7 @@ from tunewright import Plugin, hookimpl
 
 @hookimpl
 def register_rewards() -> list[Plugin]:
-    matching, shape, numbers = (f"{__name__}.{module}" for module in ("matching", "shape", "numbers"))
+    matching, form, numbers = (f"{__name__}.{module}" for module in ("matching", "form", "numbers"))
     return [
         Plugin("exact", f"{matching}:Exact", f"{matching}:ExactOptions", "1 if the reply is the target."),
         Plugin("f1", f"{matching}:F1", summary="The overlap of the reply's words with the target's."),
@@ -24,14 +24,15 @@ def register_rewards() -> list[Plugin]:
         Plugin(
             "json-value",
             f"{matching}:JsonValue",
-            summary="The F1 of a JSON reply's fields, compared by value.",
+            f"{matching}:JsonOptions",
+            "The F1 of a JSON reply's fields, compared by value.",
         ),
-        Plugin("regex", f"{shape}:regex", f"{shape}:RegexOptions", "1 if the reply matches a pattern."),
+        Plugin("regex", f"{form}:regex", f"{form}:RegexOptions", "1 if the reply matches a pattern."),
         Plugin(
             "json-schema",
-            f"{shape}:json_schema",
-            f"{shape}:SchemaOptions",
+            f"{form}:json_schema",
+            f"{form}:SchemaOptions",
             "1 if the reply is JSON that fits a schema.",
         ),
-        Plugin("length", f"{shape}:length", f"{shape}:LengthOptions", "1 if the reply's length is in range."),
+        Plugin("length", f"{form}:length", f"{form}:LengthOptions", "1 if the reply's length is in range."),
     ]

@@ -6,8 +6,8 @@ from collections.abc import Container
 
 from tunewright import Context, Options, Score
 from tunewright.base.text import fold_answer, fold_items, fold_label, split_words
-from tunewright.play.json_values import json_fields, read_json, unfenced
-from tunewright_plugins.rewards.replies import ComparingReward
+from tunewright.play.json_values import filled, json_fields, read_json, unfenced
+from tunewright.play.replies import ComparingReward
 
 
 class ExactOptions(Options):
@@ -54,10 +54,18 @@ class F1(ComparingReward):
         return Score(value, {"f1": value, "exact_match": 0}, f"A good answer: {target}")
 
 
+class JsonOptions(Options):
+    count_empty: bool = False
+    """Also pay for a field that is rightly left empty."""
+
+
 class JsonValue(F1):
     """Pays the F1 of the fields. `accuracy` is 1 only if the whole value is equal, and `f1` counts words."""
 
     name = "json-value"
+
+    def __init__(self, options: JsonOptions, context: Context) -> None:
+        self.options = options
 
     def grade_text(self, reply: str, target: str) -> Score:
         due, said = json_fields(target), json_fields(reply)
@@ -68,9 +76,11 @@ class JsonValue(F1):
         if said is None:
             return Score(0, metrics, "The reply is not JSON.")
         wrong = [name for name in {**due, **said} if due.get(name) != said.get(name)]
+        if not self.options.count_empty:
+            due, said = filled(due), filled(said)
         right = sum(said.get(name) == value for name, value in due.items())
         return Score(
-            2 * right / (len(due) + len(said)) if wrong else 1,
+            2 * right / max(len(due) + len(said), 1) if wrong else 1,
             metrics,
             f"Wrong fields: {', '.join(wrong)}." if wrong else "",
         )

@@ -9,8 +9,8 @@ from tunewright import Context, Options, Score, Ungraded
 from tunewright.base.final_answer import final_answer, marked_answer
 from tunewright.base.numbers import DecimalMark, find_decimal_mark, read_number
 from tunewright.base.text import fold_answer
+from tunewright.play.replies import ComparingReward
 from tunewright_plugins.rewards.formulas import FormulaChecker
-from tunewright_plugins.rewards.replies import ComparingReward
 
 TOLERANCE = 1e-6
 LONGEST_BARE_ANSWER = 6  # words

@@ -9,6 +9,8 @@ def register_rivals() -> list[Plugin]:
         Plugin(
             "tfidf", f"{__name__}.classifiers:Tfidf", summary="Word and character n-grams with a linear SVM."
         ),
+        Plugin("commonest", f"{__name__}.remembered:Commonest", summary="The best reply that never changes."),
+        Plugin("nearest", f"{__name__}.remembered:Nearest", summary="The reply of the nearest training row."),
         Plugin(
             "prompted",
             f"{__name__}.prompted:Prompted",

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tunewright import Context, Example, Options
+from tunewright import Context, Example, Options, Shape
 from tunewright.base.terminal import progress_bar
 from tunewright.evaluate import TextClassifier, TrainingData, prompt_text
 
 Features = Callable[[Sequence[str]], Any]
+Predict = Callable[[Any], Sequence[Any]]  # the value for each row of features
 SVM_STRENGTHS = (1.0, 0.25, 4.0)
 LOGISTIC_STRENGTHS = (30.0, 3.0, 300.0)  # vectors of length 1 need little regularisation
 FEWEST_VALIDATION_ROWS = 50
@@ -50,9 +51,7 @@ class SparseSvm:
                 signs = np.array([-1, 1]) if len(svm.classes_) == 2 else 1  # two labels share one SVM
                 biases.append((svm.intercept_ * signs)[: len(block)])
                 for row in (svm.coef_.T * signs).T[: len(block)].astype(np.float32, order="C"):
-                    if kept < len(row):
-                        row[np.abs(row) <= np.sort(np.abs(row))[-kept - 1]] = 0
-                    weights.append(csr_array(row[None]))
+                    weights.append(csr_array(_largest(row, kept)[None]))
                 advance()
         self.weights, self.biases = vstack(weights).T.tocsr(), np.concatenate(biases)
         return self
@@ -74,24 +73,97 @@ class LinearClassifier(TextClassifier):
         return str(self.model.predict(self.features([text]))[0])
 
 
+@dataclass
+class ShapedModel(TextClassifier):
+    """Predicts a value, which the shape writes as a reply."""
+
+    shape: Shape
+    value: Callable[[str], Any]
+
+    def predict(self, text: str) -> str:
+        return self.shape.write(self.value(text))
+
+
+def tfidf_features(texts: Sequence[str]) -> tuple[Features, Any]:
+    """The function that gives a text's word and character n-grams, and those of these texts."""
+    from sklearn.feature_extraction.text import TfidfVectorizer
+    from sklearn.pipeline import make_union
+
+    words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, token_pattern=r"\w+|[^\w\s]")
+    characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True)
+    union = make_union(words, characters)
+    return union.transform, union.fit_transform(texts)
+
+
 class Tfidf:
     def __init__(self, options: Options, context: Context) -> None:
         pass
 
-    def fit(self, training: TrainingData) -> LinearClassifier | None:
+    def fit(self, training: TrainingData) -> TextClassifier | None:
+        if (shape := training.shape) and shape.name in ("labels", "score"):
+            training.require_rows()
+            return _fit_values(shape, training) if training.examples else None
         if not _can_classify(training):
             return None
-        from sklearn.feature_extraction.text import TfidfVectorizer
-        from sklearn.pipeline import make_union
-
-        words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True, token_pattern=r"\w+|[^\w\s]")
-        characters = TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True)
-        union, (texts, replies) = make_union(words, characters), _columns(training.examples)
-        inputs = union.fit_transform(texts)
+        texts, replies = _columns(training.examples)
+        features, inputs = tfidf_features(texts)
         with warnings.catch_warnings(action="ignore"):  # about convergence and labels with few rows
-            svm = _tuned(SparseSvm, SVM_STRENGTHS, inputs, union.transform, training)
+            svm = _tuned(SparseSvm, SVM_STRENGTHS, inputs, features, training)
             doubted = _doubted(svm.strength, inputs, replies)
-        return LinearClassifier(union.transform, svm, [(training.examples[at][0], to) for at, to in doubted])
+        return LinearClassifier(features, svm, [(training.examples[at][0], to) for at, to in doubted])
+
+
+def _fit_values(shape: Shape, training: TrainingData) -> ShapedModel:
+    """A model of label sets or of scores, with that value of C which does best on the validation rows."""
+    texts, replies = _columns(training.examples)
+    features, inputs = tfidf_features(texts)
+    values, fit = list(map(shape.value, replies)), _fit_labels if shape.name == "labels" else _fit_score
+    with warnings.catch_warnings(action="ignore"):
+        models = (fit(strength, inputs, values) for strength in SVM_STRENGTHS)
+        if len(training.validation) < FEWEST_VALIDATION_ROWS:
+            best = next(models)
+        else:
+            texts, expected = _columns(training.validation)
+            held_out = features(texts)
+
+            def reward(model: Predict) -> float:
+                said = map(shape.write, model(held_out))
+                return sum(score.value or 0 for score in map(shape.grade_text, said, expected))
+
+            best = max(models, key=reward)
+    return ShapedModel(shape, lambda text: best(features([text]))[0])
+
+
+def _fit_labels(strength: float, inputs: Any, sets: Sequence[Any]) -> Predict:
+    """One SVM for each label, for which its few rows weigh as much as all the others."""
+    from scipy.sparse import csr_array, vstack
+    from sklearn.svm import LinearSVC
+
+    labels, weights, biases = np.array(sorted({label for each in sets for label in each})), [], []
+    with progress_bar(f"tfidf with C={strength:g} on {len(sets):,} rows", len(labels)) as advance:
+        for label in labels:
+            row, bias, marks = np.zeros(inputs.shape[1]), 1.0, [label in each for each in sets]
+            if not all(marks):
+                svm = LinearSVC(C=strength, class_weight="balanced", random_state=0).fit(inputs, marks)
+                row, bias = svm.coef_[0], svm.intercept_[0]
+            weights.append(csr_array(_largest(row.astype(np.float32), MOST_WEIGHTS // len(labels))[None]))
+            biases.append(bias)
+            advance()
+    matrix = vstack(weights).T.tocsr()
+    return lambda rows: [labels[margins > 0].tolist() for margins in (rows @ matrix).toarray() + biases]
+
+
+def _fit_score(strength: float, inputs: Any, scores: Sequence[Any]) -> Predict:
+    from sklearn.linear_model import Ridge
+
+    model: Predict = Ridge(alpha=1 / strength, random_state=0).fit(inputs, scores).predict
+    return model
+
+
+def _largest(row: Any, kept: int) -> Any:
+    if kept < len(row):
+        row[np.abs(row) <= np.sort(np.abs(row))[-kept - 1]] = 0
+    return row
 
 
 class EmbeddingsOptions(Options):

@@ -1,6 +1,24 @@
 """The user's own file, in any of the usual formats."""
 
-from tunewright import Plugin, hookimpl
+from tunewright import Options, Plugin, hookimpl
+
+SHAPES = {  # the module and class, the options, and the summary
+    "label": ("label:Label", None, "One of a set of classes."),
+    "labels": ("labels:Labels", None, "Several of a set of classes."),
+    "score": ("score:Scale", "score:ScaleOptions", "A number on a scale."),
+    "json": ("objects:Json", None, "A JSON object."),
+    "answer": ("text:Answer", None, "A number or a formula, perhaps at the end of a worked solution."),
+    "text": ("text:Text", None, "Anything else."),
+}
+
+
+@hookimpl
+def register_shapes() -> list[Plugin]:
+    at = f"{__name__}.shapes."
+    return [
+        Plugin(name, at + shape, at + options if options else Options, summary)
+        for name, (shape, options, summary) in SHAPES.items()
+    ]
 
 
 @hookimpl

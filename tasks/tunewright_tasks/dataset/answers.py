@@ -1,4 +1,4 @@
-"""What kind of answers a file holds, which reward fits them, and whether a reward can grade them."""
+"""Tests of answers that several shapes share, and whether a reward can grade a file's targets."""
 
 import json
 import re
@@ -33,6 +33,11 @@ def mostly(flags: Sequence[object]) -> bool:
     return bool(flags) and sum(map(bool, flags)) >= 0.95 * len(flags)
 
 
+def is_answer_column(name: str) -> bool:
+    """Whether the numbers in a column of this name are right or wrong, and not near or far."""
+    return bool(re.search("answer|solution|ground_truth", name))
+
+
 def count_labels(targets: Iterable[Any]) -> Counter[str]:
     """The rows of each label, under its commonest spelling. Empty unless the targets repeat as labels do."""
     counts: Counter[str] = Counter()
@@ -58,7 +63,7 @@ def are_labels(spellings: Collection[str]) -> bool:
             numbers
         )
         return numbered or len(numbers) <= MOST_GRADES
-    return not _is_math(spellings)
+    return not is_math(spellings)
 
 
 def are_label_sets(targets: Iterable[Any]) -> bool:
@@ -81,29 +86,13 @@ def are_label_sets(targets: Iterable[Any]) -> bool:
     return sum(item in alone for item in listed) >= len(listed) / 2
 
 
-def fitting_reward(targets: Sequence[Any], labelled: bool) -> str | None:
-    """The name of the reward that fits these targets. Prompts alone have none."""
-    if all(target is None for target in targets):
-        return None
-    if labelled or mostly([isinstance(target, list) for target in targets]):
-        return "exact"
-    sample = seeded_sample(targets, ROWS_THAT_SHOW_THE_KIND, 0)
-    texts = [target if isinstance(target, str) else "" for target in sample]
-    if _is_math(texts):
-        return "math"
-    if mostly([read_number(marked_answer(text) or text) is not None for text in texts]):
-        return "final-number"
-    short = [is_short(text) and count_words(text) <= LONGEST_LABEL for text in sample]
-    return "exact" if mostly(short) or are_label_sets(sample) else "f1"
-
-
 def decimal_mark(targets: Iterable[Any]) -> DecimalMark:
     """The decimal mark that the targets' final numbers use."""
     texts = seeded_sample([t for t in targets if isinstance(t, str)], ROWS_THAT_SHOW_THE_KIND, 0)
     return find_decimal_mark(final_answer(text) or "" for text in texts)
 
 
-def _is_math(texts: Collection[str]) -> bool:
+def is_math(texts: Collection[str]) -> bool:
     """Whether nearly all are boxed answers, numbers or formulas, and more than a few are in LaTeX."""
     answers = [marked_answer(text) or (text if is_formula(text) else "") for text in texts]
     latex = sum(bool(re.search(r"\\[a-z]{2}|\^|√", a)) and read_number(a) is None for a in answers)

@@ -23,7 +23,7 @@ from tunewright.data.messages import without_weights
 from tunewright.data.reader import sound_rows
 from tunewright.data.rows import BadRow, ReadOptions, fold_name
 from tunewright.data.splits import split_sources, stored_split
-from tunewright_tasks.dataset import answers, shapes
+from tunewright_tasks.dataset import answers, schemas
 from tunewright_tasks.dataset.options import DatasetOptions
 
 WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
@@ -144,6 +144,8 @@ class Files:
         """Short answers to open questions repeat too, and must not be held to those that were seen."""
         if self.options.many_labels is not None or not answers.are_labels(counts):
             return bool(self.options.many_labels)
+        if self.options.shape or answers.are_label_sets(counts):
+            return self.options.shape == ["label"]
         if fold_name(layout.target or "") in LABELS or counts.total() >= ROWS_OF_A_LABEL * len(counts):
             return True
         raise InputError(
@@ -162,7 +164,7 @@ class Files:
         if self.labels and isinstance(target, str):
             target = self._usual.get(target) or self._label(target)
         if self.options.tidy_targets and parsed.reply and not parsed.rejected:
-            target = shapes.tidied(target)
+            target = schemas.tidied(target)
         messages = without_weights(self.prompt(parsed))
         slices = {column: _slice(row, column) for column in self.options.slices}
         ids = layout.group_ids(row)

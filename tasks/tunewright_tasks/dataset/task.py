@@ -1,16 +1,16 @@
 """The task: a file's rows as examples, graded in the way that fits their answers."""
 
 import logging
-from collections import Counter
-from collections.abc import Mapping, Sequence
+import random
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from heapq import nsmallest
 from typing import Any, cast
 
 from tunewright import (
     TRAINABLE,
     Chat,
-    Choices,
     Context,
     Demonstration,
     Episode,
@@ -19,7 +19,9 @@ from tunewright import (
     Preference,
     Reward,
     Score,
+    Shape,
     Split,
+    Targets,
     Task,
     file_splits,
     per_episode,
@@ -32,20 +34,24 @@ from tunewright.chat.local import LocalModel
 from tunewright.chat.quotes import quoted_text
 from tunewright.data.examples import ExampleFile, LeftOut
 from tunewright.data.layout import Layout
+from tunewright.data.rows import fold_name
 from tunewright.data.splits import split_sources, stored_split
-from tunewright.play.json_values import json_fields
+from tunewright.host.shapes import ROWS_THAT_SHOW_THE_SHAPE, find_shape
+from tunewright.play.json_values import filled, json_fields
 from tunewright.play.rewards import TargetReward
 from tunewright.train.encoding import mean_logprob
-from tunewright_tasks.dataset import answers, shapes
+from tunewright_tasks.dataset import answers
 from tunewright_tasks.dataset.files import Files
-from tunewright_tasks.dataset.labels import Labels
 from tunewright_tasks.dataset.options import DatasetOptions
+from tunewright_tasks.dataset.shapes.label import Label, Spellings
 
 log = logging.getLogger(__name__)
 
 OTHER = "(no label)"
 ROOM_TO_REASON = 256
 REPLIES_CHECKED = 100
+# These leave the targets as they are, as pairs and the user's own rewards expect.
+PLAIN_SHAPES = ["json", "label", "answer", "text"]
 
 
 class Dataset(Task):
@@ -53,17 +59,23 @@ class Dataset(Task):
         self.options = options
         self.settings = context.settings
         self.context = context
-        self.labels = Labels()
+        self._spellings = Spellings()
         self._files = Files(options, context.settings)
+        self._rows: dict[str, list[Example]] = {}  # by source
 
     def open_file(self, source: str) -> ExampleFile:
         file = self._open(source)
 
         def parse(row: dict[str, Any], number: int) -> Example | LeftOut:
             parsed = file.parse(row, number)
-            return self.labels.respelled(parsed) if isinstance(parsed, Example) else parsed
+            return _respelled(parsed, self._spellings.usual) if isinstance(parsed, Example) else parsed
 
-        return replace(file, parse=parse, labelled=file.labelled and bool(self.labels))
+        def shape() -> Shape | None:
+            rows = (row for row in file.scan(lambda _: None) if isinstance(row, Example))
+            draw = random.Random(0)
+            return self._find_shape(file, nsmallest(ROWS_THAT_SHOW_THE_SHAPE, rows, lambda _: draw.random()))
+
+        return replace(file, parse=parse, labelled=file.labelled and bool(self._spellings), find_shape=shape)
 
     def input_layout(self) -> Layout:
         """How the columns of the training file make a prompt. The adapter's record keeps it for `predict`."""
@@ -80,13 +92,30 @@ class Dataset(Task):
         return self._gradable[split]
 
     @cached_property
+    def shape(self) -> Shape | None:  # type: ignore[override]
+        sources = [
+            *split_sources(self.settings).values(),
+            *map(self.settings.locate, self.settings.more_data),
+        ]
+        shape = self._find_shape(self._first_file, [row for source in sources for row in self._read(source)])
+        if shape:
+            log.info(f"The answers have the shape '{shape.name}', as {shape.reason}.")
+        return shape
+
+    @cached_property
     def metric(self) -> str:  # type: ignore[override]
         rewards = self._reward_names
         if not self.settings.rewards and self._format == "text":
             return "logprob"
         if not self.settings.rewards and self._format == "preference" and rewards == ["f1"]:
             return "preferred"
+        if self.shape and rewards[:1] == [self.shape.reward or self.shape.name]:
+            return self.shape.metric
         return "f1" if rewards[:1] == ["f1"] else "accuracy"
+
+    @property
+    def lower_is_better(self) -> Collection[str]:  # type: ignore[override]
+        return self.shape.lower_is_better if self.shape else ()
 
     @cached_property
     def max_tokens(self) -> int:  # type: ignore[override]
@@ -97,7 +126,10 @@ class Dataset(Task):
             ]
         limit = answers.reply_limit(replies)
         limit = min(limit, self.options.reply_cap or limit)
-        terse = not self.options.reasoning and self._reward_names in (["exact"], ["f1"], ["json-value"])
+        own = self.shape and self.shape.terse and self._reward_names == [self.shape.reward or self.shape.name]
+        terse = not self.options.reasoning and (
+            own or self._reward_names in (["exact"], ["f1"], ["json-value"])
+        )
         return limit if terse else max(limit, ROOM_TO_REASON)
 
     def ask(self, text: str) -> Example:
@@ -114,7 +146,7 @@ class Dataset(Task):
         prompt = [m | {"weight": 0} if m["role"] == "assistant" else m for m in chat.messages]
         # A reply that has outgrown every target is wrong already. A higher limit leaves room to reason.
         terse = (
-            self.labels and self._reward_names == ["exact"] and chat.sampling.max_tokens == self.max_tokens
+            self._label and self._reward_names == ["exact"] and chat.sampling.max_tokens == self.max_tokens
         )
         await chat.reply(until=(lambda text: len(text) > self.max_tokens) if terse else None)
         evaluated = isinstance(chat.model, LocalModel) and chat.adapter != TRAINABLE
@@ -128,12 +160,14 @@ class Dataset(Task):
     def rewards(self) -> Sequence[Reward | str]:
         if self._format == "text":
             return [per_episode(logprob)]
+        if self.shape and not (self.shape.reward or self.settings.rewards):
+            return [self.shape]
         return [*self._reward_names, *([per_episode(preferred)] if self.metric == "preferred" else [])]
 
     def reward_options(self, name: str) -> Mapping[str, Any]:
         if name in ("final-number", "math"):
             return {"decimal_mark": answers.decimal_mark(self._targets)}
-        return {"unordered": self._unordered, "literal": self.labels.literal} if name == "exact" else {}
+        return self.shape.reward_options(name) if self.shape else {}
 
     def demonstration(self, example: Example) -> Demonstration | None:
         parsed = self._files.parse(example)
@@ -156,39 +190,71 @@ class Dataset(Task):
         return self._files.counterexamples(split, self._splits)
 
     def classify(self, episode: Episode) -> tuple[str, str] | None:
-        if not self.labels or "exact" not in self._reward_names:
+        if not self._label or "exact" not in self._reward_names:
             return None
-        target, said = str(episode.example.target), split_thought(episode.completion)[1]
-        return self.labels.named_by(target) or target, self.labels.named_by(said) or OTHER
+        target = str(episode.example.target)
+        return self._named(target) or target, self._named(episode.completion) or OTHER
 
     def fields(self, episode: Episode) -> tuple[Mapping[str, Any], Mapping[str, Any]] | None:
         due = json_fields(str(episode.example.target)) if "json-value" in self._reward_names else None
-        return None if due is None else (due, json_fields(episode.completion) or {})
+        return None if due is None else (filled(due), filled(json_fields(episode.completion) or {}))
 
     def baselines(self, examples: Sequence[Example]) -> Mapping[str, Sequence[float]]:
-        if not self.labels or self.metric != "accuracy":
+        if not self._label or self.metric != "accuracy":
             return {}
-        labels = [self.labels.named_by(str(example.target)) or str(example.target) for example in examples]
-        [(commonest, _)] = Counter(labels).most_common(1)
+        labels = [self._named(str(example.target)) or str(example.target) for example in examples]
+        commonest = self._label.commonest(labels)
         return {"majority class": [float(label == commonest) for label in labels]}
+
+    @property
+    def _label(self) -> Label | None:
+        return self.shape if isinstance(self.shape, Label) else None
+
+    def _named(self, reply: str) -> str | None:
+        """The label that a reply is. A file that an evaluation opened later may have brought it."""
+        known = self._spellings.named_by(split_thought(reply)[1])
+        return known or (self._label.value(reply) if self._label else None)
 
     def _open(self, source: str) -> ExampleFile:
         file = self._files.open(source)
-        spellings = [*self.labels.names, *self._files.labels.values()]
-        self.labels = Labels(spellings if spellings and answers.are_labels(set(spellings)) else ())
+        spellings = [*self._spellings.names, *self._files.labels.values()]
+        self._spellings = Spellings(spellings if spellings and answers.are_labels(set(spellings)) else ())
         return file
+
+    def _read(self, source: str) -> list[Example]:
+        if source not in self._rows:
+            self._rows[source] = self._files.read(self._open(source), self.settings.skip_bad_rows)
+        return self._rows[source]
+
+    def _find_shape(self, file: ExampleFile, examples: Sequence[Example]) -> Shape | None:
+        settings, names = self.settings, self.options.shape
+        examples = [example for example in examples if example.target is not None]
+        if file.format == "text" or not examples:
+            return None
+        if not names and settings.trained_shape and not settings.data:
+            names = [settings.trained_shape]
+        elif not names and settings.rewards:
+            names = PLAIN_SHAPES
+        if file.format == "preference" and len(names) != 1:
+            names = PLAIN_SHAPES[1:]
+        options = self.options.model_dump(include={"tolerance", "database"}, exclude_none=True)
+        return find_shape(self.context, self._as_targets(examples, file), names, options)
+
+    def _as_targets(self, examples: Sequence[Example], file: ExampleFile) -> Targets:
+        return Targets(
+            [example.target for example in examples],
+            [quoted_text(example.messages) for example in examples],
+            fold_name(self._files.layout(file.source).target or ""),
+            self._spellings.names,
+            self.options.tidy_targets,
+        )
 
     @cached_property
     def _gradable(self) -> Mapping[Split, Sequence[Example]]:
         """The splits. A target that no reply can match makes a bad row."""
-        name = next(iter(self._reward_names), "") if self._format != "text" else ""
-        plugin = {e.plugin.name: e.plugin for e in self.context.registry.entries if e.kind == "reward"}.get(
-            name
-        )
-        # Other rewards are not even built, as a judge would ask for its key.
-        if not plugin or plugin.missing() or not isinstance(plugin.load(), TargetReward):
+        if (reward := self._target_reward()) is None:
             return self._splits
-        reward = cast(TargetReward, self.context.reward(name, self.reward_options).reward)
+        name = self._reward_names[0]
         examples = [example for side in self._splits.values() for example in side]
         if warning := answers.constant_warning(name, reward, examples):
             log.warning(warning)
@@ -200,7 +266,9 @@ class Dataset(Task):
         )
         stored = stored_split(self.settings)
         if len(bad) == len(examples) or not (self.settings.skip_bad_rows or stored):
-            raise InputError(f"{fault} Correct them, pick another --reward, or add --skip-bad-rows.")
+            raise InputError(
+                f"{fault} Correct them, pick another -o shape or --reward, or add --skip-bad-rows."
+            )
         log.warning(f"{fault} They are left out.")
         ids = {example.id for example in bad}
         # A stored run goes on with the rows that it began with.
@@ -210,23 +278,38 @@ class Dataset(Task):
             for side, rows in self._splits.items()
         }
 
+    def _target_reward(self) -> TargetReward | None:
+        """The first reward, if it compares texts. No other is built, as a judge would ask for its key."""
+        name = next(iter(self._reward_names), "") if self._format != "text" else ""
+        if self.shape and name == self.shape.name and not self.shape.reward:
+            return self.shape
+        plugins = (e.plugin for e in self.context.registry.entries if e.kind == "reward")
+        plugin = next((plugin for plugin in plugins if plugin.name == name), None)
+        if not plugin or plugin.missing() or not isinstance(plugin.load(), TargetReward):
+            return None
+        return cast(TargetReward, self.context.reward(name, self.reward_options).reward)
+
     @cached_property
     def _splits(self) -> Mapping[Split, Sequence[Example]]:
-        if not (self.settings.data or self.settings.test_data):
-            raise InputError("The task 'dataset' needs a file. Name one with --data.")
-        first = self._first_file
+        first, shape, earlier = self._first_file, self.shape, self.settings.earlier_split
+        # A run that recorded no split has it rebuilt in the way that it was made.
+        stratified = not shape or shape.stratified or (earlier and not earlier.sides)
         splits = file_splits(
             self.settings,
-            lambda source: self._files.read(self._open(source), self.settings.skip_bad_rows),
-            first.label if first.labelled else None,
+            self._read,
+            first.label if first.labelled and stratified else None,
             test_share=self.options.test_share,
             validation_share=self.options.validation_share,
         )
-        # Labels are respelled after the split, so that a file keeps the split that it always had.
-        return {side: list(map(self.labels.respelled, examples)) for side, examples in splits.items()}
+        if shape is None:
+            return splits
+        # Targets are respelled after the split, so that a file keeps the split that it always had.
+        return {side: [_respelled(e, shape.respell) for e in examples] for side, examples in splits.items()}
 
     @property
     def _first_file(self) -> ExampleFile:
+        if not (self.settings.data or self.settings.test_data):
+            raise InputError("The task 'dataset' needs a file. Name one with --data.")
         return self._open(next(iter(split_sources(self.settings).values())))
 
     @cached_property
@@ -241,42 +324,28 @@ class Dataset(Task):
     def _reward_names(self) -> list[str]:
         if self.settings.rewards:
             return [spec.partition("@")[0] for spec in self.settings.rewards]
-        if self._format not in ("text", "preference") and shapes.are_objects(self._targets):
-            return ["json-value"]
-        fitting = answers.fitting_reward(self._targets, bool(self.labels))
-        return [fitting] if fitting else []
+        return [self.shape.reward or self.shape.name] if self.shape else []
 
     @cached_property
     def _constraint(self) -> Constraint | None:
         """From the training targets alone. The user's own reward may want other replies."""
         train = self._splits.get("train", ())
-        if self.settings.rewards or self._format in ("text", "preference") or any(e.tools for e in train):
+        if self.settings.rewards or self._format == "preference" or not (self.shape and train):
             return None
         # A reply that reasons first is more than its target.
         shown = (self.demonstration(example) for example in seeded_sample(train, REPLIES_CHECKED, 0))
-        targets = [example.target for example in train]
-        if not all(
-            d and d.messages[-1]["content"] in targets and not d.messages[-1].get("reasoning_content")
+        targets = self._as_targets(train, self._first_file)
+        if any(example.tools for example in train) or not all(
+            d and d.messages[-1]["content"] in targets.values and not d.messages[-1].get("reasoning_content")
             for d in shown
         ):
             return None
-        if self._reward_names == ["json-value"]:
-            return shapes.target_schema(
-                targets, [quoted_text(e.messages) for e in train], self.options.tidy_targets
-            )
-        labels = sorted(set(targets)) if self.labels and not self.labels.unordered else []
-        return Choices(labels) if len(labels) > 1 else None
+        return self.shape.constraint(targets)
 
-    @cached_property
-    def _unordered(self) -> bool:
-        sample = seeded_sample(self._targets, answers.ROWS_THAT_SHOW_THE_KIND, 0)
-        unordered = self.labels.unordered if self.labels else answers.are_label_sets(sample)
-        if unordered and "unordered" not in self.settings.section("reward.exact"):
-            log.info(
-                "The answers are lists of labels, and are graded as sets. "
-                "If their order matters, add -o reward.exact.unordered=false."
-            )
-        return unordered
+
+def _respelled(example: Example, respell: Callable[[Any], Any]) -> Example:
+    target = example.target if example.target is None else respell(example.target)
+    return example if target == example.target else replace(example, target=target)
 
 
 def logprob(episode: Episode) -> Score:

@@ -7,7 +7,7 @@ from tunewright import Context, InputError, Job, Settings
 from tunewright.chat.guides import Guides
 from tunewright.chat.quotes import QUOTE, for_messages
 from tunewright.chat.template import load_template
-from tunewright_tasks.dataset.shapes import target_schema, tidied
+from tunewright_tasks.dataset.schemas import target_schema, tidied
 
 VALUES = [
     {

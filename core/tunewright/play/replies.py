@@ -6,8 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from tunewright import Episode, InputError, Score, per_episode
+from tunewright.base.episodes import Episode, Score
+from tunewright.base.errors import InputError
 from tunewright.base.text import split_thought
+from tunewright.play.function_reward import per_episode
 from tunewright.play.json_values import read_json
 
 
@@ -28,11 +30,15 @@ class ComparingReward(ABC):
             return split_thought(target)[1].strip()
         return json.dumps(target, ensure_ascii=False)
 
+    def reply_text(self, episode: Episode) -> str:
+        """What an episode's last reply says, in the form of `target_text`."""
+        return said(episode)
+
     async def __call__(self, group: Sequence[Episode]) -> Sequence[Score]:
         return await per_episode(self._grade)(group)
 
     async def _grade(self, episode: Episode) -> Score:
-        texts = said(episode), expected(episode, self.name)
+        texts = self.reply_text(episode), expected(episode, self.name)
         return await asyncio.to_thread(self.grade_text, *texts) if self.waits else self.grade_text(*texts)
 
 

@@ -32,7 +32,7 @@ STRING_OR_SPACE = re.compile(r'("(?:[^"\\]|\\.)*")|\s+')
 LONGEST_INDENT = 16
 # A field is closed to new values only on strong evidence: each value recurs, and often on average.
 LEAST_OF_EACH, LEAST_ON_AVERAGE = 5, 20
-QUOTED_SHARE = 0.98  # real files have a few values that were joined or mistyped
+QUOTED_SHARE = 0.98  # for a schema that is not tight, and bars the few values that are no quotes
 
 
 def are_objects(targets: Sequence[Any]) -> bool:
@@ -56,16 +56,16 @@ def tidied(target: Any) -> Any:
 
 
 def target_schema(
-    targets: Sequence[Any], inputs: Sequence[str] = (), tight: bool = True
+    targets: Sequence[Any], inputs: Sequence[str] = (), inference: "Inference | None" = None
 ) -> JsonSchema | None:
     """A schema that allows the `tidied` targets, or None unless all are JSON objects.
 
-    A field whose values nearly always quote their rows' `inputs` must do so.
+    A field whose values all quote their rows' `inputs` must do so.
     """
     values = [_object(target) for target in targets]
     if not values or None in values:
         return None
-    schema = Inference(tight).schema(list(map(_with_quotes, values, inputs)) or values)
+    schema = (inference or Inference()).schema(list(map(_with_quotes, values, inputs)) or values)
     for comma, colon in ((", ", ": "), (",", ":")):
         written = partial(json.dumps, separators=(comma, colon))
         if all(
@@ -94,20 +94,20 @@ def _with_quotes(value: Any, source: str) -> Any:
     return Quote(value) if isinstance(value, str) and is_quote(value, source) else value
 
 
-def _string_schema(values: Sequence[str]) -> Schema:
+def _string_schema(values: Sequence[str], quoted_share: float) -> Schema:
     counts = Counter(map(str, values))
     few = 1 < len(counts) <= min(MOST_CHOICES, len(values) / LEAST_ON_AVERAGE)
     if few and min(counts.values()) >= LEAST_OF_EACH:
         return {"type": "string", "enum": sorted(counts), "x-from-rows": True}  # a release leaves these out
     quotes = sum(isinstance(value, Quote) for value in values)
-    return dict(QUOTE) if quotes >= max(LEAST_ON_AVERAGE, QUOTED_SHARE * len(values)) else {"type": "string"}
+    return dict(QUOTE) if quotes >= max(LEAST_ON_AVERAGE, quoted_share * len(values)) else {"type": "string"}
 
 
 @dataclass(frozen=True)
 class Inference:
     """Infers the schema of some values. A tight one also knows integers and the order of optional keys."""
 
-    tight: bool
+    tight: bool = True
 
     def schema(self, values: Sequence[Any]) -> Schema:
         objects = [value for value in values if isinstance(value, dict)]
@@ -119,11 +119,14 @@ class Inference:
         kinds = set(map(type, values))
         for name in sorted({TYPES[kind] for kind in kinds if kind in TYPES}):
             if name == "string":
-                options.append(_string_schema([value for value in values if isinstance(value, str)]))
+                options.append(self.string([value for value in values if isinstance(value, str)]))
             else:
                 whole = self.tight and name == "number" and float not in kinds
                 options.append({"type": "integer" if whole else name})
         return options[0] if len(options) == 1 else {"anyOf": options}
+
+    def string(self, values: Sequence[str]) -> Schema:
+        return _string_schema(values, 1 if self.tight else QUOTED_SHARE)
 
     def _objects(self, objects: Sequence[Mapping[str, Any]]) -> list[Schema]:
         """One schema for each order of the keys. A grammar keeps track of keys only by their order."""

@@ -10,7 +10,7 @@ from tunewright import Context, Episode, InputError, Options, Reward, Score, per
 from tunewright.base.text import count_words, fold_answer
 from tunewright.data.text import read_text
 from tunewright.play.json_values import read_json
-from tunewright_plugins.rewards.replies import expected, said
+from tunewright.play.replies import expected, said
 
 
 class RegexOptions(Options):

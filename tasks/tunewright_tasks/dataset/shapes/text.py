@@ -1,0 +1,66 @@
+"""The shapes of answers that no constraint can hold: `answer`, `code` and `text`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tunewright import Match, Shape, Targets
+from tunewright.base.final_answer import final_answer, marked_answer
+from tunewright.base.numbers import read_number
+from tunewright.base.text import count_words, split_thought
+from tunewright_tasks.dataset import answers
+from tunewright_tasks.dataset.answers import ROWS_THAT_SHOW_THE_KIND, mostly
+from tunewright_tasks.dataset.shapes.label import repeated_answers
+
+
+class Answer(Shape):
+    name, precedence, reward = "answer", 40, "final-number"
+    rivals = ("commonest",)
+    stratified, terse = True, False
+    _mark = "."
+
+    @classmethod
+    def recognize(cls, targets: Targets) -> Match | None:
+        if repeated_answers(targets) and not answers.is_answer_column(targets.column):
+            return None
+        if answers.is_math(texts := _texts(targets)):
+            return Match("they are formulas, or end on one")
+        numbers = mostly([read_number(marked_answer(text) or text) is not None for text in texts])
+        return Match("they are numbers, or end on one") if numbers else None
+
+    def fit(self, targets: Targets) -> None:
+        self.reward = "math" if answers.is_math(_texts(targets)) else "final-number"
+        self._mark = answers.decimal_mark(targets.values)
+
+    def fits(self, reply: str) -> bool:
+        return final_answer(split_thought(reply)[1], whole=True) is not None
+
+    def reward_options(self, name: str) -> Mapping[str, Any]:
+        return {"decimal_mark": self._mark} if name in ("final-number", "math") else {}
+
+
+class Text(Shape):
+    """Short answers are right or wrong. Longer ones are graded by the overlap of their words."""
+
+    name, precedence, reward = "text", 0, "f1"
+    rivals = ("nearest",)
+    stratified = True
+    _unordered = False
+
+    @classmethod
+    def recognize(cls, targets: Targets) -> Match | None:
+        return Match("no other fits them")
+
+    def fit(self, targets: Targets) -> None:
+        sample = targets.sample(ROWS_THAT_SHOW_THE_KIND).values
+        self._unordered = answers.are_label_sets(sample)
+        short = [answers.is_short(text) and count_words(text) <= answers.LONGEST_LABEL for text in sample]
+        exact = self._unordered or mostly(short) or mostly([isinstance(t, list) for t in targets.values])
+        self.reward, self.metric = ("exact", "accuracy") if exact else ("f1", "f1")
+
+    def reward_options(self, name: str) -> Mapping[str, Any]:
+        return {"unordered": self._unordered} if name == "exact" else {}
+
+
+def _texts(targets: Targets) -> list[str]:
+    sample = targets.sample(ROWS_THAT_SHOW_THE_KIND).values
+    return [target if isinstance(target, str) else "" for target in sample]
