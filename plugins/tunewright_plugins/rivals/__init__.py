@@ -11,6 +11,7 @@ def register_rivals() -> list[Plugin]:
         ),
         Plugin("commonest", f"{__name__}.remembered:Commonest", summary="The best reply that never changes."),
         Plugin("nearest", f"{__name__}.remembered:Nearest", summary="The reply of the nearest training row."),
+        Plugin("seen-spans", f"{__name__}.remembered:SeenSpans", summary="The entities seen in training."),
         Plugin(
             "prompted",
             f"{__name__}.prompted:Prompted",

@@ -6,6 +6,7 @@ SHAPES = {  # the module and class, the options, and the summary
     "label": ("label:Label", None, "One of a set of classes."),
     "labels": ("labels:Labels", None, "Several of a set of classes."),
     "score": ("score:Scale", "score:ScaleOptions", "A number on a scale."),
+    "entities": ("entities:Entities", None, "Words of the input, each with a type."),
     "json": ("objects:Json", None, "A JSON object."),
     "answer": ("text:Answer", None, "A number or a formula, perhaps at the end of a worked solution."),
     "text": ("text:Text", None, "Anything else."),

@@ -1,0 +1,118 @@
+"""The shape `entities`: words of the input, each with a type. They are learned as words, not offsets."""
+
+import json
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from tunewright import JsonSchema, Match, Targets
+from tunewright.base.text import split_thought
+from tunewright.chat.quotes import QUOTE, WORD
+from tunewright.play.json_values import read_json
+from tunewright.play.shape import Item, ItemShape
+from tunewright_tasks.dataset.answers import mostly
+from tunewright_tasks.dataset.schemas import Inference, Quote, Schema, target_schema
+
+WORDS_KEYS, TYPE_KEYS = (
+    ("text", "word", "span", "entity", "value"),
+    ("type", "label", "entity_group", "entity"),
+)
+OTHER_KEYS = ("start", "end", "score")
+
+
+def read_entities(text: Any) -> list[Item] | None:
+    """Each entity's type and words, from `{TYPE: [WORDS]}` or from a list of objects, as `predict` gives."""
+    try:
+        value = read_json(split_thought(text)[1]) if isinstance(text, str) else None
+    except ValueError:
+        return None
+    if isinstance(value, dict) and all(isinstance(each, list) for each in value.values()):
+        found = [(kind, words) for kind, each in value.items() for words in each]
+    elif isinstance(value, list) and all(isinstance(each, dict) for each in value):
+        found = list(map(_entity, value))
+    else:
+        return None
+    return found if all(isinstance(kind, str) and isinstance(words, str) for kind, words in found) else None
+
+
+def _entity(fields: dict[str, Any]) -> tuple[Any, Any]:
+    words = next((key for key in WORDS_KEYS if key in fields), None)
+    kind = next((key for key in TYPE_KEYS if key in fields and key != words), None)
+    if not (words and kind) or fields.keys() - {words, kind, *OTHER_KEYS}:
+        return None, None
+    return fields[kind], fields[words]
+
+
+def locate(entities: Sequence[Item], text: str) -> list[dict[str, Any]]:
+    """The entities in the order of the text, with their offsets. Those are None for words that it lacks.
+
+    Longer entities go first, and each takes the first free place where it stands as whole words.
+    """
+    edges = {edge for word in WORD.finditer(text) for edge in word.span()}
+    spans: list[dict[str, Any]] = []
+    taken: set[int] = set()
+    for kind, words in sorted(entities, key=lambda entity: -len(entity[1])):
+        starts = [found.start() for found in re.finditer(f"(?={re.escape(words)})", text)] if words else []
+
+        def fault(start: int, size: int = len(words)) -> tuple[bool, bool]:
+            return not {start, start + size} <= edges, not taken.isdisjoint(range(start, start + size))
+
+        start = min(starts, key=fault, default=None)
+        end = None if start is None else start + len(words)
+        taken.update(range(start or 0, end or 0))
+        spans.append({"type": kind, "text": words, "start": start, "end": end})
+    return sorted(spans, key=lambda span: len(text) if span["start"] is None else span["start"])
+
+
+class Quotes(Inference):
+    """Entities are never closed to the words that were seen, however few or often repeated those are."""
+
+    def string(self, values: Sequence[str]) -> Schema:
+        return dict(QUOTE) if all(isinstance(value, Quote) for value in values) else {"type": "string"}
+
+
+class Entities(ItemShape):
+    name, precedence, metric = "entities", 70, "entity_f1"
+    rivals = ("seen-spans",)
+
+    @classmethod
+    def recognize(cls, targets: Targets) -> Match | None:
+        read = list(map(read_entities, targets.values))
+        found = [
+            (*entity, text) for each, text in zip(read, targets.inputs, strict=False) for entity in each or ()
+        ]
+        quoted = sum(words.casefold() in text.casefold() for _, words, text in found)
+        if not (mostly([each is not None for each in read]) and found and quoted >= 0.9 * len(found)):
+            return None
+        return Match(f"they list words of the input under {len({kind for kind, _, _ in found}):,} types")
+
+    def respell(self, target: Any) -> Any:
+        entities = read_entities(target)
+        return self._written(entities) if entities is not None and target.lstrip()[0] == "[" else target
+
+    def constraint(self, training: Targets) -> JsonSchema | None:
+        return target_schema(training.values, training.inputs, Quotes())
+
+    def value(self, reply: str, prompt: str = "") -> list[dict[str, Any]] | None:
+        entities = read_entities(reply)
+        return None if entities is None else locate(entities, prompt)
+
+    def write(self, value: Any) -> str:
+        return self._written([(span["type"], span["text"]) for span in value])
+
+    def items(self, reply: str) -> Counter[Item]:
+        entities = read_entities(reply) or ()
+        return Counter(
+            (kind, " ".join(unicodedata.normalize("NFC", words).split())) for kind, words in entities
+        )
+
+    def commonest(self, targets: Sequence[str]) -> str:
+        return self._written(self.best_items(targets))
+
+    def _written(self, entities: Sequence[Item]) -> str:
+        by_type: dict[str, list[str]] = {}
+        for kind, words in entities:
+            by_type.setdefault(kind, []).append(words)
+        return json.dumps(by_type, ensure_ascii=False)
