@@ -49,6 +49,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--rows", type=int, default=2000)
+    parser.add_argument("--epochs", type=float, help="By default they are chosen, as all other settings are.")
     parser.add_argument("--limit", type=int, help="Evaluate on only so many test rows.")
     parser.add_argument("--rival", action="append", default=[])
     parser.add_argument("--only", choices=["train", "eval"])
@@ -65,10 +66,10 @@ def main():
     run, files = given.out / "run", {"data": given.out / "train.jsonl", "test_data": given.out / "test.jsonl"}
     if given.only != "eval":
         columns = {"input": "text", "target": "entities"} if given.shape == "entities" else {}
-        train_adapter(**files, options=columns, out=run, resume=run.exists())
+        train_adapter(**files, options=columns, epochs=given.epochs, out=run, resume=run.exists())
         print(f"Trained in {time.process_time():.0f} CPU seconds.")
     if given.only != "train":
-        result = evaluate_models(adapters=[run], limit=given.limit, rivals=given.rival).evaluation
+        result = evaluate_models(adapters=[run], limit=given.limit, rivals=given.rival)
         for entry in result["models"] + result["baselines"]:
             print(entry["name"], entry["ci95"], {name: round(x, 3) for name, x in entry["metrics"].items()})
         print(result["conclusion"], f"{time.process_time():.0f} CPU seconds in all.")
