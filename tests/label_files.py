@@ -32,13 +32,13 @@ def read_jsonl(text):
     return [json.loads(line) for line in text.splitlines()]
 
 
-def with_threshold(run, folder, threshold, **record):
+def with_threshold(run, folder, threshold, teacher=None, **record):
     """A copy of the run's adapter that has this threshold."""
     adapter = load_adapter(run)
     adapter = replace(adapter, record=adapter.record.model_copy(update=record))
     made = {"threshold": threshold, "max_error": 0.05, "coverage": 0.8, "error": 0.01, "rows": 500}
     made["curve"] = [(threshold, 0.8, 0.01)]
     made |= {"fingerprint": calibration_fingerprint(adapter), "backend": "torch", "precision": "float32"}
-    adapter.record.calibration = Calibration(**made)
+    adapter.record.calibration = Calibration(**made, teacher=teacher)
     save_adapter(adapter, folder)
     return folder

@@ -102,12 +102,16 @@ def export(registry: Registry, /, adapter: str, out: str, as_json: bool, **value
 @options_flag
 @click.pass_obj
 def serve(registry: Registry, /, adapters: tuple[str, ...], **values: Any) -> None:
-    """Serve the base model as `base`, and each ADAPTER by its name, until interrupted."""
+    """Serve the base model as `base`, and each ADAPTER by its name, until interrupted.
+
+    With --fallback and --record but no ADAPTER, forward every request and record it, for `distill`.
+    """
     with serve_adapters(adapters, registry=registry, **_given(values)) as server:
         # A service manager stops with SIGTERM, and that should be as gentle as Ctrl-C.
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
-            click.echo(printable(f"Serving {', '.join(server.models)} at {server.url}"))
+            doing = f"Serving {', '.join(server.models)}" if server.models else "Recording requests"
+            click.echo(printable(f"{doing} at {server.url}"))
             server.wait()
         except KeyboardInterrupt:
             log.info("Stopping.")

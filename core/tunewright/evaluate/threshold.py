@@ -20,6 +20,9 @@ GRID_POINTS = 100
 # hands its part on. The first serves a weak model, and the last one with a few confident mistakes.
 STARTS = {0.1: 0.2, 0.3: 0.6, 0.7: 0.2}
 FIRST_TRY = 0.8  # the share of the risk that a first try spends
+# `Alarm` looks for errors whose odds are this many times the bound's.
+ODDS_RATIOS = (1.25, 1.75, 3, 6)
+EARLY_AUDITS = 1000  # it expects a change to begin at any of this many first audits about equally
 
 Groups = Sequence[Hashable] | None  # the group of each row; with None, the rows are independent
 
@@ -84,6 +87,37 @@ def refutes(right: Sequence[bool], groups: Sequence[Hashable], max_error: float)
     """Whether these accepted rows show, with 95% confidence, that the error is above `max_error`."""
     count = effective_rows(groups)
     return bool(right) and _at_most(count * sum(right) / len(right), count, 1 - max_error) <= RISK
+
+
+class Alarm:
+    """A test of a bound on the error that may be looked at after every audit, for ever.
+
+    It sums the likelihood ratios of each audit at which a rise may have begun, under a prior over those
+    audits. While the bound holds, that sum is a supermartingale that starts at 1, so by Ville's inequality it
+    reaches 1 / RISK with a chance of at most RISK. The prior's heavy tail keeps a late change easy to find.
+    """
+
+    def __init__(self, max_error: float) -> None:
+        self.max_error = max_error
+        self.audits = 0
+        self.sounds = False
+        self._when_right = [1 / (1 - max_error + max_error * odds) for odds in ODDS_RATIOS]
+        self._when_wrong = [ratio * odds for ratio, odds in zip(self._when_right, ODDS_RATIOS, strict=True)]
+        self._evidence = [0.0] * len(ODDS_RATIOS)
+        self._later = 1.0  # the prior of a change that is yet to begin
+
+    def observe(self, wrong: bool) -> None:
+        """Take in one audit. Once the alarm sounds, it stays on."""
+        if self.sounds:
+            return
+        self.audits += 1
+        later = math.log(EARLY_AUDITS) / math.log(EARLY_AUDITS + self.audits)
+        now, ratios = self._later - later, self._when_wrong if wrong else self._when_right
+        self._evidence = [
+            (so_far + now) * ratio for so_far, ratio in zip(self._evidence, ratios, strict=True)
+        ]
+        self._later = later
+        self.sounds = sum(self._evidence) / len(ODDS_RATIOS) + later >= 1 / RISK
 
 
 def risk_left(spent: Sequence[float]) -> float:

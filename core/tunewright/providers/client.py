@@ -10,16 +10,26 @@ from tunewright.base.errors import RunError, TunewrightError, Ungraded
 from tunewright.chat.constraints import JsonSchema, constraint_instructions
 from tunewright.chat.openai import plain_message
 from tunewright.providers.backoff import Backoff
+from tunewright.providers.http import HttpProvider
 from tunewright.providers.provider import ChatProvider, Choice, Judge, JudgeOptions, JudgeUnavailable, Reply
 
 log = logging.getLogger(__name__)
-Answer = TypeVar("Answer", Reply, Choice)
+Answer = TypeVar("Answer", Reply, Choice, "Forwarded")
 
 # At the default back-off these take about four minutes, which outlasts any per-minute limit.
 MOST_RATE_LIMITS_IN_A_ROW = 10
 # After this many failures in a row, on this many different questions, the server gets the health check.
 SUSPECT_FAILURES, SUSPECT_QUESTIONS = 8, 5
 HEALTH_CHECK = [{"role": "user", "content": "Reply with the word OK."}]
+CALLERS_STATUSES = (200, 400, 413, 422, 429)  # the sender of a forwarded request deals with these
+
+
+@dataclass(frozen=True)
+class Forwarded:
+    """The HTTP response to a forwarded request. Whoever reads it adds its tokens to the `Usage`."""
+
+    response: Any
+    input_tokens: int = 0
 
 
 @dataclass
@@ -76,6 +86,20 @@ class ProviderClient:
         question = Question(self._stop)
         async with self._slots:
             return await self._call(question, lambda: self._deliver(request))
+
+    async def forward(self, body: dict[str, Any]) -> Any:
+        """The HTTP response to a body of OpenAI's chat API, to which nothing is added. Close it after use."""
+
+        async def call() -> Forwarded:
+            assert isinstance(self.provider, HttpProvider)
+            response = await self.provider.post(body)
+            if response.status_code != 200:
+                await response.aread()
+            if response.status_code not in CALLERS_STATUSES:
+                raise self.provider.error(response)
+            return Forwarded(response)
+
+        return (await self._call(Question(self._stop), call)).response
 
     def report(self) -> None:
         """Log the calls and tokens used so far."""

@@ -44,6 +44,7 @@ class HttpProvider(ABC):
     """A model on a server. None of the errors that it raises holds the key."""
 
     limit_name = "max_tokens"
+    translates = False  # whether the server has another API than OpenAI's
 
     def __init__(self, options: HttpOptions, server: str, key: str | None, variable: str) -> None:
         """Errors call it `server`, and name `variable` as the place of its key."""
@@ -52,7 +53,7 @@ class HttpProvider(ABC):
 
     @abstractmethod
     async def post(self, body: Json) -> Any:
-        """Send a body of OpenAI's chat API, and return the HTTP response."""
+        """Send a body of OpenAI's chat API, and return the HTTP response. A stream is left unread."""
 
     async def complete(self, messages: Sequence[Message]) -> Reply:
         """Make one call."""
@@ -82,18 +83,7 @@ class HttpProvider(ABC):
 
     async def read(self, request: Json, response: Json) -> Reply:
         """Read OpenAI's chat completion."""
-        choice = response["choices"][0]
-        message, reason = choice["message"], choice.get("finish_reason")
-        if reason in ("abort", "error"):
-            raise Ungraded(f"{self.server} broke its reply off ({reason})")
-        counts = token_counts(response, "prompt_tokens", "completion_tokens")
-        if message.get("refusal") or reason == "content_filter":
-            return Reply(message.get("refusal") or "", "refusal", *counts)
-        content = message.get("content") or ""
-        text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
-        functions = [call["function"] for call in message.get("tool_calls") or ()]
-        calls = [(function["name"], as_text(function.get("arguments", {}))) for function in functions]
-        return Reply(text, "length" if reason == "length" else "stop", *counts, calls)
+        return read_completion(response, self.server)
 
     def unreachable(self, timed_out: bool) -> JudgeUnavailable:
         """The error for a call that got no response."""
@@ -177,7 +167,8 @@ class CompatibleProvider(HttpProvider):
 
     async def post(self, body: Json) -> Any:
         try:
-            return await self.client.post(self.identity, json=body)
+            request = self.client.build_request("POST", self.identity, json=body)
+            return await self.client.send(request, stream=bool(body.get("stream")))
         except httpx2.HTTPError as error:
             raise self.unreachable(isinstance(error, httpx2.TimeoutException)) from None
 
@@ -189,6 +180,22 @@ class CompatibleProvider(HttpProvider):
     async def close(self) -> None:
         """Close the connections."""
         await self.client.aclose()
+
+
+def read_completion(response: Json, server: str) -> Reply:
+    """The first choice of OpenAI's chat completion."""
+    choice = response["choices"][0]
+    message, reason = choice["message"], choice.get("finish_reason")
+    if reason in ("abort", "error"):
+        raise Ungraded(f"{server} broke its reply off ({reason})")
+    counts = token_counts(response, "prompt_tokens", "completion_tokens")
+    if message.get("refusal") or reason == "content_filter":
+        return Reply(message.get("refusal") or "", "refusal", *counts)
+    content = message.get("content") or ""
+    text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    functions = [call["function"] for call in message.get("tool_calls") or ()]
+    calls = [(function["name"], as_text(function.get("arguments", {}))) for function in functions]
+    return Reply(text, "length" if reason == "length" else "stop", *counts, calls)
 
 
 def token_counts(response: Json, read: str, written: str) -> tuple[int | None, int | None]:

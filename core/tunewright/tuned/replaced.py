@@ -9,10 +9,7 @@ from tunewright.records.adapter import ReplacedPrompt
 
 
 def prompt_of(request: Mapping[str, Any]) -> ReplacedPrompt:
-    """The prompt in a body of OpenAI's chat API, or in a row of a record. Raises InputError.
-
-    Two requests have the same prompt if the results are equal.
-    """
+    """The prompt in a body of OpenAI's chat API, or in a row of a record. Raises InputError."""
     form, choice = request.get("response_format"), request.get("tool_choice")
     tools = normalize_tools(request.get("tools") or ())
     return ReplacedPrompt(
@@ -22,3 +19,13 @@ def prompt_of(request: Mapping[str, Any]) -> ReplacedPrompt:
         tools=tools or None,
         tool_choice=choice if tools and choice != "auto" else None,
     )
+
+
+def is_same_prompt(first: ReplacedPrompt, second: ReplacedPrompt) -> bool:
+    """Whether two results of `prompt_of` ask the same. Of a response format, only the schema counts."""
+    return _compared(first) == _compared(second)
+
+
+def _compared(prompt: ReplacedPrompt) -> dict[str, Any]:
+    form = prompt.response_format or {}
+    return prompt.model_dump() | {"response_format": (form.get("json_schema") or {}).get("schema", form)}

@@ -65,7 +65,8 @@ class OpenAIProvider(HttpProvider):
     async def create(self, body: Json) -> Any:
         """Make the request, and return the SDK's raw response."""
         create = self.client.chat.completions.with_raw_response.create
-        return await create(model=body["model"], messages=body["messages"], extra_body=body)
+        stream = {"stream": True} if body.get("stream") else {}
+        return await create(model=body["model"], messages=body["messages"], extra_body=body, **stream)
 
     async def close(self) -> None:
         """Close the connections."""
@@ -82,6 +83,7 @@ class AnthropicProvider(OpenAIProvider):
     """A model on Anthropic's messages API, to which a request is translated. It takes no sampling setting."""
 
     name = "Anthropic"
+    translates = True
 
     async def create(self, body: Json) -> Any:
         messages, stop = list(map(normalize, body["messages"])), body.get("stop")

@@ -40,7 +40,12 @@ def serve_adapters(
                 "is not one. Leave it out."
             )
     if chosen.fallback and not sources:
-        raise InputError("A fallback stands behind an adapter. Name one to serve.")
+        if not chosen.record:
+            raise InputError("Name an adapter to serve, or add --record FILE to record a program's requests.")
+        if model or chosen.audit or chosen.allow_swap:
+            raise InputError(
+                "--model, --audit and --allow-swap need an adapter. Name one, or leave them out."
+            )
     given = {"model": base_model(sources, model), "backend": backend}
     settings = parse_options(Settings, given | {"options": options or {}}, "serve")
     with Context(settings, registry) as context, Server(chosen) as server:

@@ -14,6 +14,7 @@ from pydantic import BaseModel, TypeAdapter
 from starlette.exceptions import HTTPException
 
 from tunewright.base.access import Listener
+from tunewright_publish.serve.body import Head
 from tunewright_publish.serve.cascade import Cascade
 from tunewright_publish.serve.completion import Json
 from tunewright_publish.serve.errors import Refusal, as_refusal, event
@@ -45,24 +46,29 @@ def make_app(cascade: Cascade, listener: Listener, stopping: asyncio.Event) -> F
 
     @app.get(HEALTH)
     async def health() -> dict[str, Any]:
-        return {"status": "ok", "replies_in_flight": models.local.batcher.in_flight}
+        alarms = cascade.alarms.sounding()
+        return {
+            "status": "alarm" if alarms else "ok",
+            "alarms": alarms,
+            "replies_in_flight": models.in_flight,
+        }
 
     @app.get("/metrics")
     async def metrics() -> Response:
+        cascade.alarms.sounding()
         return Response(generate_latest(cascade.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models")
     async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [await show_model(name) for name in models.names]}
+        return {"object": "list", "data": [await show_model(name) for name in cascade.names]}
 
     @app.get("/v1/models/{name:path}")
     async def show_model(name: str) -> dict[str, Any]:
+        shown = {"id": name, "object": "model", "created": started, "owned_by": "tunewright"}
+        if name not in models.names and cascade.forwards:
+            return shown
         served = models.get(name)
-        return {
-            "id": name,
-            "object": "model",
-            "created": started,
-            "owned_by": "tunewright",
+        return shown | {
             "parent": BASE if served.slot else None,
             "max_model_len": models.local.template.context_length,
             "threshold": served.threshold,
@@ -82,21 +88,20 @@ def make_app(cascade: Cascade, listener: Listener, stopping: asyncio.Event) -> F
     @app.post("/v1/chat/completions")
     async def complete(request: Request) -> Response:
         with _refusing():
-            completion = await cascade.begin(JSON_OBJECT.validate_json(await request.body()))
-            if not completion.body.stream:
-                return JSONResponse(await cascade.whole(completion))
-            wanted = completion.body.stream_options
-            return await _stream(cascade.chunks(completion), bool(wanted and wanted.include_usage), "[DONE]")
+            sent = JSON_OBJECT.validate_json(await request.body())
+            if not (head := Head.model_validate(sent)).stream:
+                return JSONResponse(await cascade.whole(sent))
+            wanted = head.stream_options
+            return await _stream(cascade.chunks(sent), bool(wanted and wanted.include_usage), "[DONE]")
 
     @app.post("/v1/responses")
     async def respond(request: Request) -> Response:
         with _refusing():
             sent = JSON_OBJECT.validate_json(await request.body())
-            completion = await cascade.begin(chat_request(sent, recent))
-            if not completion.body.stream:
-                recent.keep(sent, whole := response(sent, await cascade.whole(completion)))
+            if not Head.model_validate(chat := chat_request(sent, recent)).stream:
+                recent.keep(sent, whole := response(sent, await cascade.whole(chat)))
                 return JSONResponse(whole)
-            return await _stream(response_events(sent, cascade.chunks(completion), recent))
+            return await _stream(response_events(sent, cascade.chunks(chat), recent))
 
     return app
 
@@ -110,7 +115,7 @@ def _refusing() -> Iterator[None]:
 
 
 async def _stream(values: AsyncGenerator[Json, None], with_usage: bool = True, end: str = "") -> Response:
-    """The first value is awaited here, so that a fallback that is down still sets the status."""
+    """The first value is awaited here, so that a refusal or a fallback that is down sets the status."""
     first = await anext(values)
 
     async def events() -> AsyncIterator[str]:
@@ -118,7 +123,7 @@ async def _stream(values: AsyncGenerator[Json, None], with_usage: bool = True, e
             async with aclosing(values):
                 yield event(first)
                 async for value in values:
-                    if with_usage or "usage" not in value:
+                    if with_usage or value["choices"]:
                         yield event(value)
         except Exception as error:  # the status has been sent, so the failure goes into the stream
             yield event(as_refusal(error).body())

@@ -66,8 +66,15 @@ class StreamOptions(Open):
     include_usage: bool | None = None
 
 
-class ChatBody(Open):
+class Head(Open):
+    """What the server must understand even of a request that it only forwards."""
+
     model: str
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+
+
+class ChatBody(Head):
     messages: list[Said] = Field(min_length=1)
     tools: list[Tool] | None = None
     tool_choice: Tool | Literal["auto", "none", "required"] | None = None
@@ -82,8 +89,6 @@ class ChatBody(Open):
     stop: Annotated[list[Stop], Field(max_length=16)] | Stop | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = Field(default=None, ge=0, le=20)
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
 
     @property
     def stops(self) -> list[str]:

@@ -10,53 +10,35 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from pydantic import ValidationError
 
-from tunewright import Message, Reply, Ungraded
+from tunewright import InputError, Message, Reply, Ungraded
 from tunewright.base.text import fold_text, split_thought
 from tunewright.play.json_values import json_fields
+from tunewright.providers.http import read_completion
 from tunewright_publish.serve.checks import fitted
-from tunewright_publish.serve.completion import ChatCompletion, Json, assemble, verdict_of
+from tunewright_publish.serve.completion import (
+    WHOLE,
+    ChatCompletion,
+    Json,
+    assemble,
+    chunks_of,
+    completion_of,
+    verdict_of,
+)
+from tunewright_publish.serve.distilled import DistilledCompletion, asked_structure, read_request
 from tunewright_publish.serve.errors import Refusal
 from tunewright_publish.serve.fallback import Fallback
 from tunewright_publish.serve.models import Models
+from tunewright_publish.serve.monitoring import Alarms, Metrics
 from tunewright_publish.serve.options import ServeOptions
 from tunewright_publish.serve.record import Record
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+Chunks = AsyncGenerator[Json, None]
 
-COUNTERS = {
-    "requests": "Requests that a model has begun to answer.",
-    "accepted": "Replies at or above the adapter's threshold.",
-    "deferred": "Requests that were handed to the fallback.",
-    "fallback_errors": "Calls to the fallback that failed, audits included.",
-    "fallback_tokens": "Tokens that the fallback read and wrote, audits included.",
-    "fallback_tokens_saved": "An estimate of the fallback's tokens for the requests that it never saw.",
-    "audited": "Accepted replies that were compared with the fallback's.",
-    "audit_disagreements": "Audited replies that differed from the fallback's.",
-    "audits_skipped": "Requests that were drawn for the audit while too many audits were waiting.",
-}
-
-
-class Metrics:
-    def __init__(self) -> None:
-        self.registry = CollectorRegistry()
-        self._counters = {
-            name: Counter(f"tunewright_{name}", meaning, ["model"], registry=self.registry)
-            for name, meaning in COUNTERS.items()
-        }
-        self.latency = Histogram(
-            "tunewright_request_seconds",
-            "The time until a reply was whole.",
-            ["model", "answered_by"],
-            registry=self.registry,
-        )
-
-    def count(self, model: str, **amounts: float) -> None:
-        """Every counter is touched, so that a ratio has both its parts from the first request on."""
-        for name, counter in self._counters.items():
-            counter.labels(model).inc(amounts.get(name, 0))
+NO_VERDICT = {"confidence": None, "accepted": None}
 
 
 @dataclass
@@ -78,28 +60,43 @@ class Cascade:
         self.fallback = fallback
         self.record = record
         self.metrics = Metrics()
+        self.alarms = Alarms(models, options.fallback, record, self.metrics)
         self._audits: set[asyncio.Task[None]] = set()
         self._spent: dict[str, Spent] = {}
+        self._warned: set[str] = set()
         # Work that a client can make long gets a thread each, so that it holds up no other client.
         self._threads = ThreadPoolExecutor(options.max_requests, "request")
+        for name in models.names[1:]:  # the first is the base model
+            self._introduce(name)
 
-    async def begin(self, sent: Json) -> ChatCompletion:
-        """Read a request, and refuse it if it cannot be answered."""
-        return await self._in_thread(ChatCompletion, sent, self.models, self.options.greedy)
+    @property
+    def forwards(self) -> bool:
+        """Whether the server stands in for the fallback, and so passes on what is no adapter's job."""
+        return self.fallback is not None and bool(self.models.distilled or not self.models.names)
 
-    async def whole(self, completion: ChatCompletion) -> Json:
-        return assemble([chunk async for chunk in self.chunks(completion)])
+    @property
+    def names(self) -> list[str]:
+        """The models that the server lists."""
+        return [*self.models.names, *([self.fallback.model] if self.fallback and self.forwards else [])]
 
-    async def chunks(self, completion: ChatCompletion) -> AsyncGenerator[Json, None]:
+    async def whole(self, sent: Json) -> Json:
+        return assemble([chunk async for chunk in self.chunks(sent)])
+
+    async def chunks(self, sent: Json) -> Chunks:
         """The reply's chunks. One that may yet be replaced is held back until it is whole."""
-        started, name, accepted = time.perf_counter(), completion.body.model, False
+        started, accepted = time.perf_counter(), False
+        completion = await self._in_thread(
+            read_request, sent, self.models, self.options.greedy, self.forwards
+        )
+        name = completion.body.model if completion else str(self.options.fallback)
         self.metrics.count(name, requests=1)
-        async with aclosing(self._reply(completion)) as chunks:
-            async for chunk in chunks:
-                accepted = accepted or bool(chunk.get("accepted"))
-                yield chunk
+        async with aclosing(self._reply(completion) if completion else self._forward(sent)) as values:
+            async for value in values:
+                accepted = accepted or bool(value.get("accepted"))
+                for chunk in chunks_of(value) if value["object"] == WHOLE and sent.get("stream") else [value]:
+                    yield _with_verdict(chunk)
         self.metrics.count(name, accepted=accepted)
-        self.metrics.latency.labels(name, chunk["answered_by"]).observe(time.perf_counter() - started)
+        self.metrics.latency.labels(name, value["answered_by"]).observe(time.perf_counter() - started)
 
     async def close(self, seconds: float) -> None:
         if self._audits:
@@ -110,30 +107,51 @@ class Cascade:
             await self.fallback.close()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def _reply(self, completion: ChatCompletion) -> AsyncGenerator[Json, None]:
-        may_defer = (
-            completion.served.threshold is not None and self.fallback and self.fallback.takes(completion)
-        )
-        if completion.body.stream and not may_defer:
-            async with aclosing(completion.chunks()) as chunks:
-                async for chunk in chunks:
-                    yield chunk
+    def _introduce(self, name: str) -> None:
+        """Give an adapter its record, and say what will watch its bound."""
+        tuned = self.models.get(name)
+        teacher = tuned.record.calibration and tuned.record.calibration.teacher
+        if self.record:
+            self.record.of(name, tuned)
+        if not (self.fallback and teacher) or self.alarms.sounds(name, tuned):
+            return
+        if teacher != self.fallback.name:
+            log.info(
+                f"The bound of '{name}' is on agreement with {teacher}, so this fallback cannot test it."
+            )
+        elif not self.options.audit:
+            log.info(f"Nothing checks that the bound of '{name}' still holds. For that, add --audit 0.05.")
+
+    async def _reply(self, completion: ChatCompletion) -> Chunks:
+        if completion.served.threshold is None or not (self.fallback and self.fallback.takes(completion)):
+            chunks = completion.chunks() if completion.body.stream else _each(await completion.held_chunks())
         else:
-            for chunk in await (self._decide(completion) if may_defer else completion.held_chunks()):
+            # No threshold holds for another job than the adapter's, so the adapter is not asked for one.
+            held = await completion.held_chunks() if completion.is_own_job else []
+            own, audit = await self._decide(completion, assemble(held)) if held else (NO_VERDICT, False)
+            if own["accepted"]:
+                chunks = _each(held)
+            elif isinstance(completion, DistilledCompletion):
+                chunks = self._forward(completion.sent, completion, own, audit)
+            else:
+                chunks = _each([await self._defer(completion, own, audit)])
+        async with aclosing(chunks):
+            async for chunk in chunks:
                 yield chunk
 
-    async def _decide(self, completion: ChatCompletion) -> list[Json]:
-        """No threshold holds for another job than the adapter's, so the adapter is not asked for one."""
-        if not completion.is_own_job:
-            return await self._defer(completion, {"confidence": None, "accepted": None}, False)
-        name, own = completion.body.model, assemble(chunks := await completion.held_chunks())
+    async def _decide(self, completion: ChatCompletion, own: Json) -> tuple[Json, bool]:
+        """The adapter's reply with its last verdict, and whether the request is drawn for the audit."""
+        name = completion.body.model
         # Drawn whatever the confidence, so that the audited rows are a fair sample of all requests.
         audit = random.random() < self.options.audit
         if audit and len(self._audits) >= self.options.max_requests:
             audit = False
             self.metrics.count(name, audits_skipped=1)
-        if not own["accepted"]:
-            return await self._defer(completion, own, audit)
+        accepted = own["accepted"] and not self.alarms.sounds(name, completion.served)
+        if accepted and isinstance(completion, DistilledCompletion):
+            accepted = await self._in_thread(completion.can_stand, read_completion(own, name))
+        if not accepted:
+            return own | {"accepted": False}, audit
         if audit:
             self._audits.add(task := asyncio.create_task(self._audit(completion, own)))
             task.add_done_callback(self._audits.discard)
@@ -141,27 +159,37 @@ class Cascade:
             spent = self._spent.get(name)
             saved = spent.tokens / spent.calls if spent else own["usage"]["total_tokens"]
             self.metrics.count(name, fallback_tokens_saved=saved)
-        return chunks
+        return own, audit
 
     async def _audit(self, completion: ChatCompletion, own: Json) -> None:
-        with suppress(Ungraded):
-            reply, _ = await self._ask(completion, own, audit=True)
-            differs = _meaning(own["choices"][0]["message"]) != _meaning(reply.message())
-            self.metrics.count(completion.body.model, audited=1, audit_disagreements=differs)
+        assert self.fallback is not None
+        name, tuned = completion.body.model, completion.served
+        try:
+            reply, fits = await self._read(completion, await self.fallback.audit(completion))
+        except Ungraded as error:
+            self._failed(name, error)
+            return
+        disagrees = _meaning(own["choices"][0]["message"]) != _meaning(reply.message())
+        self.alarms.observe(name, tuned, disagrees)
+        self._keep(
+            completion, own, reply, fits, audit=True, disagrees=disagrees, bound=self.alarms.bound(tuned)
+        )
+        self.metrics.count(name, audited=1, audit_disagreements=disagrees)
 
-    async def _defer(self, completion: ChatCompletion, own: Json, audit: bool) -> list[Json]:
+    async def _defer(self, completion: ChatCompletion, own: Json, audit: bool) -> Json:
+        """The fallback's reply to a request for an adapter, which must be one that the adapter could give."""
         assert self.fallback is not None
         name = completion.body.model
         self.metrics.count(name, deferred=1)
         try:
-            reply, fits = await self._ask(completion, own, audit)
+            reply, fits = await self._read(completion, await self.fallback.answer(completion))
+            self._keep(completion, own, reply, fits, audit=audit)
             # The finish reason tells the caller of a refusal, and of an answer that was cut off.
             if not (
                 fits
                 or reply.finish == "refusal"
                 or (reply.finish == "length" and (reply.text or reply.tool_calls))
             ):
-                self.metrics.count(name, fallback_errors=1)
                 raise Ungraded("its answer is empty, or does not have the form that was asked for")
         except Ungraded as error:
             why = (
@@ -169,34 +197,101 @@ class Cascade:
                 if completion.is_own_job
                 else "is not calibrated for this request"
             )
-            said = f"'{name}' {why}, and the fallback {self.fallback.name} failed: {error}."
-            raise Refusal(502, "fallback_unavailable", said) from None
-        return completion.chunks_of(reply, self.fallback.name, verdict_of(own))
+            raise self._failed(name, error, f"'{name}' {why}, and the") from None
+        return completion_of(reply, name, self.fallback.name, len(completion.choices)) | verdict_of(own)
 
-    async def _ask(self, completion: ChatCompletion, own: Json, audit: bool) -> tuple[Reply, bool]:
-        """The fallback's reply, in the adapter's spelling if it fits, and whether it does."""
+    async def _forward(
+        self,
+        sent: Json,
+        completion: ChatCompletion | None = None,
+        own: Json = NO_VERDICT,
+        audit: bool = False,
+    ) -> Chunks:
+        """The fallback's reply to a request as it was sent, as the fallback gives it."""
         assert self.fallback is not None
-        name = completion.body.model
+        name = completion.body.model if completion else self.fallback.name
+        self.metrics.count(name, deferred=1)
+        if sent["model"] not in self.names:
+            self._warn_once(
+                f"Requests for other models than {self.fallback.model} are answered by that one too."
+            )
+        values: list[Json] = []
+        ending: list[
+            Json
+        ] = []  # held back until it is recorded, as a client may hang up at the finish reason
         try:
-            reply = await (self.fallback.audit if own["accepted"] else self.fallback.answer)(completion)
+            async with aclosing(self.fallback.forward(sent)) as forwarded:
+                async for value in forwarded:
+                    values.append(value := value | verdict_of(own))
+                    if (
+                        ending
+                        or value["object"] == WHOLE
+                        or any(c.get("finish_reason") for c in value["choices"])
+                    ):
+                        ending.append(value)
+                    else:
+                        yield value
+            reply = _forwarded_reply(values if ending else [])
         except Ungraded as error:
-            log.warning(f"The fallback failed: {error}.")
-            self.metrics.count(name, fallback_errors=1)
-            raise
+            raise self._failed(name, error) from None
+        if completion:
+            self._keep(completion, own, *await self._read(completion, reply), audit=audit)
+        else:
+            await self._keep_forwarded(sent, reply)
+        for value in ending:
+            yield value
+
+    async def _read(self, completion: ChatCompletion, reply: Reply) -> tuple[Reply, bool]:
+        """The fallback's reply, in the adapter's spelling if it fits, and whether it can be learned from."""
+        reply = self._counted(completion.body.model, reply)
+        answer = await self._in_thread(fitted, reply, completion.structure, completion.body.stops)
+        if answer is None and isinstance(completion, DistilledCompletion):  # it may be a new label
+            answer = await self._in_thread(fitted, reply, completion.asked, ())
+        return answer or reply, bool(answer)
+
+    def _keep(self, completion: ChatCompletion, own: Json, reply: Reply, fits: bool, **facts: Any) -> None:
+        if not (self.record and completion.is_own_job):
+            return
+        name, tuned = completion.body.model, completion.served
+        facts = {"labelled_by": self.options.fallback, "adapter": name, **verdict_of(own), **facts}
+        facts["prediction"] = own["choices"][0]["message"]["content"]
+        posed = {"messages": completion.messages, "tools": completion.structure.tools}
+        self.record.of(name, tuned).append(
+            completion.sent if tuned.record.replaces else posed, reply, fits, facts
+        )
+
+    async def _keep_forwarded(self, sent: Json, reply: Reply) -> None:
+        """A recording proxy keeps every request. Beside adapters, the record is for their jobs alone."""
+        reply = self._counted(str(self.options.fallback), reply)
+        if not self.record or self.models.names:
+            return
+        try:
+            fits = await self._in_thread(lambda: fitted(reply, asked_structure(sent), ()))
+            self.record.append(sent, reply, bool(fits), {"labelled_by": self.options.fallback})
+        except (ValidationError, InputError, Refusal):
+            self._warn_once(
+                "Requests that no adapter could learn, such as those with images, are not recorded."
+            )
+
+    def _counted(self, name: str, reply: Reply) -> Reply:
+        """Count the tokens of a reply of the fallback, and return it without its thoughts."""
         if tokens := (reply.input_tokens or 0) + (reply.output_tokens or 0):
             spent = self._spent.setdefault(name, Spent())
             spent.calls, spent.tokens = spent.calls + 1, spent.tokens + tokens
             self.metrics.count(name, fallback_tokens=tokens)
-        reply = replace(reply, text=split_thought(reply.text)[1].strip())
-        answer = await self._in_thread(fitted, reply, completion.structure, completion.body.stops)
-        if self.record and completion.is_own_job:
-            facts = {"labelled_by": self.fallback.name, "adapter": name, **verdict_of(own), "audit": audit}
-            facts["prediction"] = own["choices"][0]["message"]["content"]
-            record = self.record.of(name, completion.served)
-            record.append(
-                completion.messages, completion.structure.tools, answer or reply, bool(answer), facts
-            )
-        return answer or reply, bool(answer)
+        return replace(reply, text=split_thought(reply.text)[1].strip())
+
+    def _failed(self, name: str, error: Ungraded, opening: str = "The") -> Refusal:
+        log.warning(f"The fallback failed: {error}.")
+        self.metrics.count(name, fallback_errors=1)
+        return Refusal(
+            502, "fallback_unavailable", f"{opening} fallback {self.options.fallback} failed: {error}."
+        )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message)
 
     async def _in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self._threads.submit(work, *arguments))
@@ -207,3 +302,19 @@ def _meaning(message: Message) -> Any:
     functions = [call["function"] for call in message.get("tool_calls", ())]
     calls = [(function["name"], json_fields(function["arguments"])) for function in functions]
     return calls or json_fields(message["content"]) or fold_text(message["content"])
+
+
+async def _each(values: list[Json]) -> Chunks:
+    for value in values:
+        yield value
+
+
+def _with_verdict(chunk: Json) -> Json:
+    """Each choice has a verdict, which for a reply of the fallback is that of the whole."""
+    return chunk | {"choices": [verdict_of(chunk) | choice for choice in chunk["choices"]]}
+
+
+def _forwarded_reply(values: list[Json]) -> Reply:
+    with suppress(LookupError, TypeError, AttributeError):
+        return read_completion(assemble(values), "it")
+    raise Ungraded("its reply broke off, or is not a model's reply")

@@ -158,7 +158,7 @@ def last_deltas(message: Message, sent: int = 0) -> Iterator[Message]:
     for key in ("reasoning_content", "refusal"):
         if not sent and message.get(key):
             yield {key: message[key]}
-    if rest := (message["content"] or "")[sent:]:
+    if rest := (message.get("content") or "")[sent:]:
         yield {"content": rest}
-    for index, call in enumerate(message.get("tool_calls", ())):
+    for index, call in enumerate(message.get("tool_calls") or ()):
         yield {"tool_calls": [{"index": index, **call}]}

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
@@ -17,6 +17,7 @@ from tunewright_publish.serve.models import Models
 from tunewright_publish.serve.structure import read_structure
 
 COLDEST = 1e-4  # dividing by less can overflow, which would fail everyone in the batch
+WHOLE = "chat.completion"
 Json = dict[str, Any]
 
 
@@ -27,7 +28,7 @@ class ChatCompletion:
     """
 
     def __init__(self, sent: Json, models: Models, greedy: bool) -> None:
-        self.sent = sent
+        self.sent = sent  # what the fallback is asked
         self.body = body = ChatBody.model_validate(sent)
         self.served = served = models.get(body.model)
         # Only a greedy reply can be held against the threshold.
@@ -58,13 +59,7 @@ class ChatCompletion:
             for index, each in enumerate(requests)
         ]
         self._prompt_tokens = len(request.prompt)
-        self._head = {
-            "id": f"chatcmpl-{secrets.token_hex(12)}",
-            "object": "chat.completion.chunk",
-            "created": int(time.time()),
-            "model": body.model,
-            "answered_by": body.model,
-        }
+        self._head = head(body.model, body.model)
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
         """The reply as it is written. The last chunk has the usage alone."""
@@ -82,56 +77,81 @@ class ChatCompletion:
             return [piece | verdict_of(pieces[-1]) for piece in pieces]
 
         choices = await map_bounded(finish, self.choices, len(self.choices))
-        return self._held([piece for pieces in choices for piece in pieces], self._usage())
-
-    def chunks_of(self, reply: Reply, answered_by: str, verdict: Json) -> list[Json]:
-        """Another model's reply in place of every choice."""
-        message = reply.message(f"call_{secrets.token_hex(8)}")
-        finish: str = "tool_calls" if reply.tool_calls and reply.finish == "stop" else reply.finish
-        if finish == "refusal":
-            message, finish = {"content": "", "refusal": reply.text}, "content_filter"
-        deltas = [{"role": "assistant", "content": ""}, *last_deltas(message), {}]
-        pieces = [
-            {
-                "index": index,
-                "delta": delta,
-                "logprobs": None,
-                "finish_reason": None if delta else finish,
-                **verdict,
-            }
-            for index in range(len(self.choices))
-            for delta in deltas
-        ]
-        counts = _usage(reply.input_tokens or 0, reply.output_tokens or 0)
-        return [chunk | {"answered_by": answered_by} for chunk in self._held(pieces, counts)]
-
-    def _held(self, pieces: Sequence[Json], counts: Json) -> list[Json]:
-        head = self._head | verdict_of(pieces[0])
-        return [*(head | {"choices": [piece]} for piece in pieces), head | {"choices": [], "usage": counts}]
+        held = self._head | verdict_of(choices[0][0])
+        chunks = [held | {"choices": [piece]} for pieces in choices for piece in pieces]
+        return [*chunks, held | {"choices": [], "usage": self._usage()}]
 
     def _usage(self) -> Json:
         return _usage(self._prompt_tokens, sum(choice.length for choice in self.choices))
 
 
+def head(model: str, answered_by: str) -> Json:
+    """What all the chunks of a new reply share."""
+    return {
+        "id": f"chatcmpl-{secrets.token_hex(12)}",
+        "object": "chat.completion.chunk",
+        "created": int(time.time()),
+        "model": model,
+        "answered_by": answered_by,
+    }
+
+
+def completion_of(reply: Reply, model: str, answered_by: str, count: int = 1) -> Json:
+    """A provider's reply as a whole chat completion, in which it is each of `count` choices."""
+    message = reply.message(f"call_{secrets.token_hex(8)}")
+    finish: str = "tool_calls" if reply.tool_calls and reply.finish == "stop" else reply.finish
+    if finish == "refusal":
+        message, finish = {"role": "assistant", "content": "", "refusal": reply.text}, "content_filter"
+    elif reply.tool_calls:
+        message["content"] = reply.text or None
+    choice = {"message": message, "logprobs": None, "finish_reason": finish}
+    return head(model, answered_by) | {
+        "object": WHOLE,
+        "choices": [{"index": index, **choice} for index in range(count)],
+        "usage": _usage(reply.input_tokens or 0, reply.output_tokens or 0),
+    }
+
+
+def chunks_of(whole: Json) -> Iterator[Json]:
+    """A whole chat completion as a stream."""
+    shared = {key: value for key, value in whole.items() if key != "usage"}
+    shared["object"] = "chat.completion.chunk"
+    for index, choice in enumerate(whole["choices"]):
+        for delta in [{"role": "assistant", "content": ""}, *last_deltas(choice["message"]), {}]:
+            ending = {key: None if delta else choice.get(key) for key in ("logprobs", "finish_reason")}
+            yield shared | {"choices": [{"index": index, "delta": delta, **ending}]}
+    yield shared | {"choices": [], "usage": whole.get("usage")}
+
+
 def assemble(chunks: Sequence[Json]) -> Json:
-    """The chat completion that a stream's chunks add up to."""
+    """The chat completion that a stream's chunks add up to. A whole one stays as it is."""
+    if chunks[-1].get("object") == WHOLE:
+        return chunks[-1]
     choices: dict[int, Json] = {}
+    calls: dict[tuple[int, int], Json] = {}
     for piece in (piece for chunk in chunks for piece in chunk["choices"]):
-        choice = choices.setdefault(
-            piece["index"], {"index": piece["index"], "message": {}, "logprobs": None}
-        )
-        message, delta = choice["message"], dict(piece["delta"])
-        for call in delta.pop("tool_calls", ()):
-            message.setdefault("tool_calls", []).append({k: v for k, v in call.items() if k != "index"})
-            message["content"] = message["content"] or None
-        message |= {key: message.get(key, "") + text for key, text in delta.items()}
-        if piece["logprobs"]:
+        index, delta = piece.get("index", 0), piece.get("delta") or {}
+        empty = {"message": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        choice = choices.setdefault(index, {"index": index, **empty})
+        message = choice["message"]
+        for key in filter(delta.get, ("content", "reasoning_content", "refusal")):
+            message[key] = (message.get(key) or "") + delta[key]
+        for part in delta.get("tool_calls") or ():  # other servers send a call in parts
+            if (place := (index, part.get("index", len(calls)))) not in calls:
+                function = {"name": "", "arguments": ""}
+                calls[place] = {"id": part.get("id"), "type": "function", "function": function}
+                message.setdefault("tool_calls", []).append(calls[place])
+                message["content"] = message["content"] or None
+            for key in ("name", "arguments"):
+                calls[place]["function"][key] += (part.get("function") or {}).get(key) or ""
+        if piece.get("logprobs"):
             choice["logprobs"] = choice["logprobs"] or {"content": [], "refusal": None}
-            choice["logprobs"]["content"] += piece["logprobs"]["content"]
-        choice |= {"finish_reason": piece["finish_reason"], **verdict_of(piece)}
-    return (
-        chunks[-1] | {"object": "chat.completion", "choices": list(choices.values())} | verdict_of(choices[0])
-    )
+            choice["logprobs"]["content"] += piece["logprobs"].get("content") or ()
+        choice |= {
+            "finish_reason": piece.get("finish_reason") or choice["finish_reason"],
+            **verdict_of(piece),
+        }
+    return chunks[-1] | {"object": WHOLE, "choices": list(choices.values())} | verdict_of(choices[0])
 
 
 def verdict_of(reply: Mapping[str, Any]) -> Json:

@@ -32,12 +32,15 @@ class Models:
 
     def __init__(self, context: Context, sources: Mapping[str, str], need_thresholds: bool) -> None:
         self.context, self.need_thresholds = context, need_thresholds
+        self._served: dict[str, TunedModel] = {}
+        if need_thresholds and not sources:  # a recording proxy runs no model
+            return
         opened = {name: self._open(name, source) for name, source in sources.items()}
         model = context.load_model() if context.backend().local else None
         if not isinstance(model, LocalModel):
             raise InputError("This backend does not run models here. Serve with --backend torch or mlx.")
         self.local = model
-        self._served = {BASE: TunedModel.open(None, context)}
+        self._served[BASE] = TunedModel.open(None, context)
         self._served[BASE].load()
         self._free_slots: list[str] = []
         self._numbers = itertools.count()
@@ -47,6 +50,15 @@ class Models:
     @property
     def names(self) -> list[str]:
         return list(self._served)
+
+    @property
+    def in_flight(self) -> int:
+        return self.local.batcher.in_flight if self._served else 0
+
+    @property
+    def distilled(self) -> list[str]:
+        """The adapters that replace a prompt. A program reaches them under its large model's name too."""
+        return [name for name, tuned in self._served.items() if tuned.record.replaces]
 
     def get(self, name: str) -> TunedModel:
         if name not in self._served:

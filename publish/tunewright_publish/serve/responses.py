@@ -96,25 +96,28 @@ def chat_request(sent: Json, recent: RecentItems) -> Json:
             call = {"id": item.call_id, "type": "function", "function": function}
             messages[-1].setdefault("tool_calls", []).append(call)
     form, choice = body.text.format, body.tool_choice
-    return {key: sent[key] for key in PASSED_ON if key in sent} | {
-        "messages": messages,
+    translated = {
         "max_tokens": body.max_output_tokens,
         "logprobs": "message.output_text.logprobs" in (body.include or ()) or bool(sent.get("top_logprobs")),
+        "stream_options": sent.get("stream") and {"include_usage": True},
         "tools": [_nested(tool) for tool in sent.get("tools") or ()],
         "tool_choice": _nested(sent["tool_choice"]) if isinstance(choice, FunctionTool) else choice,
         "response_format": _nested(form) if form and form.get("type") == "json_schema" else form,
     }
+    # It may be forwarded, and some servers refuse an empty list or a null.
+    kept = {key: sent[key] for key in PASSED_ON if sent.get(key) is not None}
+    return kept | {"messages": messages} | {key: value for key, value in translated.items() if value}
 
 
 def response(sent: Json, chat: Json) -> Json:
     """A whole chat completion as a response."""
-    choice, counts = chat["choices"][0], chat["usage"]
+    choice, counts = chat["choices"][0], chat.get("usage") or {}
     message, cut = choice["message"], choice["finish_reason"] in ("length", "content_filter")
     items = []
-    if message["content"] or "tool_calls" not in message:
-        items.append(_message_item(chat, message["content"], _logprobs(choice)))
-    for index, call in enumerate(message.get("tool_calls", ())):
-        name = f"{chat['id'].replace('chatcmpl-', 'fc_')}{index}"
+    if message.get("content") or not message.get("tool_calls"):
+        items.append(_message_item(chat, message.get("content"), _logprobs(choice)))
+    for index, call in enumerate(message.get("tool_calls") or ()):
+        name = f"{_id(chat, 'fc')}{index}"
         items.append({"id": name, "type": "function_call", "call_id": call["id"], "status": "completed"})
         items[-1] |= call["function"]
     reason = "max_output_tokens" if choice["finish_reason"] == "length" else "content_filter"
@@ -123,13 +126,13 @@ def response(sent: Json, chat: Json) -> Json:
         "incomplete_details": {"reason": reason} if cut else None,
         "output": items,
         "usage": {
-            "input_tokens": counts["prompt_tokens"],
+            "input_tokens": counts.get("prompt_tokens", 0),
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-            "output_tokens": counts["completion_tokens"],
+            "output_tokens": counts.get("completion_tokens", 0),
             "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": counts["total_tokens"],
+            "total_tokens": counts.get("total_tokens", 0),
         },
-        **verdict_of(choice),
+        **verdict_of(chat),
     }
 
 
@@ -144,10 +147,7 @@ async def response_events(
         nonlocal has_text
         if len(seen) == 1:
             yield from ((kind, {"response": _envelope(sent, chunk)}) for kind in ("created", "in_progress"))
-        if not chunk["choices"]:
-            recent.keep(sent, whole := response(sent, assemble(seen)))
-            yield from _ending(whole)
-        elif text := chunk["choices"][0]["delta"].get("content"):
+        if chunk["choices"] and (text := chunk["choices"][0].get("delta", {}).get("content")):
             item = _message_item(chunk, "", [])
             yield from () if has_text else _opening(item)
             has_text = True
@@ -156,11 +156,17 @@ async def response_events(
                 _place(item) | {"delta": text, "logprobs": _logprobs(chunk["choices"][0])},
             )
 
+    def numbered(kind: str, fields: Json) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(numbers), **fields}
+
     async with aclosing(chunks):
         async for chunk in chunks:
             seen.append(chunk)
-            for kind, fields in events(chunk):
-                yield {"type": f"response.{kind}", "sequence_number": next(numbers), **fields}
+            for event in events(chunk):
+                yield numbered(*event)
+    recent.keep(sent, whole := response(sent, assemble(seen)))
+    for event in _ending(whole):
+        yield numbered(*event)
 
 
 def _ending(whole: Json) -> Iterator[tuple[str, Json]]:
@@ -192,7 +198,7 @@ def _place(item: Json) -> Json:
 def _envelope(sent: Json, chat: Json) -> Json:
     echoed = {key: sent.get(key) for key in ("instructions", "temperature", "top_p", "max_output_tokens")}
     return echoed | {
-        "id": chat["id"].replace("chatcmpl-", "resp_"),
+        "id": _id(chat, "resp"),
         "object": "response",
         "created_at": chat["created"],
         "model": chat["model"],
@@ -210,8 +216,12 @@ def _envelope(sent: Json, chat: Json) -> Json:
 
 def _message_item(chat: Json, text: str | None, logprobs: list[Json]) -> Json:
     part = {"type": "output_text", "text": text or "", "annotations": [], "logprobs": logprobs}
-    name = chat["id"].replace("chatcmpl-", "msg_")
+    name = _id(chat, "msg")
     return {"id": name, "type": "message", "role": "assistant", "status": "completed", "content": [part]}
+
+
+def _id(chat: Json, kind: str) -> str:
+    return f"{kind}_{chat['id'].removeprefix('chatcmpl-')}"
 
 
 def _text(content: list[Part] | str | None) -> str:
@@ -225,7 +235,7 @@ def _nested(flat: Json) -> Json:
 
 def _logprobs(choice: Json) -> list[Json]:
     """Here `bytes` is never null."""
-    tokens = (choice.get("logprobs") or {}).get("content", [])
+    tokens = (choice.get("logprobs") or {}).get("content") or []
     for each in [*tokens, *(top for token in tokens for top in token["top_logprobs"])]:
         each["bytes"] = each["bytes"] or []
     return list(tokens)

@@ -45,18 +45,17 @@ class Server:
 
     def swap(self, name: str, adapter: str | Path) -> None:
         """Serve another adapter as `name`. Requests that have begun finish with the old one."""
-        assert self._models is not None
+        assert self._models is not None and self._models.names
         self._model_thread.submit(self._models.put, name, str(adapter)).result()
 
     def start(self, load: Callable[[], Models], fallback: Fallback | None = None) -> None:
         record = Record(self.options.record) if self.options.record else None
         self._models = self._model_thread.submit(load).result()
-        if record:
-            for name in self._models.names[1:]:  # the first is the base model
-                record.of(name, self._models.get(name))
-        # A thread of its own: asyncio looks up host names in the default executor, and that can be slow.
-        self._models.local.batcher.executor = self._model_thread
+        if self._models.names:
+            # A thread of its own: asyncio looks up host names in the default executor, and that can be slow.
+            self._models.local.batcher.executor = self._model_thread
         if fallback:
+            fallback.check_not_at(self.url)
             self._model_thread.submit(fallback.load, self._model_thread).result()
         cascade = Cascade(self._models, self.options, fallback, record)
         config = uvicorn.Config(

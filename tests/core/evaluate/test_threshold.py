@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import binom
 
+from benchmarks.alarm import draw, first_alarm
 from tunewright.evaluate.threshold import certify, error_curve, next_risk, refutes, rows_needed
 
 # A row's confidence is uniform, and these give its chance of being wrong.
@@ -87,3 +88,12 @@ def test_a_bound_is_refuted_by_more_errors_than_chance_gives():
     assert [refutes([False] * n + [True] * (100 - n), range(100), 0.05) for n in (9, 10)] == [False, True]
     assert not refutes([False] * 10 + [True] * 90, [n // 10 for n in range(100)], 0.05)
     assert not refutes([], [], 0.05)
+
+
+def test_the_alarm_is_seldom_false_however_often_it_is_looked_at():
+    assert sum(np.isfinite(first_alarm(draw(seed, 100_000, 0))) for seed in range(60)) <= 3
+
+
+@pytest.mark.parametrize("good", [0, 50_000])
+def test_the_alarm_soon_finds_a_rise_whenever_it_begins(good):
+    assert 0 < np.median([first_alarm(draw(seed, good, 2000)) - good for seed in range(15)]) <= 300
