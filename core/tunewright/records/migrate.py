@@ -19,7 +19,7 @@ TASK_OPTIONS: dict[str, dict[str, Any]] = {
     "dataset": {"class_names": False, "strict": False},
     "harbor": {"solved_at": 1e-9},  # any reward above 0
 }
-STAGE_OPTIONS: dict[str, dict[str, Any]] = {"grpo": {"patience": None}}
+STAGE_OPTIONS: dict[str, dict[str, Any]] = {"grpo": {"patience": None, "learn_constraint": False}}
 TRAIN_OPTIONS = {"safeguard": False, "too_long": "cut"}  # of every stage with a `validation_limit`
 # Version 1 stored the default of each option that a stage was to fit, and named those in two further options.
 FITTING, FITTED = ("from_data", "fit_lr"), ("epochs", "batch_size", "rank", "lr")

@@ -18,7 +18,7 @@ from tunewright.compute.masks import Mask, allowed_tokens
 from tunewright.compute.policy import TRAINABLE, Group, Row
 from tunewright.run.run import Run
 from tunewright.train.defaults import fitting_rate
-from tunewright.train.losses import PolicyGradient
+from tunewright.train.losses import ConstraintRow, PolicyGradient
 from tunewright.train.method import Batch, Method
 from tunewright.train.options import GrpoOptions
 from tunewright.train.rollouts import Rollouts, is_tied, sampled_tokens, turns_by_state
@@ -30,6 +30,7 @@ from tunewright.tuned.interface import check_prompt_lengths, obeyed
 log = logging.getLogger(__name__)
 
 SMALL_MODEL_RATE, WIDEST_SMALL_MODEL = 3e-4, 1024
+LEARNED_CONSTRAINT_LOSS = 0.01  # for a token
 MOST_OPTIONS = 32  # with more, the model is writing text and not making a choice
 
 
@@ -54,15 +55,25 @@ class Grpo(Method[GrpoOptions]):
             groups = with_options(groups, exploration_weight(options.exploration, step, self.training.steps))
         if options.iterations > 1:
             groups = self.with_logprobs(groups, "old_logprobs", TRAINABLE, options.temperature)
+        if options.learn_constraint:
+            groups = with_constraint_rows(groups, played, in_tied=self.needs_its_constraint())
         loss = PolicyGradient(options.temperature, options.epsilon, options.beta)
         # Update: that many Adam steps on the gradient of this loss.
-        return Batch(groups, loss, metrics, updates=options.iterations)
+        return Batch([group for group in groups if group], loss, metrics, updates=options.iterations)
 
     def validate(self) -> Mapping[str, Any]:
         return self.rollouts.validate(self.model, TRAINABLE)
 
+    def needs_its_constraint(self) -> bool:
+        """Whether, at the last step, the model would still have left the constraint if it could."""
+        return any(
+            line.get("constraint_loss", 0) > LEARNED_CONSTRAINT_LOSS for line in self.training.history[-1:]
+        )
+
     def reason_to_stop(self) -> str | None:
         patience, history = self.options.patience, self.training.history
+        if self.needs_its_constraint():
+            return None
         if patience and len(history) >= patience and all(line["tied"] == 1 for line in history[-patience:]):
             return f"every group was tied for {patience} steps (-o train.patience allows more)"
         return None
@@ -71,7 +82,7 @@ class Grpo(Method[GrpoOptions]):
 def weighted_groups(
     played: Sequence[Sequence[Episode]], options: GrpoOptions, max_tokens: int
 ) -> list[Group]:
-    """The rows that have a gradient. Tied groups count in the normaliser, and are then left out."""
+    """Each group's rows that have a gradient. A tied group counts in the normaliser, and has none."""
     graded = [[episode for episode in group if episode.value is not None] for group in played]
     episodes = sum(map(len, graded))
     tokens = sum(sampled_tokens(episode) for group in graded for episode in group)
@@ -95,9 +106,35 @@ def weighted_groups(
                         replace(row, advantage=advantage, weight=1 / divisor[options.loss])
                         for row in turn_rows(turns)
                     ]
-        if rows:
-            groups.append(rows)
+        groups.append(rows)
     return groups
+
+
+def with_constraint_rows(
+    groups: Sequence[Group], played: Sequence[Sequence[Episode]], in_tied: bool
+) -> list[Group]:
+    """Add the rows that teach the constraint. In a tied group they cost a pass of their own."""
+    taught = [episodes if group or in_tied else () for group, episodes in zip(groups, played, strict=True)]
+    tokens = sum(len(turn.masks) for episodes in taught for episode in episodes for turn in episode.turns)
+    added = [
+        [row for episode in episodes for row in _constraint_rows(episode, tokens)] for episodes in taught
+    ]
+    return [_by_prefix([*group, *rows]) if rows else group for group, rows in zip(groups, added, strict=True)]
+
+
+def _constraint_rows(episode: Episode, step_tokens: int) -> list[Row]:
+    turns = [turn for turn in episode.turns if turn.masks]
+    free = [replace(turn, masks=[]) for turn in turns]
+    return [
+        ConstraintRow(row.tokens, row.targets, 1 / step_tokens, sign, masks=row.masks)
+        for sign, rows in ((1, turn_rows(free)), (-1, turn_rows(turns)))
+        for row in rows
+    ]
+
+
+def _by_prefix(rows: Group) -> Group:
+    """Sorted, so that rows with a common prefix fall into one micro-batch."""
+    return sorted(rows, key=lambda row: list(row.tokens))
 
 
 def turn_advantages(
@@ -167,12 +204,11 @@ def with_options(groups: Sequence[Group], pull: float) -> list[Group]:
 
     The pull of an entropy bonus vanishes with an option's probability. This pull does not.
     """
-    # Sorted, so that rows with a common prefix fall into one micro-batch.
-    return [sorted([*rows, *_option_rows(rows, pull)], key=lambda row: list(row.tokens)) for rows in groups]
+    return [_by_prefix([*rows, *_option_rows(rows, pull)]) for rows in groups]
 
 
 def check_choices(groups: Sequence[Group]) -> None:
-    if groups and not any(_option_rows(group, 1.0) for group in groups):
+    if any(groups) and not any(_option_rows(group, 1.0) for group in groups):
         raise InputError(
             f"train.exploration needs a constraint that leaves at most {MOST_OPTIONS} options at some token. "
             "Give one, such as --constraint choices:A,B, or use train.beta for free text."

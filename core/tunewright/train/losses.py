@@ -22,6 +22,14 @@ class CrossEntropy(FlatLoss):
         return {"loss": ops.asarray(for_each_target(rows, [-row.weight for row in rows])) * logprobs}
 
 
+class ConstraintRow(Row):
+    """A reply without its masks and with the advantage 1, or under them and with the advantage -1.
+
+    The difference of their log-probabilities is that of all the tokens that the constraint allows, whichever
+    was sampled. So the pair teaches the model to keep to the constraint, and favours no choice within it.
+    """
+
+
 @dataclass(frozen=True)
 class PolicyGradient(FlatLoss):
     """GRPO's clipped objective, with an optional KL penalty against each row's reference."""
@@ -32,18 +40,22 @@ class PolicyGradient(FlatLoss):
     splits_groups: bool = True
 
     def target_terms(self, ops: ArrayOps, rows: Sequence[Row], logprobs: Array) -> dict[str, Array]:
-        """Return the loss, and its KL term if `beta` is not zero."""
+        """Return the loss, with its terms for the KL penalty and the constraint where it has them."""
         weight = ops.asarray(for_each_target(rows, [row.weight for row in rows]))
         advantage = ops.asarray(for_each_target(rows, [row.advantage for row in rows]))
         # Before the first update the old policy is this one, so it needs no pass of its own.
         ratio = ops.exp(logprobs - _stored(ops, rows, [row.old_logprobs for row in rows], logprobs))
         clipped = ops.clip(ratio, 1 - self.epsilon, 1 + self.epsilon)
-        loss = -weight * ops.minimum(ratio * advantage, clipped * advantage)
+        terms = {"loss": -weight * ops.minimum(ratio * advantage, clipped * advantage)}
+        if any(teaches := [isinstance(row, ConstraintRow) for row in rows]):
+            terms["constraint_loss"] = (
+                -ops.asarray(for_each_target(rows, teaches)) * weight * advantage * logprobs
+            )
         if not self.beta:
-            return {"loss": loss}
+            return terms
         gap = _stored(ops, rows, [row.reference_logprobs for row in rows], logprobs) - logprobs
         kl = weight * (ops.exp(gap) - gap - 1)
-        return {"loss": loss + self.beta * kl, "kl": kl}
+        return terms | {"loss": terms["loss"] + self.beta * kl, "kl": kl}
 
 
 @dataclass(frozen=True)

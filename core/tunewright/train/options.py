@@ -126,6 +126,8 @@ class GrpoOptions(TrainOptions):
     """Take advantages from a softmax of the rewards at this temperature, in place of `scale_rewards`. A rare
     success then weighs as much as a common one.
     """
+    learn_constraint: bool = True
+    """Under a constraint, also teach the model to keep to it unaided, so that the adapter works without."""
     exploration: NonNegativeFloat = 0.0
     """Under a constraint, how strongly each choice is pulled towards even odds, so that the model keeps
     trying every option. The pull fades in the second half of the run.

@@ -17,14 +17,15 @@ from tunewright import (
     Score,
     Settings,
     Task,
+    load,
     per_episode,
     train_adapter,
 )
 from tunewright.adapters.adapter import new_adapter
 from tunewright.base.episodes import Turn
-from tunewright.compute.masks import mask_of
+from tunewright.compute.masks import FORCED, mask_of
 from tunewright.compute.policy import Adam, State
-from tunewright.train.grpo import exploration_weight, weighted_groups, with_options
+from tunewright.train.grpo import exploration_weight, weighted_groups, with_constraint_rows, with_options
 from tunewright.train.losses import PolicyGradient
 from tunewright.train.microbatch import micro_batches
 from tunewright.train.options import GrpoOptions
@@ -112,6 +113,39 @@ def test_the_floor_revives_an_option_that_is_never_sampled(tiny_model, backend):
 
     assert train([[Row([9, 8, 10], [2], advantage=1, masks=rows[0].masks)]])[0] > 0.6
     assert train(with_options([rows[:1]], 0.2)) == pytest.approx([1 / 3] * 3, abs=0.1)
+
+
+def test_learning_a_constraint_has_the_same_gradient_whichever_allowed_token_was_sampled(tiny_model):
+    policy = Context(Settings(backend="torch")).backend().load(tiny_model)
+    policy.set_state(State(new_adapter(policy.linear_shapes(), 4, 8, seed=0)))
+
+    def gradient(token):
+        played = [[episode(1, Turn([9], [8, token], [0.0, 0.0], "", [FORCED, mask_of([10, 11])]))]]
+        policy.zero_grad()
+        policy.forward_backward(with_constraint_rows([[]], played, in_tied=True), PolicyGradient())
+        return np.concatenate([tensor.grad.flatten() for tensor in policy.parameters.values()])
+
+    first = gradient(10)
+    assert abs(first).max() > 1e-3 and gradient(11) == pytest.approx(first, abs=1e-5)
+
+
+@pytest.mark.parametrize("learns", [True, False])
+def test_an_adapter_from_reward_alone_works_without_its_constraint(tiny_model, registry, tmp_path, learns):
+    class Words(Doors):
+        max_tokens, play = 8, Task.play
+
+        def constraint(self, example):
+            return Choices(["yes", "no"])
+
+        def rewards(self):
+            return [per_episode(lambda completion: completion == "yes")]
+
+    registry.add("task", Plugin("words", lambda options, context: Words()))
+    settings = {"task": "words", "model": tiny_model, "method": "grpo", "registry": registry}
+    options = {} if learns else {"learn_constraint": False}
+    run = train_adapter(tmp_path / "run", steps=30, lr=1e-2, safeguard=False, **settings, **options)
+    with load(run, constraint="none", registry=registry) as model:
+        assert (model.predict(["1"])[0].value == "yes") is learns
 
 
 def test_options_cost_a_token_each_and_the_pull_fades():
