@@ -1,16 +1,18 @@
 """The scaffold and the trader example, installed with pip and used as anyone else's plugins are."""
 
 import ast
+import asyncio
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tunewright import Registry
+from tunewright import Context, Episode, Job, Registry, Settings
 from tunewright.cli import invoke
 
 TRADER = Path(__file__).parents[1] / "examples" / "trader"
+GYM = TRADER.with_name("reasoning-gym")
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +27,7 @@ def site(scaffold, tmp_path_factory):
     site = tmp_path_factory.mktemp("site")
     offline = ["--no-deps", "--no-build-isolation", "--no-index", "--quiet"]
     subprocess.run(
-        [sys.executable, "-m", "pip", "install", *offline, "-t", site, scaffold, TRADER], check=True
+        [sys.executable, "-m", "pip", "install", *offline, "-t", site, scaffold, TRADER, GYM], check=True
     )
     return site
 
@@ -106,3 +108,36 @@ def test_a_bad_name_or_a_used_folder_is_refused(cli, scaffold, tmp_path):
     assert not (tmp_path / "new").exists()
     assert "never overwritten" in cli("new-plugin", "other", "--out", scaffold).err
     assert "my-sums" in (scaffold / "pyproject.toml").read_text()
+
+
+def gym_task(registry, **options):
+    context = Context(Settings(task="reasoning-gym", options={"problems": 40, **options}), registry)
+    return Job(context).task
+
+
+def gym_scores(task, *replies):
+    example = task.examples("test")[0]
+    group = [Episode(example, [{"role": "assistant", "content": reply}]) for reply in replies]
+    return [score.value for score in asyncio.run(task.accuracy(group))]
+
+
+def test_reasoning_gym_gives_no_part_credit_and_shares_no_question(registry):
+    task = gym_task(registry, generator="gcd", config={"max_value": 5})
+    train, test = ({example.prompt_key() for example in task.examples(split)} for split in ("train", "test"))
+    assert train and test and not train & test
+    answer = task.examples("test")[0].target
+    assert gym_scores(task, f" {answer}\n", f"{answer} or 7") == [1, 0]
+
+
+def test_reasoning_gym_runs_a_reply_only_in_the_sandbox(registry, tmp_path):
+    task, trace = gym_task(registry, generator="countdown"), tmp_path / "trace"
+    answer = task.examples("test")[0].target
+    assert gym_scores(task, f"({answer})", f"open('{trace}', 'w').write('1')", "print(1)") == [1, 0, 0]
+    assert not trace.exists()
+
+
+def test_reasoning_gym_trains_and_evaluates(cli, tiny_model, tmp_path):
+    options = ["-o", "generator=gcd", "-o", "problems=40", "--model", tiny_model, "--steps", 2]
+    assert cli("train", "--task", "reasoning-gym", *options, "--out", tmp_path / "run").code == 0
+    result = cli("eval", "--adapter", tmp_path / "run", "--max-tokens", 4, "--json").json
+    assert (result["metric"], result["models"][-1]["graded"]) == ("accuracy", 4)

@@ -14,6 +14,7 @@ class Program:
     language: str  # the built-in sandboxes know "python", "javascript" and "julia"
     source: str
     stdin: str = ""
+    packages: bool = False  # whether Python may read and import the installed packages
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ def _mounts(launch: Launch, source: Path) -> list[str]:
             mounts += ["--symlink", str(path.readlink()), str(path)]
         else:
             mounts += _bind(path, path)
-    hidden = private_folders(shown)
+    hidden = private_folders([*shown, *launch.runtime.packages])
     for folder in hidden:
         mounts += ["--tmpfs", str(folder)]
     mounts += _bind(launch.source, source)

@@ -87,7 +87,7 @@ class LocalSandbox(ABC):
         self.pool.shutdown(cancel_futures=True)
 
     def _run(self, program: Program, limits: Limits, cancelled: threading.Event) -> ProgramResult:
-        runtime = find_runtime(program.language)
+        runtime = find_runtime(program.language, program.packages)
         with tempfile.TemporaryDirectory(prefix="tunewright-", ignore_cleanup_errors=True) as name:
             folder = Path(name).resolve()
             launch = Launch(runtime, limits, folder / runtime.file_name, folder / "stdin", folder / "scratch")
