@@ -38,6 +38,16 @@ def _as_call(value: Any) -> Call | None:
     return (value["name"], arguments) if isinstance(arguments, dict) else None
 
 
+def read_calls(text: str) -> list[Call]:
+    """The calls in a JSON list of names and arguments, as a target gives them. Any other text has none."""
+    try:
+        value = json.loads(text) if text.startswith("[") else []
+    except (ValueError, RecursionError):
+        return []
+    calls = list(map(_as_call, value))
+    return [call for call in calls if call] if all(calls) and all("arguments" in v for v in value) else []
+
+
 def _read_json(text: str, opening: str, closing: str) -> tuple[str, list[Call]]:
     """Decoding finds the end of a call, since its arguments may hold the closing tag."""
     kept, calls, position = [], [], 0

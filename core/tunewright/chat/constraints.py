@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tunewright.base.errors import InputError
+from tunewright.chat.openai import normalize_tools
 
 # The keywords of JSON Schema whose values are schemas. Elsewhere, a key may be a field's name or data.
 HOLD_SCHEMAS = ("items", "prefixItems", "additionalProperties", "propertyNames", "anyOf", "oneOf", "allOf")
@@ -94,7 +95,34 @@ class Regex:
         return "text that matches a pattern"
 
 
-Constraint = Choices | JsonSchema | Regex
+@dataclass(frozen=True)
+class ToolCalls:
+    """The reply is text, calls or both, and each call fits its tool. The tools are those of the request."""
+
+    schemas: str | None = None  # once `of` has set them: each function's parameters by its name, as JSON
+    must_call: bool = False
+
+    def of(self, tools: Sequence[Mapping[str, Any]]) -> "ToolCalls":
+        """The constraint for a request with these tools."""
+        if self.schemas is not None:
+            return self
+        functions = (tool["function"] for tool in normalize_tools(tools))
+        schemas = {each["name"]: {"type": "object"} | (each.get("parameters") or {}) for each in functions}
+        return ToolCalls(json.dumps(schemas), self.must_call)
+
+    @property
+    def functions(self) -> dict[str, Any]:
+        return dict(json.loads(self.schemas or "{}"))
+
+    def to_json(self) -> dict[str, Any]:
+        """The constraint as recipes and adapters store it."""
+        return {"tool_calls": True}
+
+    def __str__(self) -> str:
+        return "text, or calls that fit their tools' schemas"
+
+
+Constraint = Choices | JsonSchema | Regex | ToolCalls
 """Which replies are possible."""
 ConstraintSetting = Constraint | Literal["auto"] | None  # "auto" is whichever the task gives
 FORMS = "Give auto, none, choices:A,B,C, regex:PATTERN, or the name of a file with a JSON schema."
@@ -109,6 +137,8 @@ def read_constraint(spec: str | Mapping[str, Any], locate: Callable[[str], str] 
             return None
         case {"choices": labels}:
             return Choices(labels)
+        case {"tool_calls": True}:
+            return ToolCalls()
         case {"regex": str(pattern)}:
             return Regex(pattern)
         case {"json_schema": Mapping() as schema}:
@@ -145,5 +175,7 @@ def constraint_instructions(constraint: Constraint) -> str:
         return f"Classify each message. Reply with exactly one of these labels:\n{labels}"
     if isinstance(constraint, Regex):
         return f"Reply with nothing but text that matches this regular expression:\n{constraint.pattern}"
+    if isinstance(constraint, ToolCalls):
+        return "Call a tool where one fits the request, and otherwise reply in words."
     schema = constraint.standard()
     return f"Reply with JSON alone, which fits this schema:\n{json.dumps(schema, ensure_ascii=False)}"

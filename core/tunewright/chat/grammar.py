@@ -65,10 +65,24 @@ def compile_matcher(constraint: JsonSchema | Regex, vocabulary: Any) -> Any:
     from llguidance import LLMatcher
 
     if isinstance(constraint, Regex):
-        grammar = LLMatcher.grammar_from_regex(constraint.pattern)
-    else:
-        schema = dict(constraint.rewritten(_supported).schema)
-        grammar = LLMatcher.grammar_from_json_schema(schema, defaults=JSON_DEFAULTS)
+        return grammar_matcher(LLMatcher.grammar_from_regex(constraint.pattern), vocabulary)
+    return grammar_matcher(schema_grammar(constraint), vocabulary)
+
+
+def schema_grammar(schema: JsonSchema) -> str:
+    from llguidance import LLMatcher
+
+    return str(LLMatcher.grammar_from_json_schema(supported(schema), defaults=JSON_DEFAULTS))
+
+
+def supported(schema: JsonSchema) -> dict[str, Any]:
+    """The schema in keywords that llguidance knows."""
+    return dict(schema.rewritten(_supported).schema)
+
+
+def grammar_matcher(grammar: str, vocabulary: Any) -> Any:
+    from llguidance import LLMatcher
+
     matcher = LLMatcher(vocabulary, grammar, log_level=0)
     if matcher.is_error():
         remedy = "Use a list in place of the set" if "uniqueItems" in matcher.get_error() else "Simplify it"

@@ -1,15 +1,19 @@
 """Constraints as token masks, in NumPy, so that every backend obeys them in the same way."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
-from tunewright.chat.constraints import Choices, Constraint
-from tunewright.chat.grammar import compile_matcher, matcher_error, matcher_vocabulary
+from tunewright.chat.call_grammar import CallForm, call_form, call_grammar
+from tunewright.chat.constraints import Choices, Constraint, ToolCalls
+from tunewright.chat.grammar import compile_matcher, grammar_matcher, matcher_error, matcher_vocabulary
 from tunewright.chat.template import PROBE, Template
 from tunewright.compute.masks import Mask, mask_of
+
+log = logging.getLogger(__name__)
 
 # Feeding forced tokens as a prompt starts a new request, which pays only for several of them.
 FEWEST_FED = 3
@@ -109,6 +113,16 @@ class Guides:
             return LabelGuide(compiled)
         return GrammarGuide(compiled.deep_copy(), self.template.encode_continuation(self.opening))
 
+    def can_follow(self, constraint: Constraint) -> bool:
+        """False only for calls, where the template writes them in a form that has no grammar here."""
+        return not isinstance(constraint, ToolCalls) or self._call_form is not None
+
+    @cached_property
+    def _call_form(self) -> CallForm | None:
+        if (form := call_form(self.template, self.opening)) is None:
+            log.warning("This model writes tool calls in a form that cannot be held to their schemas.")
+        return form
+
     def allows(self, constraint: Constraint, reply: str) -> bool:
         """Whether a model under the constraint can give this reply."""
         if isinstance(constraint, Choices):
@@ -135,6 +149,9 @@ class Guides:
                 ]:
                     at = at.children.setdefault(token, Branch())
             return root
+        if isinstance(constraint, ToolCalls):
+            grammar = call_grammar(constraint, self._call_form, self.template, self._vocabulary)
+            return grammar_matcher(grammar, self._vocabulary)
         return compile_matcher(constraint, self._vocabulary)
 
     @cached_property

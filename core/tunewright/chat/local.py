@@ -15,7 +15,7 @@ from tunewright.base.episodes import Turn
 from tunewright.base.errors import InputError
 from tunewright.chat.arguments import THINKING, Arguments
 from tunewright.chat.batcher import Batcher
-from tunewright.chat.constraints import Constraint, write_constraint
+from tunewright.chat.constraints import Constraint, ToolCalls, write_constraint
 from tunewright.chat.decoding import constrained
 from tunewright.chat.guides import Guides
 from tunewright.chat.model import ChatRequest, Completion, ContextFull
@@ -116,7 +116,7 @@ class LocalModel:
 
     def stream(self, request: Request, constraint: Constraint | None = None) -> AsyncGenerator[Event, None]:
         """The reply's tokens as they come. Closing the generator frees its place in the batch."""
-        if constraint is None:
+        if constraint is None or not self.guides_for(request.adapter).can_follow(constraint):
             return self.batcher.stream(request)
         if not getattr(self.policy, "obeys_constraints", False):
             raise InputError("This backend cannot obey a constraint. Use --backend torch or mlx.")
@@ -136,7 +136,10 @@ class LocalModel:
         turn = Turn(
             list(token_request.prompt), tokens, logprobs, prompt_text + template.decode(tokens), masks
         )
-        return Completion(template.parse_reply(said, request.tools, request.seed), finish, turn)
+        message = template.parse_reply(
+            said, request.tools, request.seed, isinstance(request.constraint, ToolCalls)
+        )
+        return Completion(message, finish, turn)
 
     async def _recall_or_sample(self, token_request: Request, request: ChatRequest) -> list[Event]:
         if (cache := self.replies) is None or request.adapter is not None:
@@ -152,7 +155,7 @@ class LocalModel:
         return events
 
     async def _sample(self, token_request: Request, request: ChatRequest) -> list[Event]:
-        events, tokens, constraint = [], [], for_messages(request.constraint, request.messages)
+        events, tokens, constraint = [], [], for_messages(request.constraint, request.messages, request.tools)
         async with aclosing(self.stream(token_request, constraint)) as stream:
             async for event in stream:
                 events.append(event)

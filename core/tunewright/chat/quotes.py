@@ -8,7 +8,8 @@ import regex
 
 from tunewright.base.episodes import Message
 from tunewright.base.text import UNSPACED
-from tunewright.chat.constraints import Constraint, JsonSchema
+from tunewright.chat.calls import Tools
+from tunewright.chat.constraints import Constraint, JsonSchema, ToolCalls
 
 QUOTE: Mapping[str, Any] = {"type": "string", "x-quote": True}
 """The schema of a string that is some consecutive words of the last user message."""
@@ -32,8 +33,12 @@ def is_quote(value: str, source: str) -> bool:
     return f" {' '.join(words)} " in f" {' '.join(WORD.findall(source))} "
 
 
-def for_messages(constraint: Constraint | None, messages: Sequence[Message]) -> Constraint | None:
-    """The constraint, with its quotes held to these messages. Of a long message, they stay any string."""
+def for_messages(
+    constraint: Constraint | None, messages: Sequence[Message], tools: Tools = ()
+) -> Constraint | None:
+    """The constraint, held to these messages' words and to these tools. A long message takes any quote."""
+    if isinstance(constraint, ToolCalls):
+        return constraint.of(tools)
     if not isinstance(constraint, JsonSchema) or not constraint.has_quotes:
         return constraint
     source = quoted_text(messages)

@@ -161,9 +161,11 @@ class Template:
                 return reply[: reply.rindex(ending) + len(ending)]
         return reply + end
 
-    def parse_reply(self, text: str, tools: Tools = (), seed: int = 0) -> Message:
+    def parse_reply(self, text: str, tools: Tools = (), seed: int = 0, may_call: bool = False) -> Message:
         """A reply as a message, with the calls in it as `tool_calls`. Their ids derive from `seed`."""
-        content, calls = self.dialect.style.read(text, normalize_tools(tools)) if tools else (text, [])
+        content, calls = (
+            self.dialect.style.read(text, normalize_tools(tools)) if tools or may_call else (text, [])
+        )
         if not calls:
             return {"role": "assistant", "content": text}
         ids = (f"call_{derive_seed(seed, text, index):016x}" for index in range(len(calls)))

@@ -106,6 +106,20 @@ def coverage_svg(calibration: Calibration) -> bytes:
         return _save(figure, "svg")
 
 
+def points_svg(points: Sequence[tuple[float, float]]) -> bytes:
+    """Predicted against true scores. A dot's area grows with the number of rows that it stands for."""
+    places, counts = np.unique(points, axis=0, return_counts=True)
+    with _figure(10, 4, layout="constrained") as figure:
+        axes = figure.add_subplot()
+        axes.scatter(*places.T, s=counts * min(25, 600 / counts.max()), color=BLUE, alpha=0.5, linewidths=0)
+        ends = [places[:, 0].min(), places[:, 0].max()]
+        axes.plot(ends, ends, color=SLATE, linestyle="--", linewidth=1, label="exactly right")
+        axes.set(xlabel="true score", ylabel="predicted score")
+        axes.legend(frameon=False)
+        axes.grid()
+        return _save(figure, "svg")
+
+
 def learning_curve_svg(points: Sequence[Mapping[str, Any]], metric: str) -> bytes:
     """The score of the adapter and of tfidf against the number of training rows."""
     rows = [point["rows"] for point in points]

@@ -56,6 +56,8 @@ def score(result: Result, entry: Mapping[str, Any]) -> float | None:
 def metric_name(result: Result, quote: Callable[[str], str] = str) -> str:
     """What the headline measures. Where a model decided what is right, that is agreement with that model."""
     metric, agreement = quote(result["metric"]), result.get("agreement")
+    if result["metric"] == "f1" and result.get("shape"):
+        metric = "word overlap"
     if not agreement:
         return metric
     named = f"agreement with {quote(agreement['with'])}"
@@ -193,12 +195,12 @@ def rivals_table(result: Result) -> Table:
 
 
 def fields_table(result: Result) -> Table:
-    """The last model's figures for each field of structured replies."""
+    """The last model's figures for each field, label, type of entity or function."""
     rows = [
         [name, str(field["n"]), *(number(field[key]) for key in ("precision", "recall", "f1"))]
         for name, field in result["models"][-1].get("fields", {}).items()
     ]
-    return Table(["Field", "n", "Precision", "Recall", "F1"], rows)
+    return Table([result.get("item_name", "field").capitalize(), "n", "Precision", "Recall", "F1"], rows)
 
 
 def comparisons_table(result: Result, agreement: bool = False) -> Table:

@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from tunewright.base.episodes import Episode, Message
 from tunewright.base.text import as_text
 from tunewright.chat.encoder import message_text, prompt_text
+from tunewright.chat.quotes import quoted_text
+from tunewright.evaluate.metrics import episode_items
 from tunewright.evaluate.results import example_means, headline
 from tunewright.play.task import Task
 
@@ -103,6 +106,7 @@ class Mistake:
     note: str  # the reward's feedback
     score: float
     tags: list[str]
+    marked: list[tuple[str, bool, str]]  # the prompt in pieces, each with whether it is wrong and a note
 
 
 def list_mistakes(
@@ -139,20 +143,49 @@ def list_mistakes(
         note = episode.score.feedback if episode.score else ""
         asked = prompt_text(example.messages)
         mistakes.append(
-            Mistake(key, clip(asked), clip(expected), clip(predicted), clip(note), means[key], tags)
+            Mistake(
+                key,
+                clip(asked),
+                clip(expected),
+                clip(predicted),
+                clip(note),
+                means[key],
+                tags,
+                _marked(episode, task),
+            )
         )
     return mistakes
+
+
+def _marked(episode: Episode, task: Task | None) -> list[tuple[str, bool, str]]:
+    """Empty unless the shape marks some words. Marks may overlap, and each note follows its mark's end."""
+    shape, text = task.shape if task else None, quoted_text(episode.example.messages)
+    marks = shape.marks(shape.reply_text(episode), as_text(episode.example.target), text) if shape else ()
+    edges = sorted({0, len(text), *(edge for start, end, _ in marks for edge in (start, end))})
+    return [
+        (
+            clip(text[left:right]),
+            any(start <= left < end for start, end, _ in marks),
+            ", ".join(note for _, end, note in marks if end == right),
+        )
+        for left, right in pairwise(edges if marks else ())
+    ]
+
+
+def list_points(episodes: Sequence[Episode], task: Task | None) -> list[tuple[float, float]]:
+    """The true and the predicted number of each graded episode, where the answers are numbers."""
+    if not (task and (shape := task.shape)):
+        return []
+    graded = (episode for episode in episodes if episode.value is not None)
+    return [point for e in graded if (point := shape.point(shape.reply_text(e), as_text(e.example.target)))]
 
 
 def _tags(episode: Episode, task: Task | None) -> list[str]:
     tags = [f"{dimension}: {value}" for dimension, value in episode.example.slices.items()]
     if task and (labels := task.classify(episode)):
         tags += [f"expected: {labels[0]}", f"said: {labels[1]}"]
-    if task and (fields := task.fields(episode)):
-        expected, predicted = fields
-        tags += [
-            f"wrong field: {name}"
-            for name in {**expected, **predicted}
-            if expected.get(name) != predicted.get(name)
-        ]
+    if task and (items := episode_items(task, episode)):
+        said, due = items
+        wrong = dict.fromkeys(name for name, _ in (due - said) + (said - due))
+        tags += [f"wrong {task.shape.item_name if task.shape else 'field'}: {name}" for name in wrong]
     return tags + ["cut off"] * episode.truncated

@@ -15,7 +15,7 @@ from tunewright.chat.encoder import prompt_text
 from tunewright.evaluate import chart, display
 from tunewright.evaluate.conclusion import conclusion_of
 from tunewright.evaluate.curves import read_curves, read_samples
-from tunewright.evaluate.excerpts import clip, list_changes, list_mistakes
+from tunewright.evaluate.excerpts import clip, list_changes, list_mistakes, list_points
 from tunewright.evaluate.results import Played, direction
 from tunewright.play.task import Task
 from tunewright.records.adapter import Calibration
@@ -47,6 +47,7 @@ def write_report(
         curves=curves,
         samples=read_samples(folder),
         matrices=[_matrix(model) for model in result["models"] if model["confusion"]],
+        points=list_points(played[list(played)[-1]], task),
         listings=list_changes(played, metric, sign),
         metric=metric,
         verdict=conclusion_of(result)["verdict"],

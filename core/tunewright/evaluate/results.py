@@ -78,6 +78,7 @@ def summarize_evaluation(
         "format_version": FORMAT_VERSION,
         "task": name,
         "shape": task.shape and task.shape.name,
+        "item_name": task.shape.item_name if task.shape else "field",
         "metric": scorer.metric,
         "lower_is_better": scorer.sign < 0,
         "example_metric": scorer.example_metric,

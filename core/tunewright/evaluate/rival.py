@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tunewright.base.episodes import Demonstration, Example
+from tunewright.base.episodes import Demonstration, Example, Message
 from tunewright.base.errors import InputError
+from tunewright.chat.calls import read_calls, tool_call
 from tunewright.chat.constraints import Constraint
 from tunewright.chat.encoder import prompt_text
 from tunewright.chat.model import ChatModel, ChatRequest, Completion
@@ -57,13 +58,21 @@ class TextClassifier(ABC):
 
     async def complete(self, request: ChatRequest) -> Completion:
         """Answer with `predict`."""
-        return Completion(
-            {"role": "assistant", "content": self.predict(prompt_text(request.messages))}, "stop"
-        )
+        return Completion(reply_message(self.predict(prompt_text(request.messages))), "stop")
+
+
+def reply_message(reply: str) -> Message:
+    """A reply as a message. One that lists calls, as a target does, makes them."""
+    if calls := read_calls(reply):
+        entries = [tool_call(*call, f"call_{index}") for index, call in enumerate(calls)]
+        return {"role": "assistant", "content": None, "tool_calls": entries}
+    return {"role": "assistant", "content": reply}
 
 
 def answered(task: Task, examples: Iterable[Example]) -> list[tuple[Example, str]]:
     """The examples that have a target and are answered in one reply of text, each with that reply."""
+    if (shape := task.shape) and shape.name == "calls":
+        return [(e, shape.target_text(e.target)) for e in examples if e.target is not None]
     pairs = []
     for example in examples:
         shown = task.demonstration(example) if example.target is not None and example.messages else None

@@ -9,7 +9,7 @@ from statistics import NormalDist
 from typing import Any
 
 from huggingface_hub import constants
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat
 
 from tunewright.adapters.models import find_model
 from tunewright.adapters.store import RECORD, find_adapter
@@ -55,6 +55,8 @@ class CalibrateOptions(AnswerOptions):
     """The most that may be wrong among the accepted answers."""
     out_of_scope: str | None = None
     """Inputs that no answer fits. Accepting one is an error."""
+    tolerance: NonNegativeFloat | None = None
+    """For scores: how far from its target an answer may be, and still be right."""
 
 
 def calibrate_adapter(
@@ -63,6 +65,7 @@ def calibrate_adapter(
     data: Rows = None,
     max_error: float | None = None,
     out_of_scope: Rows = None,
+    tolerance: float | None = None,
     registry: Registry | None = None,
     **more: Any,
 ) -> dict[str, Any]:
@@ -82,6 +85,8 @@ def calibrate_adapter(
     with stored_inputs(values, None, registry) as (values, registry):
         if own_file := whole_file(values, "calibrate"):
             values["test_data"] = own_file
+        if (given := values.pop("tolerance", None)) is not None:
+            values["options"] = {**(values.get("options") or {}), "tolerance": given}
         context, options = adapter_context(adapter, values, CalibrateOptions, "calibrate", registry)
         with context:
             tuned, job = open_to_predict(adapter, context), Job(context)
@@ -105,6 +110,8 @@ def _examples(tuned: TunedModel, job: Job, options: CalibrateOptions) -> list[Ex
             "Calibration needs rows that are answered in one reply and have a right answer. "
             "Give such rows with --data."
         )
+    if job.task.shape and not job.settings.rewards:
+        job.task.shape.check_right_answers()
     job.prepare()
     # Where the larger model's answer fitted no label, `serve --record` marked the row as not to be learned.
     unanswerable = [example for example in job.task.counterexamples("test") if is_audited(example.row)]
@@ -168,6 +175,9 @@ def _calibration(
         **found,
         rows=len(examples),
         out_of_scope=_count_out_of_scope(tuned, job, examples),
+        shape_options=shape.options.model_dump(include={"tolerance"}, exclude_none=True)
+        if (shape := job.task.shape)
+        else {},
         fingerprint=calibration_fingerprint(tuned.adapter),
         backend=backend,
         precision=precision,
@@ -210,6 +220,8 @@ def _measure(
     # Leaving such rows out could hide errors, so none is allowed.
     check_ungraded(failures(graded), len(graded), 0, "rows", "Fix that, and calibrate again.")
     metric, _ = choose_headline(job.task, graded, None, {})
+    if job.task.shape and not job.settings.rewards and headline(graded[0], "accuracy") is not None:
+        metric = "accuracy"  # the headline may be an error, or no mean over rows
     scores = [headline(episode, metric) or 0 for episode in episodes]
     if not all(0 <= score <= 1 for score in scores):
         raise InputError(

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, cast
 
-from tunewright.base.episodes import Score
+from tunewright.base.episodes import Example, Score
 from tunewright.base.seeds import seeded_sample
 from tunewright.base.text import fold_answer, split_thought
+from tunewright.chat.calls import Tools
 from tunewright.chat.constraints import Constraint
 from tunewright.play.json_values import read_json
 from tunewright.play.replies import ComparingReward
@@ -64,6 +65,7 @@ class Shape(ComparingReward):
     stratified: bool = False  # whether a split gives each answer that repeats its share of every side
     terse: bool = True  # whether a reply needs no more room than the longest target
     labels: Sequence[str] = ()  # the classes that it knows, if it has any
+    item_name = "field"  # what the names of its `items` are
     reason = ""  # why it was chosen
 
     def __init__(self, options: Any, context: Any) -> None:
@@ -78,12 +80,16 @@ class Shape(ComparingReward):
     def fit(self, targets: Targets) -> None:
         """Learn from all of the job's targets, for instance their labels or their scale."""
 
-    def respell(self, target: Any) -> Any:
+    def respell(self, target: Any, tools: Tools = ()) -> Any:
         """A target as the model is taught to write it."""
         return target
 
     def constraint(self, training: Targets) -> Constraint | None:
         """Which replies are possible. It must allow each of these targets, which are respelled already."""
+        return None
+
+    def fault(self, example: Example) -> str | None:
+        """Why a constraint that is the user's own, such as a tool's schema, rules out this row's target."""
         return None
 
     def value(self, reply: str, prompt: str = "") -> Any:
@@ -128,6 +134,14 @@ class Shape(ComparingReward):
     def items(self, reply: str) -> Counter[Item] | None:
         """The parts of a reply that are right or wrong one by one. The report has a row for each name."""
         return None
+
+    def point(self, reply: str, target: str) -> tuple[float, float] | None:
+        """The true and the predicted number, which the report plots against each other."""
+        return None
+
+    def marks(self, reply: str, target: str, prompt: str) -> Sequence[tuple[int, int, str]]:
+        """The start and end of each stretch of the prompt that the reply got wrong, with a note on it."""
+        return ()
 
     def labels_of(self, target: Any) -> Sequence[str]:
         """The classes that a target has, which `data check` counts."""

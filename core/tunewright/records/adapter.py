@@ -112,6 +112,8 @@ class AdapterRecord(Record):
     """The system prompt that all of its training examples had."""
     fixed_system_prompt: bool | None = None
     """Whether its rows had no other system message, or none at all. It then never gets another."""
+    tools: list[dict[str, Any]] | None = None
+    """The tools that all of its training examples had. `predict` offers them where a row lists none."""
     posed_by_task: bool = False
     """Whether its task words or rewrites a request, so that it cannot be asked without that task."""
     max_tokens: int | None = None

@@ -230,10 +230,11 @@ class Training:
         rows = list(self.examples)
         with suppress(InputError):  # in a small file, only the test rows may show that the prompt varies
             rows += self.job.examples("test") if self.job.settings.data else []
-        layout = getattr(self.job.task, "input_layout", None)
+        layout, tools = getattr(self.job.task, "input_layout", None), rows[0].tools if rows else ()
         return AdapterRecord(
             system_prompt=self.system_prompt or (openings.pop() if len(openings) == 1 else None),
             fixed_system_prompt=has_fixed_prompt(rows, self.system_prompt),
+            tools=list(map(dict, tools)) if tools and all(row.tools == tools for row in rows) else None,
             posed_by_task=poses_requests(self.job.task),
             max_tokens=self.job.task.max_tokens,
             constraint=write_constraint(self.constraint),

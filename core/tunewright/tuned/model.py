@@ -20,7 +20,14 @@ from tunewright.base.related import related_keys
 from tunewright.base.settings import Settings
 from tunewright.base.terminal import quietly
 from tunewright.chat.chat import system_texts, with_system_prompt
-from tunewright.chat.constraints import Choices, Constraint, ConstraintSetting, JsonSchema, read_constraint
+from tunewright.chat.constraints import (
+    Choices,
+    Constraint,
+    ConstraintSetting,
+    JsonSchema,
+    ToolCalls,
+    read_constraint,
+)
 from tunewright.chat.encoder import EncoderModel, Reading, prompt_text
 from tunewright.chat.guides import Guides
 from tunewright.chat.local import LocalModel
@@ -215,6 +222,11 @@ class TunedModel:
 
     def pose(self, item: Any, reader: RowReader | None = None) -> Example:
         """A text, a list of chat messages or a row as its task's example. Raises BadRow or InputError."""
+        example = self._pose(item, reader)
+        own = self.record.tools if self.on_own_task else None
+        return replace(example, tools=own) if own and not example.tools else example
+
+    def _pose(self, item: Any, reader: RowReader | None) -> Example:
         if isinstance(item, str) and item.strip():
             check_characters(item)
             return self.task.ask(item) if self.task else Example("typed", [{"role": "user", "content": item}])
@@ -282,6 +294,12 @@ class TunedModel:
         constraint = obeyed(self.constraint, self.context)
         return None if constraint == "auto" else constraint
 
+    def constraint_for(self, example: Example) -> Constraint | None:
+        """With tools, only a constraint on calls holds. Any other would leave no way to make one."""
+        if isinstance(own := self.reply_constraint, ToolCalls):
+            return own.of(example.tools)
+        return None if example.tools else own
+
     # The guarantee
 
     @property
@@ -309,11 +327,9 @@ class TunedModel:
 
     def is_own_job(self, example: Example, constraint: ConstraintSetting, stop: Sequence[str] = ()) -> bool:
         """Whether a request has its constraint, and the system prompt, tools and turns of its calibration."""
-        used, own = (
-            None if constraint == "auto" else constraint,
-            None if example.tools else self.reply_constraint,
-        )
-        return used == own and not stop and has_known_form(example, self.record)
+        used = None if constraint == "auto" else constraint
+        used = used.of(example.tools) if isinstance(used, ToolCalls) else used
+        return used == self.constraint_for(example) and not stop and has_known_form(example, self.record)
 
     def threshold_for(
         self,
@@ -391,7 +407,7 @@ class TunedModel:
         return Prediction(None, accepted=accepts(self.threshold, 0, False), error=error)
 
     async def _answer(self, example: Example, sampling: Sampling) -> Prediction:
-        constraint = None if example.tools else self.reply_constraint  # it would leave no way to call a tool
+        constraint = self.constraint_for(example)
         try:
             reply = await self.model.complete(self._request(example, sampling, constraint))
         except (Ungraded, InputError) as error:

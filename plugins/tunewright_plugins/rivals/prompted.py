@@ -9,9 +9,11 @@ from pydantic import NonNegativeInt
 
 from tunewright import ChatModel, Choices, Context, Message, Options, derive_seed
 from tunewright.chat.constraints import constraint_instructions
+from tunewright.chat.encoder import message_text
 from tunewright.chat.local import LocalModel
 from tunewright.chat.model import ChatRequest, Completion
 from tunewright.evaluate import TrainingData
+from tunewright.evaluate.rival import reply_message
 
 MOST_TOKENS = 2000  # of instructions and examples, which a local backend reads once
 BYTES_IN_A_TOKEN = 3  # a cautious guess, for a model whose tokenizer is on a server
@@ -45,7 +47,7 @@ class Prompted:
         room -= size(instructions)
         shown = []
         for shot in self._shots(training):
-            if (cost := sum(size(str(message.get("content") or "")) + 5 for message in shot)) <= room:
+            if (cost := sum(size(message_text(message)) + 5 for message in shot)) <= room:
                 room -= cost
                 shown += shot
         return FewShot(model, instructions, shown)
@@ -60,7 +62,7 @@ class Prompted:
                 turns.append((seen[reply], example, reply))
             chosen = sorted(turns, key=lambda turn: turn[0])[: self.options.shots]
             draw.shuffle(chosen)
-            talks = [[*e.messages, {"role": "assistant", "content": reply}] for _, e, reply in chosen]
+            talks = [[*e.messages, reply_message(reply)] for _, e, reply in chosen]
         return [[message for message in talk if message["role"] != "system"] for talk in talks]
 
 

@@ -29,7 +29,9 @@ def fitted(reply: Reply, structure: Structure, stops: Sequence[str]) -> Reply | 
     if reply.finish != "stop":
         return None
     text, calls = reply.text, reply.tool_calls
-    if structure.forced and not calls:  # a model without tools writes the call as the adapter does
+    if (
+        structure.forced or structure.must_call
+    ) and not calls:  # a model without tools writes the call as the adapter does
         with suppress(ValueError):
             if call := structure.read_call(json.dumps(read_json(text))):
                 text, calls = "", [(call[0], json.dumps(call[1], ensure_ascii=False))]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tunewright import InputError, JsonSchema
-from tunewright.chat.constraints import Constraint
+from tunewright.chat.constraints import Constraint, ToolCalls
 from tunewright_publish.serve.body import ChatBody, Tool
 from tunewright_publish.serve.errors import Refusal
 
@@ -28,17 +28,18 @@ class Structure:
     functions: Mapping[str, Any] = field(default_factory=dict)  # the schema of each tool that may be called
     must_call: bool = False
     is_own: bool = False  # whether `text` is the adapter's constraint, and not the client's
+    held: ToolCalls | None = None  # what calls in the template's own way must fit
 
     @property
     def forced(self) -> bool:
         """Whether a call is written as JSON under the constraint, and not in the template's own way."""
-        return bool(self.functions) and (self.must_call or self.text is not None)
+        return bool(self.functions) and not self.held and (self.must_call or self.text is not None)
 
     @property
     def constraint(self) -> Constraint | None:
         """One forced function's arguments, or else objects with a function's name and its arguments."""
         if not self.forced:
-            return self.text
+            return self.text or self.held
         if self._only:
             return JsonSchema(self.functions[self._only])
         options = []
@@ -76,15 +77,21 @@ def read_structure(body: ChatBody, tools: Tools, own: Constraint | None) -> Stru
     if isinstance(choice, Tool):
         offered = [function for function in offered if function["name"] == choice.function.name]
     functions = {each["name"]: ANY_OBJECT | (each.get("parameters") or {}) for each in offered}
+    # An adapter that learned calls writes their arguments in its schemas' order, as a constraint has them.
+    learned, own = isinstance(own, ToolCalls), None if isinstance(own, ToolCalls) else own
     if isinstance(choice, Tool) or choice == "required":
         if not functions:
             raise Refusal(400, "invalid_value", "tool_choice names no tool in `tools`.", "tool_choice")
         # An adapter that writes JSON already was trained without tools in its prompt.
         shown = () if isinstance(own, JsonSchema) and len(functions) == 1 else tools
-        return Structure(None, shown, functions, must_call=True)
+        held = ToolCalls(must_call=True).of(offered) if learned else None
+        return Structure(None, shown, functions, must_call=True, held=held)
     if form is None or form.type == "text":
-        # The adapter's constraint would leave no way to call a tool.
-        return Structure(None, tools, functions) if tools else Structure(own, is_own=True)
+        if not tools:
+            return Structure(own, is_own=True)
+        strict = [each if learned or each.get("strict") else {"name": each["name"]} for each in offered]
+        is_held = learned or any(each.get("strict") for each in offered)
+        return Structure(None, tools, functions, held=ToolCalls().of(strict) if is_held else None)
     if form.type == "json_object":
         is_own = isinstance(own, JsonSchema)
         return Structure(own if is_own else JsonSchema(ANY_OBJECT), tools, functions, is_own=is_own)

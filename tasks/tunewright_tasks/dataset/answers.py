@@ -29,8 +29,8 @@ def is_short(target: Any) -> bool:
     return isinstance(target, str) and len(target) <= 80 and len(target.split()) <= LONGEST_LABEL
 
 
-def mostly(flags: Sequence[object]) -> bool:
-    return bool(flags) and sum(map(bool, flags)) >= 0.95 * len(flags)
+def mostly(flags: Sequence[object], share: float = 0.95) -> bool:
+    return bool(flags) and sum(map(bool, flags)) >= share * len(flags)
 
 
 def is_answer_column(name: str) -> bool:
@@ -106,10 +106,20 @@ def reply_limit(targets: Sequence[Any]) -> int:
     return max(sizes)
 
 
-def unmatchable(reward: TargetReward, examples: Sequence[Example]) -> list[Example]:
-    """The examples whose targets do not score 1 against themselves, so that no reply can."""
-    matches = cache(lambda text: _value(reward, text, text) == 1)
-    return [e for e in examples if e.target is not None and not matches(reward.target_text(e.target))]
+def unmatchable(reward: TargetReward, examples: Sequence[Example]) -> dict[str, str]:
+    """By id, the examples whose targets do not score 1 against themselves, so that no reply can, and why."""
+
+    @cache
+    def fault(text: str) -> str | None:
+        try:
+            score = reward.grade_text(text, text)
+        except Ungraded as error:
+            return str(error)
+        return None if score.value == 1 else score.error or "it does not match itself"
+
+    return {
+        e.id: why for e in examples if e.target is not None and (why := fault(reward.target_text(e.target)))
+    }
 
 
 def constant_warning(name: str, reward: TargetReward, examples: Sequence[Example]) -> str | None:

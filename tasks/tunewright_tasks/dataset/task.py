@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from heapq import nsmallest
@@ -28,8 +28,9 @@ from tunewright import (
 )
 from tunewright.base.seeds import seeded_sample
 from tunewright.base.text import as_text, split_thought
+from tunewright.chat.calls import to_json
 from tunewright.chat.chat import with_system_prompt
-from tunewright.chat.constraints import Constraint
+from tunewright.chat.constraints import Constraint, ToolCalls
 from tunewright.chat.local import LocalModel
 from tunewright.chat.quotes import quoted_text
 from tunewright.data.examples import ExampleFile, LeftOut
@@ -68,7 +69,11 @@ class Dataset(Task):
 
         def parse(row: dict[str, Any], number: int) -> Example | LeftOut:
             parsed = file.parse(row, number)
-            return _respelled(parsed, self._spellings.usual) if isinstance(parsed, Example) else parsed
+            return (
+                _retargeted(parsed, self._spellings.usual(parsed.target))
+                if isinstance(parsed, Example)
+                else parsed
+            )
 
         def shape() -> Shape | None:
             rows = (row for row in file.scan(lambda _: None) if isinstance(row, Example))
@@ -178,6 +183,14 @@ class Dataset(Task):
         first, *rest = parsed.reply
         if first["content"] == parsed.target:
             first = first | {"content": example.target}  # a label, in its usual spelling
+        elif isinstance(example.target, list) and example.target is not parsed.target:
+            calls = zip(first["tool_calls"], example.target, strict=True)
+            first = first | {
+                "tool_calls": [
+                    entry | {"function": call | {"arguments": to_json(call["arguments"])}}
+                    for entry, call in calls
+                ]
+            }
         return Demonstration([*self._files.prompt(parsed), first, *rest], parsed.tools)
 
     def preference(self, example: Example) -> Preference | None:
@@ -258,11 +271,15 @@ class Dataset(Task):
         examples = [example for side in self._splits.values() for example in side]
         if warning := answers.constant_warning(name, reward, examples):
             log.warning(warning)
-        if not (bad := answers.unmatchable(reward, examples)):
+        faults = answers.unmatchable(reward, examples)
+        if self.shape and self.settings.constraint == "auto" and not self.settings.rewards:
+            faults |= {e.id: fault for e in examples if (fault := self.shape.fault(e))}
+        if not (bad := [example for example in examples if example.id in faults]):
             return self._splits
         fault = (
-            f"The reward '{name}' cannot grade {len(bad):,} of the {len(examples):,} targets. "
-            f"The first is {bad[0].id}: {as_text(bad[0].target)[:60]!r}."
+            f"The {'shape' if reward is self.shape else 'reward'} '{name}' cannot grade {len(bad):,} of the "
+            f"{len(examples):,} targets. The first is {bad[0].id}: {as_text(bad[0].target)[:60]!r}, as "
+            f"{faults[bad[0].id]}."
         )
         stored = stored_split(self.settings)
         if len(bad) == len(examples) or not (self.settings.skip_bad_rows or stored):
@@ -304,7 +321,10 @@ class Dataset(Task):
         if shape is None:
             return splits
         # Targets are respelled after the split, so that a file keeps the split that it always had.
-        return {side: [_respelled(e, shape.respell) for e in examples] for side, examples in splits.items()}
+        return {
+            side: [_retargeted(e, e.target and shape.respell(e.target, e.tools)) for e in examples]
+            for side, examples in splits.items()
+        }
 
     @property
     def _first_file(self) -> ExampleFile:
@@ -332,20 +352,21 @@ class Dataset(Task):
         train = self._splits.get("train", ())
         if self.settings.rewards or self._format == "preference" or not (self.shape and train):
             return None
-        # A reply that reasons first is more than its target.
-        shown = (self.demonstration(example) for example in seeded_sample(train, REPLIES_CHECKED, 0))
         targets = self._as_targets(train, self._first_file)
-        if any(example.tools for example in train) or not all(
-            d and d.messages[-1]["content"] in targets.values and not d.messages[-1].get("reasoning_content")
-            for d in shown
+        shown = [self.demonstration(example) for example in seeded_sample(train, REPLIES_CHECKED, 0)]
+        # A reply that reasons first is more than its target.
+        if self.options.reasoning or not all(
+            d and not d.messages[-1].get("reasoning_content") for d in shown
         ):
             return None
-        return self.shape.constraint(targets)
+        if isinstance(constraint := self.shape.constraint(targets), ToolCalls):
+            return constraint
+        plain = all(d and d.messages[-1]["content"] in targets.values for d in shown)
+        return constraint if plain and not any(example.tools for example in train) else None
 
 
-def _respelled(example: Example, respell: Callable[[Any], Any]) -> Example:
-    target = example.target if example.target is None else respell(example.target)
-    return example if target == example.target else replace(example, target=target)
+def _retargeted(example: Example, target: Any) -> Example:
+    return example if target is example.target else replace(example, target=target)
 
 
 def logprob(episode: Episode) -> Score:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tunewright import JsonSchema, Match, Targets
 from tunewright.base.text import split_thought
+from tunewright.chat.calls import Tools
 from tunewright.chat.quotes import QUOTE, WORD
 from tunewright.play.json_values import read_json
 from tunewright.play.shape import Item, ItemShape
@@ -76,6 +77,7 @@ class Quotes(Inference):
 class Entities(ItemShape):
     name, precedence, metric = "entities", 70, "entity_f1"
     rivals = ("seen-spans",)
+    item_name = "type"
 
     @classmethod
     def recognize(cls, targets: Targets) -> Match | None:
@@ -88,7 +90,7 @@ class Entities(ItemShape):
             return None
         return Match(f"they list words of the input under {len({kind for kind, _, _ in found}):,} types")
 
-    def respell(self, target: Any) -> Any:
+    def respell(self, target: Any, tools: Tools = ()) -> Any:
         entities = read_entities(target)
         return self._written(entities) if entities is not None and target.lstrip()[0] == "[" else target
 
@@ -107,6 +109,15 @@ class Entities(ItemShape):
         return Counter(
             (kind, " ".join(unicodedata.normalize("NFC", words).split())) for kind, words in entities
         )
+
+    def marks(self, reply: str, target: str, prompt: str) -> Sequence[tuple[int, int, str]]:
+        said, due = (self.value(text, prompt) or [] for text in (reply, target))
+        return [
+            (span["start"], span["end"], f"{word} {span['type']}")
+            for word, ours, theirs in (("missed", due, said), ("not", said, due))
+            for span in ours
+            if span not in theirs and span["start"] is not None
+        ]
 
     def commonest(self, targets: Sequence[str]) -> str:
         return self._written(self.best_items(targets))

@@ -7,6 +7,7 @@ from typing import Any
 
 from tunewright import Choices, Match, Shape, Targets
 from tunewright.base.text import fold_answer, fold_items, fold_label, split_thought
+from tunewright.chat.calls import Tools
 from tunewright_tasks.dataset.answers import are_label_sets, are_labels, count_labels, is_short, mostly
 
 
@@ -74,7 +75,7 @@ class Label(Shape):
         self.spellings = Spellings(repeated_answers(targets) or [text for text, _ in written.most_common()])
         self.labels = self.spellings.names
 
-    def respell(self, target: Any) -> Any:
+    def respell(self, target: Any, tools: Tools = ()) -> Any:
         return self.spellings.usual(target)
 
     def constraint(self, training: Targets) -> Choices | None:

@@ -9,6 +9,7 @@ from typing import Any
 from tunewright import Match, Regex, Targets
 from tunewright.base.numbers import find_decimal_mark
 from tunewright.base.text import fold_answer, fold_items, fold_label, split_thought
+from tunewright.chat.calls import Tools
 from tunewright.chat.quotes import escape_pattern
 from tunewright.play.json_values import read_json, unfenced
 from tunewright.play.shape import Item, ItemShape
@@ -52,6 +53,7 @@ def _split(text: Any, separator: str | None) -> list[str] | None:
 class Labels(ItemShape):
     name, precedence, metric = "labels", 50, "micro_f1"
     rivals = ("tfidf", "commonest")
+    item_name = "label"
     _usual: Mapping[str, str] = {}  # by the folded label
 
     @classmethod
@@ -92,7 +94,7 @@ class Labels(ItemShape):
         listed = (read_json(target) for target in targets.values if _json_list(target))
         self.learned["numbers"] = {type(item) for items in listed for item in items} == {int}
 
-    def respell(self, target: Any) -> Any:
+    def respell(self, target: Any, tools: Tools = ()) -> Any:
         """One order of the labels, so that a reply's probability is that of its set."""
         labels = _split(target, self.learned["separator"])
         return target if labels is None else self.write(self._named(labels))

@@ -98,7 +98,7 @@ class Scale(Shape):
     def grade_text(self, reply: str, target: str) -> Score:
         if not self.fits(target):
             return Score(error="its target is no number")
-        due, said = self.pair(reply, target)
+        due, said = self.point(reply, target)
         error, tolerance, span = (
             abs(said - due),
             self.options.tolerance,
@@ -110,8 +110,8 @@ class Scale(Shape):
         value = max(1 - error / (span or 1), 0) if self.value(reply) is not None else 0
         return Score(value, metrics, f"The right answer is {target}." if value < 1 else "")
 
-    def pair(self, reply: str, target: str) -> tuple[float, float]:
-        """The true and the predicted score. A reply without a number counts as the scale's far end."""
+    def point(self, reply: str, target: str) -> tuple[float, float]:
+        """A reply without a number counts as the scale's far end."""
         due, said = self.value(target) or 0.0, self.value(reply)
         farthest = max(self.learned["low"], self.learned["high"], key=lambda end: abs(end - due))
         return due, farthest if said is None else said
@@ -130,7 +130,7 @@ class Scale(Shape):
         return abs(said - due) <= tolerance or math.isclose(abs(said - due), tolerance)
 
     def tallies(self) -> Mapping[str, Tally]:
-        return {"spearman": Tally(lambda reply, target: {self.pair(reply, target): 1}, _spearman)}
+        return {"spearman": Tally(lambda reply, target: {self.point(reply, target): 1}, _spearman)}
 
     def commonest(self, targets: Sequence[str]) -> str:
         """The median, which has the least absolute error."""

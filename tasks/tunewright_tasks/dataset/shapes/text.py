@@ -1,15 +1,20 @@
 """The shapes of answers that no constraint can hold: `answer`, `code` and `text`."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from tunewright import Match, Shape, Targets
+from tunewright import Match, Score, Shape, Targets
 from tunewright.base.final_answer import final_answer, marked_answer
 from tunewright.base.numbers import read_number
 from tunewright.base.text import count_words, split_thought
+from tunewright.play.json_values import json_fields, unfenced
 from tunewright_tasks.dataset import answers
 from tunewright_tasks.dataset.answers import ROWS_THAT_SHOW_THE_KIND, mostly
 from tunewright_tasks.dataset.shapes.label import repeated_answers
+
+CODE_SIGN = re.compile(r"[={}|\\]|\w[(\[]|\(\)|^--?[a-z]|</|&&|^[<>+*]$")
+CODE_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[-\w./]+|\S""")
 
 
 class Answer(Shape):
@@ -36,6 +41,37 @@ class Answer(Shape):
 
     def reward_options(self, name: str) -> Mapping[str, Any]:
         return {"decimal_mark": self._mark} if name in ("final-number", "math") else {}
+
+
+class Code(Shape):
+    """One changed sign breaks a program, so only spacing is free. To run it instead, write a reward."""
+
+    name, precedence = "code", 10
+
+    @classmethod
+    def recognize(cls, targets: Targets) -> Match | None:
+        if mostly([text.startswith("[") and json_fields(text) is not None for text in _texts(targets)]):
+            return Match("they are JSON lists")
+        return Match("they are code") if mostly(list(map(_is_code, _texts(targets))), 0.8) else None
+
+    def grade_text(self, reply: str, target: str) -> Score:
+        ours, theirs = (json_fields(text) or _tokens(unfenced(text)) for text in (reply, target))
+        right = ours == theirs
+        return Score(right, {"accuracy": right}, "" if right else f"The right answer is: {target}")
+
+
+def _is_code(text: str) -> bool:
+    """Whether a text is one fenced block, or many of its words have signs that prose lacks."""
+    words = text.split()
+    return unfenced(text) != text or 4 * sum(bool(CODE_SIGN.search(word)) for word in words) > len(words)
+
+
+def _tokens(code: str) -> list[tuple[int, list[str]]]:
+    """Each line's depth of indentation and its tokens."""
+    lines = [line.expandtabs() for line in code.splitlines() if line.strip()]
+    indents = [len(line) - len(line.lstrip()) for line in lines]
+    depths = sorted(set(indents))
+    return [(depths.index(n), CODE_TOKEN.findall(line)) for n, line in zip(indents, lines, strict=True)]
 
 
 class Text(Shape):
