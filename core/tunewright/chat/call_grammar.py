@@ -91,7 +91,7 @@ def _json(schema: Mapping[str, Any], name: str, rules: list[str]) -> str:
     """Add a rule for JSON that fits the schema. One that llguidance cannot follow keeps only its type."""
     from llguidance import LLMatcher
 
-    if LLMatcher.is_validate_grammar_error(LLMatcher.validate_grammar(schema_grammar(JsonSchema(schema)))):
+    if LLMatcher.validate_grammar(schema_grammar(JsonSchema(schema))):
         schema = {"type": schema["type"]} if schema.get("type") in ("object", "array") else {}
     rules.append(
         f"{name}: %json {json.dumps({**supported(JsonSchema(schema)), 'x-guidance': JSON_DEFAULTS})}"
