@@ -54,7 +54,8 @@ def main():
     parser.add_argument("--rival", action="append", default=[])
     parser.add_argument("--only", choices=["train", "eval"])
     given = parser.parse_args()
-    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("tunewright").setLevel(logging.INFO)
     train, test = (
         list(map(json.loads, (given.folder / f"{split}.jsonl").read_text().splitlines()))
         for split in ("train", "test")

@@ -14,7 +14,7 @@ from sklearn import metrics as reference
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from tests.label_files import write_csv, write_jsonl
-from tunewright import Context, Episode, InputError, Job, Settings, Targets, check_data, tool_call
+from tunewright import Context, Episode, InputError, Job, Targets, check_data, tool_call
 from tunewright.chat.guides import Guides
 from tunewright.chat.quotes import for_messages
 from tunewright.chat.template import load_template
@@ -40,8 +40,12 @@ def guides(tiny_model):
     return Guides(load_template(tiny_model))
 
 
-def job_of(context, source, **values):
-    return Job(context.with_settings(test_data=str(source), **values))
+def columns(source):
+    return {"input": "review", "target": "rating"} if source == FILES["score"] else {}
+
+
+def job_of(context, source, options=None):
+    return Job(context.with_settings(test_data=str(source), options=columns(source) | (options or {})))
 
 
 def figures(job, reply):
@@ -54,7 +58,7 @@ def figures(job, reply):
 
 @pytest.mark.parametrize("name", FILES)
 def test_each_example_file_has_its_shape(name):
-    report = check_data(FILES[name])
+    report = check_data(FILES[name], options=columns(FILES[name]))
     assert (report["shape"], report["bad_rows"]) == (name, 0) and "typos" not in str(report["warnings"])
 
 
@@ -375,9 +379,7 @@ def test_a_rival_beats_the_commonest_answer_on_rows_that_it_has_not_seen(context
     ("name", "reward"),
     [("labels", "exact"), ("score", "exact"), ("entities", "json-value"), ("calls", "f1"), ("sql", "f1")],
 )
-def test_a_run_of_an_earlier_release_resumes_with_its_reward(name, reward):
+def test_a_run_of_an_earlier_release_resumes_with_its_reward(context, name, reward):
     stored = {"config": {"task": "dataset", "options": {}, "stages": []}, "stages": []}
-    with Context(
-        Settings(data=str(FILES[name]), options=migrate.run(stored)["pinned"]["options"])
-    ) as context:
-        assert Job(context).task.rewards() == [reward]
+    options = migrate.run(stored)["pinned"]["options"] | {"strict": True}
+    assert job_of(context, FILES[name], options).task.rewards() == [reward]

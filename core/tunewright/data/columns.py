@@ -29,6 +29,7 @@ CONTEXTS = ("context", "passage", "choices", "options", "premise", "hypothesis",
 TITLES = ("title", "subject", "headline", "body")
 SOURCES = ("source", "src", "source_text", "title")  # the input, where nothing else is
 TRANSLATIONS = ("tgt", "target_text")
+SHAPES = ("entities", "sql")  # the target, where nothing else is
 CALLS = ("answers", "tool_calls", "function_call")  # the target, beside tools
 KEYS = ("answerkey", "answer_key", "correct_answer", "correct_option", "answer_idx")  # beside options
 REPLIES = ("completion", "output", "response", "reply", "assistant")

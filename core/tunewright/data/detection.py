@@ -429,6 +429,7 @@ class _Sample:
             raise self._unclear(f"the target could be {' or '.join(found)}", asked, found, each_target=True)
         rarer = [
             *columns.TRANSLATIONS,
+            *columns.SHAPES,
             *columns.CALLS * self._has_tools(),
             *columns.KEYS * bool(option_columns(self.every_name)),
         ]

@@ -30,7 +30,7 @@ def fitting_options(examples: Sequence[Example], epochs: float | None = None) ->
     labels = len(label_set([example.target for example in examples]))
     if labels:
         fitting = min(round(25 / math.sqrt(len(examples) / labels)), MOST_EPOCHS)
-    elif all(str(example.target).startswith(("{", "[{")) for example in examples):
+    elif all(str(example.target).startswith("{") for example in examples):
         fitting = min(round(200 / math.sqrt(len(examples))), MOST_EPOCHS)
     else:
         fitting = min(round(100 / math.sqrt(len(examples))), MOST_TEXT_EPOCHS)
