@@ -17,7 +17,8 @@ from tunewright.chat.constraints import Choices, JsonSchema, Regex
 from tunewright.chat.model import ChatModel
 from tunewright.chat.tools import ToolError, tool_schema
 from tunewright.compute.policy import TRAINABLE, Array, ArrayOps, Group, Policy, Row
-from tunewright.data.reader import read_rows
+from tunewright.data.layouts import Layout, LayoutRow
+from tunewright.data.reader import Source, read_rows
 from tunewright.data.splits import file_splits
 from tunewright.evaluate.statistics import paired_test
 from tunewright.host.backend import Backend
@@ -64,5 +65,5 @@ __all__ = [
     "file_splits", "generate_replies", "hookimpl", "label_file", "learning_curve", "list_runs", "load",
     "load_adapter", "load_rubric", "optimize_prompt", "paired_test", "per_episode", "predict_file",
     "rank_file", "read_rows", "roll_out", "run_recipe", "save_adapter", "split_thought", "tool_call",
-    "tool_schema", "train_adapter", "Match", "Shape", "Tally", "Targets",
+    "tool_schema", "train_adapter", "Match", "Shape", "Tally", "Targets", "Layout", "LayoutRow", "Source",
 ]  # fmt: skip

@@ -19,6 +19,9 @@ KNOWN_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "
 UUID = "^[0-9a-f]{8}-[0-9a-f]{4}-VERSION[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}$"
 FORMAT_PATTERNS = {f"uuid{version}": UUID.replace("VERSION", version) for version in "12345678"}
 FORMAT_PATTERNS["base64"] = "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
+# Pydantic's pattern for a Decimal looks ahead, only to rule out a text without digits.
+PYDANTIC_DECIMAL, DECIMAL = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$", r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)$"
+MOST_FIELDS_TRIED = 200
 LOOK_AROUND = re.compile(r"\(\?<?[=!]")
 
 
@@ -66,7 +69,7 @@ def compile_matcher(constraint: JsonSchema | Regex, vocabulary: Any) -> Any:
 
     if isinstance(constraint, Regex):
         return grammar_matcher(LLMatcher.grammar_from_regex(constraint.pattern), vocabulary)
-    return grammar_matcher(schema_grammar(constraint), vocabulary)
+    return grammar_matcher(schema_grammar(constraint), vocabulary, constraint)
 
 
 def schema_grammar(schema: JsonSchema) -> str:
@@ -80,14 +83,35 @@ def supported(schema: JsonSchema) -> dict[str, Any]:
     return dict(schema.rewritten(_supported).schema)
 
 
-def grammar_matcher(grammar: str, vocabulary: Any) -> Any:
+def grammar_matcher(grammar: str, vocabulary: Any, schema: JsonSchema | None = None) -> Any:
     from llguidance import LLMatcher
 
     matcher = LLMatcher(vocabulary, grammar, log_level=0)
-    if matcher.is_error():
-        remedy = "Use a list in place of the set" if "uniqueItems" in matcher.get_error() else "Simplify it"
-        raise InputError(f"The constraint cannot be used ({matcher_error(matcher)}). {remedy}, or drop it.")
-    return matcher
+    if not matcher.is_error():
+        return matcher
+    cause, remedy = matcher_error(matcher), "Simplify it"
+    if "uniqueItems" in matcher.get_error():
+        remedy = "Use a list in place of the set"
+    elif "look-around" in matcher.get_error():
+        cause, remedy = "its pattern looks ahead or behind", "Write the pattern without (?= and (?!"
+    field = schema and _faulty_field(schema)
+    what = f"The field '{field}' of the schema" if field else "The constraint"
+    raise InputError(f"{what} cannot be used ({cause}). {remedy}, or drop it.")
+
+
+def _faulty_field(schema: JsonSchema) -> str | None:
+    """The innermost property that does not compile alone. llguidance names only the keyword."""
+    from llguidance import LLMatcher
+
+    fields: list[tuple[str, Any]] = []
+
+    def without_references(node: dict[str, Any]) -> dict[str, Any]:
+        fields.extend(named.items() if isinstance(named := node.get("properties"), dict) else ())
+        return {key: value for key, value in node.items() if key != "$ref"}
+
+    schema.rewritten(without_references)
+    alone = ((name, JsonSchema(part)) for name, part in fields[:MOST_FIELDS_TRIED] if isinstance(part, dict))
+    return next((name for name, part in alone if LLMatcher.validate_grammar(schema_grammar(part))), None)
 
 
 def matcher_error(matcher: Any) -> str:
@@ -102,6 +126,8 @@ def _supported(schema: dict[str, Any]) -> dict[str, Any]:
             del schema["pattern"]
     elif pattern := FORMAT_PATTERNS.get(str(schema.pop("format", None))):
         schema.setdefault("pattern", pattern)
+    if schema.get("pattern") == PYDANTIC_DECIMAL:
+        schema["pattern"] = DECIMAL
     if schema.get("uniqueItems") is False:
         del schema["uniqueItems"]
     if isinstance(names := schema.get("propertyNames"), dict):

@@ -78,6 +78,7 @@ def _faults(report: Mapping[str, Any]) -> list[str]:
 def _print_report(report: Mapping[str, Any]) -> None:
     task = "" if report["task"] == "dataset" else f" (use it with --task {report['task']})"
     facts = {
+        **({"Layout": report["layout"]} if report["layout"] else {}),
         "Format": f"{report['format']}{task}",
         "Rows": f"{report['rows']:,}, of which {report['usable']:,} can be used",
         "Duplicates": f"{report['duplicates']:,}",

@@ -8,18 +8,23 @@ from typing import Any
 
 from tunewright.base.text import as_text
 from tunewright.data.json_rows import parse_json
-from tunewright.data.rows import BadRow, Fields
+from tunewright.data.rows import BadRow, Fields, fold_name
 
 Row = Mapping[str, Any]
 
 PYTHON_LITERAL = re.compile(r"\s*(\[\s*)*(\{\s*'|\[\s*'|\[\s*\(')")
 STEP = re.compile(r"\.|\[(?=-?\d+\])")
+SHEET_ERRORS = frozenset(
+    {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"}
+)
+NULLS = frozenset({"NULL", "NaN", "<NA>", "\\N"})  # as databases and pandas export an empty cell
 
 
 def cell(row: Row, name: str) -> Any:
     """The value of a column, or of a path into one, such as `meta.answer` or `answers.text.0`."""
     value = row.get(name)
-    if value is None and (step := STEP.search(name)):
+    steps = STEP.finditer(name) if value is None else ()
+    if step := next((step for step in steps if name[: step.start()] in row), None):  # a name may have dots
         head, rest = name[: step.start()], name[step.end() :]
         inner = nested(row.get(head), head)
         rest = rest.replace("]", "", step[0] == "[")
@@ -27,6 +32,11 @@ def cell(row: Row, name: str) -> Any:
             return cell({str(index): inner[index] for index in range(-len(inner), len(inner))}, rest)
         return cell(Fields(inner), rest) if isinstance(inner, dict) else None
     return value
+
+
+def column_of(path: str) -> str:
+    """The column in which a path such as `meta.answer` starts."""
+    return fold_name(re.split(r"[.\[]", path)[0])
 
 
 def nested(value: Any, field: str) -> Any:

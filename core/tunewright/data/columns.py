@@ -22,6 +22,18 @@ METADATA = (
     *("id", "idx", "index", "uuid", "url", "source", "title", "meta", "metadata", "date", "timestamp"),
     *("language", "lang", "license", "split", "slice", "column_1", "label_source", "label_model"),
 )
+ROW_NUMBERS = ("id", "idx", "index", "uuid", "column_1", "unnamed:_0")
+SPLITS = (
+    "split",
+    "set",
+    "subset",
+    "partition",
+    "data_split",
+    "dataset",
+    "dataset_split",
+    "split_name",
+    "fold",
+)
 FAMILIAR = frozenset({*INPUTS, *TARGETS, *CONVERSATIONS, *PAIRS, *PAIRS.values(), "id", "system", "history"})
 
 # A prompt that lacked one of these would be incomplete, so they are never left out unasked.
@@ -39,12 +51,13 @@ MARKS = ("label", "desirable", "is_good", "good", "thumbs_up", "feedback", "rati
 SYSTEM = ("system", "system_prompt", "systeminstruction", "system_instruction")
 TOOLS = ("tools", "functions", "toolconfig.tools")
 MEDIA = ("images", "image", "videos", "audios")
+EXTRAS = (*SYSTEM, *TOOLS, "history", *MEDIA)
 HOLDERS = ("metadata", "meta", "info", "extra", "request", "body")  # of ids, among other things
 REQUESTS = ("input", "request", "body", "request.body")  # where a log keeps what was sent
 
 # The id of something that several rows can be about. Without such an ending, the column may hold a text.
 SUBJECTS = "conv(?:o|ersation)?|chat|dialog(?:ue)?|session|thread|ticket|customer|client|user|account|patient"
 GROUP_ID = re.compile(
-    rf"(?:(?:\w+_)?(?:{SUBJECTS})|case|scenario|cluster|group|doc(?:ument)?)"
+    rf"(?:(?:\w+_)?(?:{SUBJECTS})|case|scenario|trace|cluster|group|doc(?:ument)?)"
     rf"(_?(?:id|uuid|guid|key|no|nr|num|number|ref|ts|email|#))|{SUBJECTS}"
 )

@@ -45,6 +45,11 @@ class ExampleFile:
     shown: Callable[[Example], list[Message]] | None = None  # an example's turns as they are trained on
     find_shape: Callable[[], Any] = lambda: None  # the targets' `Shape`, which takes a pass over the file
 
+    @property
+    def layout(self) -> str | None:
+        """The name of the layout through which the file is read, if any."""
+        return self.options.layout.name if self.options.layout else None
+
     def label(self, example: Example) -> str | None:
         """The example's label, if the targets are labels."""
         return str(example.target) if self.labelled else None
@@ -70,7 +75,7 @@ class ExampleFile:
             else:
                 if not kept and self.columns:
                     lines = describe_reading(self.columns, self.turns(parsed))
-                    log.info("\n".join([f"{self.source} is read as {self.format}.", *lines]))
+                    log.info("\n".join([f"{self.source} is read as {self.layout or self.format}.", *lines]))
                 kept += 1
                 yield parsed
         if not kept:

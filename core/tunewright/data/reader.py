@@ -3,11 +3,12 @@
 import io
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import chain
+from functools import cached_property, lru_cache
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tunewright.base.errors import InputError
 from tunewright.data.columns import TARGETS
@@ -18,6 +19,7 @@ from tunewright.data.rows import (
     BadRow,
     EmptyRow,
     Fields,
+    LeftOutRow,
     ReadOptions,
     Rows,
     Unreadable,
@@ -33,6 +35,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # how such files begin
 MOST_NOTES = 5
+FIRST_ROWS, FIRST_LINES, FIRST_CHARACTERS = 200, 1000, 10_000
+Located = tuple[Path, int | None, Fields | BadRow]
 Parse = Callable[[dict[str, Any], int], T]
 
 
@@ -84,7 +88,14 @@ def sound_rows(source: str | Path, parse: Parse[T], options: ReadOptions = DETEC
         raise InputError(
             "This command reads its data more than once, so not from standard input. Save it to a file."
         )
-    return (row for row in scan_rows(source, parse, lambda _: None, options) if not isinstance(row, Problem))
+
+    def if_used(row: dict[str, Any], number: int) -> T:
+        if isinstance(row, LeftOutRow):
+            raise BadRow(None, row.reason, "")
+        return parse(row, number)
+
+    rows = scan_rows(source, if_used, lambda _: None, options)
+    return (row for row in rows if not isinstance(row, Problem))
 
 
 def scan_rows(
@@ -94,30 +105,115 @@ def scan_rows(
     options: ReadOptions = DETECT,
 ) -> Iterator[T | Problem]:
     """As `read_rows`, but each bad row is yielded as a Problem."""
-    paths, classes = open_source(source)
-    number = notes = 0
+    notes = number = 0
 
     def note_a_few(text: str) -> None:
         nonlocal notes
         if (notes := notes + 1) <= MOST_NOTES:
-            note(f"{path}: {text}{' There may be more like this.' * (notes == MOST_NOTES)}")
+            note(f"{files.path}: {text}{' There may be more like this.' * (notes == MOST_NOTES)}")
 
-    for path in paths:
-        for line, row in _file_rows(path, options, classes, note_a_few):
-            if isinstance(row, EmptyRow) and not options.empty_rows:
-                continue
-            number += 1
-            try:
-                if isinstance(row, BadRow):
-                    raise row
-                result: T | Problem = parse(
-                    _named(row, classes) if classes and options.class_names else row, number
-                )
-            except BadRow as error:
-                result = Problem(path, number, line, error)
-            yield result
+    files = Source(source, options, note_a_few)
+    for path, line, row in options.layout.located_rows(files) if options.layout else files.located_rows():
+        if isinstance(row, EmptyRow) and not options.empty_rows:
+            continue
+        number += 1
+        try:
+            if isinstance(row, BadRow):
+                raise row
+            result: T | Problem = parse(row, number)
+        except BadRow as error:
+            result = Problem(path, number, line, error)
+        yield result
     if not number:
         raise InputError(f"{source} holds no rows. Check that it is the right file.")
+
+
+class Source:
+    """The user's file, or the files of a folder, as a `Layout` reads them."""
+
+    def __init__(
+        self, name: str | Path, options: ReadOptions = DETECT, note: Callable[[str], None] = lambda _: None
+    ) -> None:
+        self.name, self.options, self._note = str(name), options, note
+        self.paths, self._classes = open_source(name)
+        self.path = self.paths[0]  # the one that is being read
+        self.line: int | None = None  # where the record that is being read began
+        self.bad_rows: list[Located] = []  # those that `rows` has passed over
+
+    @cached_property
+    def first_rows(self) -> list[Fields]:
+        """The first rows of a table or a JSON file. Any other file has none."""
+        with suppress(InputError):
+            return list(islice(self.rows(), FIRST_ROWS))
+        return []
+
+    @cached_property
+    def first_lines(self) -> list[str]:
+        """The first lines of a text file. Any other file has none."""
+        with suppress(InputError):
+            return [line[:FIRST_CHARACTERS] for line in islice(self.lines(), FIRST_LINES)]
+        return []
+
+    @cached_property
+    def fields(self) -> frozenset[str]:
+        """The names in the first rows, in lower case and with underscores for spaces."""
+        return frozenset(fold_name(key) for row in self.first_rows for key in row)
+
+    def files(self) -> Iterator[Path]:
+        """Yield each file in turn."""
+        for path in self.paths:
+            self.path, self.line = path, None
+            yield path
+
+    def rows(self) -> Iterator[Fields]:
+        """Yield the rows of a table or a JSON file. Bad ones are reported to the user, and not yielded."""
+        for path, line, row in self.located_rows():
+            if isinstance(row, BadRow):
+                self.bad_rows.append((path, line, row))
+            else:
+                self.line = line
+                yield row
+
+    def lines(self) -> Iterator[str]:
+        """Yield the lines of a text file without their ends, and an empty one after each file."""
+        for path in self.files():
+            with open_bytes(path) as file:
+                for number, line in enumerate(whole_lines(self._decoded(file)), 1):
+                    self.line = self.line or (number if line.strip() else None)
+                    yield line.rstrip("\n")
+            yield ""
+
+    def text(self) -> str:
+        """Return all of the file that `files` yielded last."""
+        with open_bytes(self.path) as file:
+            return "".join(self._decoded(file))
+
+    def located_rows(self) -> Iterator[Located]:
+        """Yield every row, good or bad, with its file and line."""
+        for path in self.files():
+            for line, row in self._file_rows(path):
+                named = isinstance(row, Fields) and self._classes and self.options.class_names
+                yield path, line, _named(cast(Fields, row), self._classes) if named else row
+
+    def _file_rows(self, path: Path) -> Rows:
+        """The content decides how a file is read. Its name settles what the content leaves open."""
+        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        with open_bytes(path) as file:
+            if (start := file.peek(1)).startswith(b"version https://git-lfs"):
+                raise InputError(f"{path} is a Git LFS pointer. Fetch the file itself with `git lfs pull`.")
+            if suffix in (".parquet", ".arrow") or start.startswith(b"PAR1\x15"):
+                from tunewright.data.arrow_rows import arrow_rows  # pyarrow is slow to import
+
+                whole = file if file.seekable() else io.BytesIO(file.read())
+                yield from arrow_rows(whole, path, self._classes)
+            elif start.startswith(WORKBOOKS):
+                yield from sheet_rows(file.read(), path, self.options, self._note)
+            else:
+                yield from _text_rows(self._decoded(file), suffix, self.options.header, self._note)
+
+    def _decoded(self, file: Any) -> Iterator[str]:
+        encoding = self.options.encoding or find_encoding(file, self.path, self._note, "-o encoding=NAME")
+        return line_pieces(decode(file, encoding))
 
 
 def own_splits(source: str) -> list[str]:
@@ -140,26 +236,7 @@ def _withheld(source: str) -> bool:
     return False
 
 
-def _file_rows(
-    path: Path, options: ReadOptions, classes: dict[str, Sequence[str]], note: Callable[[str], None]
-) -> Rows:
-    """The content decides how a file is read. Its name settles what the content leaves open."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    with open_bytes(path) as file:
-        if (start := file.peek(1)).startswith(b"version https://git-lfs"):
-            raise InputError(f"{path} is a Git LFS pointer. Fetch the file itself with `git lfs pull`.")
-        if suffix in (".parquet", ".arrow") or start.startswith(b"PAR1\x15"):
-            from tunewright.data.arrow_rows import arrow_rows  # pyarrow is slow to import
-
-            yield from arrow_rows(file if file.seekable() else io.BytesIO(file.read()), path, classes)
-        elif start.startswith(WORKBOOKS):
-            yield from sheet_rows(file.read(), path, options.sheet, note)
-        else:
-            encoding = options.encoding or find_encoding(file, path, note, "-o encoding=NAME")
-            yield from _text_rows(line_pieces(decode(file, encoding)), suffix, note)
-
-
-def _text_rows(pieces: Iterator[str], suffix: str, note: Callable[[str], None]) -> Rows:
+def _text_rows(pieces: Iterator[str], suffix: str, header: bool | None, note: Callable[[str], None]) -> Rows:
     opening, start = [], ""
     while len(start) < 3 and (piece := next(pieces, "")):
         opening.append(piece)
@@ -170,7 +247,7 @@ def _text_rows(pieces: Iterator[str], suffix: str, note: Callable[[str], None]) 
     if suffix in (".txt", ".md") and "\t" not in "".join(opening[:1]):
         lines = enumerate(whole_lines(pieces), 1)
         return ((number, _text_row(line)) for number, line in lines)
-    return csv_rows(whole_lines(pieces), suffix, note)
+    return csv_rows(whole_lines(pieces), suffix, header, note)
 
 
 def _text_row(line: str) -> Fields | BadRow:

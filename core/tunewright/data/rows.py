@@ -20,6 +20,10 @@ class ReadOptions:
     """The encoding of a text file. By default it is detected."""
     sheet: str | None = None
     """The sheet of a workbook."""
+    header: bool | None = None
+    """Whether a table names its columns. Without a header they are column_1, column_2 and so on."""
+    layout: Any = None
+    """The `LaidOut` that makes plain rows of a tool's export."""
     class_names: bool = True
     """Whether the numbers of a `ClassLabel` column are replaced by their names."""
     empty_rows: bool = False
@@ -106,6 +110,13 @@ class Fields(dict[str, Any]):
     def as_written(self) -> dict[str, Any]:
         """The row under the names that the file gives its columns."""
         return dict(self)
+
+
+class LeftOutRow(Fields):
+    """A sound row that its layout does not give to training, such as a cancelled task."""
+
+    __slots__ = ("reason",)
+    reason: str
 
 
 class TableRow(Fields):

@@ -21,11 +21,12 @@ from tunewright.data.text import STDIN
 log = logging.getLogger(__name__)
 
 DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|tab|txt|parquet|arrow|xlsx?|ods)(\.gz)?$", re.IGNORECASE)
+NO_DOCUMENT = re.compile(r"\..*|__MACOSX|(README|LICEN[CS]E)(\.\w+)?|(?i:thumbs\.db|desktop\.ini)")
 HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/([\w.-]+))?")
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "testa"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "testb", "holdout"), "test"),
 }
 
 
@@ -79,12 +80,36 @@ def _open(name: str) -> Dataset:
     if path.exists() and not path.is_dir():
         raise InputError(f"{name} is a pipe or a device, and data is read more than once. Save it to a file.")
     if path.is_dir():
-        return _lay_out(name, path.resolve().as_posix(), None)
+        return _documents(path.resolve()) or _lay_out(name, path.resolve().as_posix(), None)
     if not DATA_FILE.search(name) and path.parent.name and (path.parent / "README.md").is_file():
         return _lay_out(str(path.parent), path.parent.resolve().as_posix(), path.name)
     if DATA_FILE.search(name) or not (match := HUB_ID.fullmatch(name)):
         raise InputError(f"Cannot read {name}: there is no such file. Check the path.")
     return _hub_dataset(match[1], match[2])
+
+
+def _documents(root: Path) -> Dataset | None:
+    """A folder that holds no table, such as one with a folder for each class, or with CoNLL files.
+
+    A class may be called `training`, and a document `test.txt`, so only the top level can name splits.
+    """
+    inside = (file.relative_to(root) for file in sorted(root.rglob("*")) if file.is_file())
+    files = [file for file in inside if not any(map(NO_DOCUMENT.fullmatch, file.parts))]
+    known = [file.name.lower().removesuffix(".gz") for file in files if DATA_FILE.search(file.name)]
+    folders = {file.parts[0] for file in files if file.parts[1:]}
+    if not files or any(not name.endswith(".txt") for name in known) or (known and len(folders) < 2):
+        return None
+    if not folders:
+        return Dataset(_with_unplaced(str(root), str(root), {}, [str(root / file) for file in files]), {})
+    by_split = all(folder.lower() in SPLIT_WORDS for folder in folders)
+    splits: dict[str, list[str]] = {}
+    for file in files:
+        if file.parts[1:]:
+            split = SPLIT_WORDS[file.parts[0].lower()] if by_split else "train"
+            splits.setdefault(split, []).append(str(root / file))
+        else:
+            _mention(f"{file} lies in no folder of {root}, and is not read.")
+    return Dataset(splits, {})
 
 
 @lru_cache(maxsize=8)

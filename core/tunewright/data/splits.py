@@ -40,10 +40,12 @@ def file_splits(
     *,
     test_share: float = TEST_SHARE,
     validation_share: float = VALIDATION_SHARE,
+    marked: Callable[[Example], Split | None] = lambda _: None,
 ) -> Splits:
     """The splits that the user's files supply, each file read with `read`. Empty if there is no file.
 
-    It warns of what `data check` would, and keeps related rows on one side.
+    It warns of what `data check` would, and keeps related rows on one side. `marked` gives the side that a
+    row's file has chosen for it, if any.
     """
     sources = split_sources(settings)
     splits: Splits = {side: list(read(source)) for side, source in sources.items()}
@@ -55,6 +57,13 @@ def file_splits(
             _groups(examples, sources[side])
     if "train" not in splits:
         return splits
+    if len({marked(row) or "train" for row in splits["train"]}) > 1:
+        for side in ("validation", "test"):
+            if side not in splits and (own := [row for row in splits["train"] if marked(row) == side]):
+                splits[side], sources[side] = own, f"its {side} split"
+        splits["train"] = [row for row in splits["train"] if marked(row) in (None, "train")]
+        if not splits["train"]:
+            raise InputError(f"{sources['train']} marks no row as train. Add -o split_column=none.")
     splitter = Splitter(settings.split_seed, label or (lambda _: None), settings.earlier_split)
     for side, other in (("train", "test"), ("train", "validation"), ("validation", "test")):
         if side in splits and other in splits:
@@ -68,7 +77,10 @@ def file_splits(
         )
     parts = _parts(rows, splitter.first_file(rows, sources["train"], shares)) | splits
     for source in map(settings.locate, settings.more_data):
-        rows = splitter.without_audits(read(source), source)
+        every = read(source)
+        if len(rows := [row for row in every if marked(row) in (None, "train")]) < len(every):
+            log.warning(f"{len(every) - len(rows):,} rows of {source} are left out, as it holds them out.")
+        rows = splitter.without_audits(rows, source)
         for side, added in splitter.added_file(rows, source, parts, wanted).items():
             parts[side] += added
     if splitter.fixed:

@@ -19,9 +19,9 @@ from tunewright.data.rows import (
     MAX_ROW_CHARACTERS,
     BadRow,
     EmptyRow,
+    ReadOptions,
     Rows,
     TableRow,
-    Unreadable,
     check_characters,
     fold_name,
     too_large,
@@ -46,7 +46,8 @@ class Header:
     unnamed: int = field(default=0, compare=False)  # last columns that every row fills
 
 
-def find_header(sample: Iterable[Cells]) -> Header:
+def find_header(sample: Iterable[Cells], present: bool | None = None) -> Header:
+    """`present` is False for a table without one, whose header is then on line 0."""
     rows = [(line, _names(cells)) for line, cells in sample if isinstance(cells, list)]
     filled = [(line, names) for line, names in rows if names]
     if not filled:
@@ -54,6 +55,8 @@ def find_header(sample: Iterable[Cells]) -> Header:
     top = [(line, names) for line, names in filled[:TITLE_ROWS] if not names[0].startswith("#") or names[1:]]
     widths = Counter(len(names) for _, names in filled)
     width = max(widths, key=lambda width: (widths[width], width))
+    if present is False:
+        return Header(False, width > 1, widths[width] / len(filled), 0, width)
     after_blank = {line + 1 for line, names in rows if not names}
     wide = [(line, names) for line, names in top if len(names) >= width and sum(map(bool, names)) > 1]
     # A row of data may hold one familiar word, so further down one is not enough to make a header.
@@ -72,8 +75,7 @@ def find_header(sample: Iterable[Cells]) -> Header:
 
 
 def table_rows(records: Iterable[Cells], header: Header, note: Callable[[str], None]) -> Rows:
-    names: list[str] = []
-    written: list[str] = []
+    names = written = [f"column_{index + 1}" for index in range(header.unnamed)]
     title = ""
     for line, cells in records:
         if line > header.line:
@@ -90,10 +92,17 @@ def table_rows(records: Iterable[Cells], header: Header, note: Callable[[str], N
             names, written = (_names(cells) + [""] * header.unnamed)[: len(cells)], cells
             if title:
                 note(f"the header is on line {line}; what is above it ({title[:60]!r}) is not read as rows.")
-            [(name, count)] = Counter(filter(None, names)).most_common(1)
-            if count > 1:
-                yield line, Unreadable(name, f"{count} columns have this name", "Name them apart.")
-                return
+            names, written = _numbered(names), _numbered(written)
+
+
+def _numbered(names: list[str]) -> list[str]:
+    """Columns of one name, as Jira writes for a field with several values, become NAME#1, NAME#2."""
+    total, seen = Counter(map(fold_name, names)), Counter[str]()
+    numbered = []
+    for name in names:
+        seen[key := fold_name(name)] += 1
+        numbered.append(f"{name}#{seen[key]}" if key and total[key] > 1 else name)
+    return numbered
 
 
 def _row(names: list[str], written: Sequence[str], cells: list[str]) -> TableRow | BadRow:
@@ -103,7 +112,7 @@ def _row(names: list[str], written: Sequence[str], cells: list[str]) -> TableRow
             f"the row has {len(cells)} cells and the header has {len(names)}",
             "Fill in every cell, and put those that hold the separator or a line break in quotes.",
         )
-    if cells[0].casefold() == names[0] and len(names) > 1 and _names(cells) == names:
+    if cells[0].casefold() == names[0] and len(names) > 1 and _numbered(_names(cells)) == names:
         return BadRow(None, "the row repeats the header", "Remove it.")
     if all(names):
         row = TableRow(zip(names, cells, strict=False))
@@ -121,14 +130,14 @@ def _names(cells: list[str]) -> list[str]:
     return names
 
 
-def csv_rows(lines: Iterator[str], suffix: str, note: Callable[[str], None]) -> Rows:
+def csv_rows(lines: Iterator[str], suffix: str, header: bool | None, note: Callable[[str], None]) -> Rows:
     """The header settles the separator. Sniffers go by the cells, and take the `|` of `a|b` for one."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     sample = list(islice(lines, 5 * SAMPLE_ROWS))
     separators = "\t,;|" if suffix in (".tsv", ".tab") else ",;\t|"
     if sample and (declared := re.fullmatch(r'"?sep=(.)"?[,; ]*\n', sample[0], re.IGNORECASE)):
         separators, sample[0] = declared[1], "\n"
-    headers = {s: find_header(islice(_records(sample, s), SAMPLE_ROWS)) for s in separators}
+    headers = {s: find_header(islice(_records(sample, s), SAMPLE_ROWS), header) for s in separators}
     separator = max(headers, key=headers.__getitem__)
     return table_rows(_records(chain(sample, lines), separator), headers[separator], note)
 
@@ -209,8 +218,9 @@ def _stripped(cell: str) -> str:
     return cell if "\n" in cell else cell.strip()
 
 
-def sheet_rows(content: bytes, path: Path, asked: str | None, note: Callable[[str], None]) -> Rows:
+def sheet_rows(content: bytes, path: Path, options: ReadOptions, note: Callable[[str], None]) -> Rows:
     """The rows of the sheet that is asked for, or of the only one that looks like a table of examples."""
+    asked = options.sheet
     try:
         book = load_workbook(io.BytesIO(content))
         sheets = {
@@ -231,7 +241,7 @@ def sheet_rows(content: bytes, path: Path, asked: str | None, note: Callable[[st
     if asked and not sheets:
         raise InputError(f"{path} has no sheet '{asked}'. {suggest(asked, book.sheet_names)}")
     tables = {name: _cells(sheet) for name, sheet in sheets.items() if sheet.height}
-    headers = {name: find_header(cells[:SAMPLE_ROWS]) for name, cells in tables.items()}
+    headers = {name: find_header(cells[:SAMPLE_ROWS], options.header) for name, cells in tables.items()}
     likeness = {name: (header.several_columns, header.familiar) for name, header in headers.items()}
     best = [name for name in headers if likeness[name] == max(likeness.values())]
     if len(best) > 1:

@@ -15,7 +15,7 @@ class Trajectory:
     steps: Sequence[Mapping[str, Any]]
     metadata: Mapping[str, Any]
     metrics: Mapping[str, Any]
-    scenario: Any  # equal for attempts at one problem, or None
+    scenario: str | None  # equal for attempts at one problem, or None
 
     @property
     def episode(self) -> Fields | None:
@@ -42,13 +42,18 @@ def read_trajectory(row: Mapping[str, Any]) -> Trajectory:
     if not isinstance(steps, list) or not steps or not all(isinstance(step, dict) for step in steps):
         raise BadRow(field, "it is not a list of one or more steps", "Give each as an object with `action`.")
     metadata, metrics = (_unpack(row, name)[1] for name in ("metadata", "metrics"))
-    scenarios = (row.get(name) for name in ("scenarioId", "scenario_id"))
     return Trajectory(
         steps,
         Fields(metadata if isinstance(metadata, dict) else {}),
         metrics if isinstance(metrics, dict) else {},
-        next((value for value in scenarios if value is not None and str(value).strip()), None),
+        scenario_of(row),
     )
+
+
+def scenario_of(row: Mapping[str, Any]) -> str | None:
+    """What is equal for attempts at one problem. Plain rows may have it too."""
+    scenarios = (row.get(name) for name in ("scenarioId", "scenario_id"))
+    return next((str(value) for value in scenarios if value is not None and str(value).strip()), None)
 
 
 def _spellings(name: str) -> tuple[str, ...]:

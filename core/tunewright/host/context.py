@@ -22,6 +22,7 @@ from tunewright.chat.local import LocalModel
 from tunewright.chat.model import ChatModel
 from tunewright.chat.template import Template, TemplateDefaults, load_template
 from tunewright.compute.policy import Policy
+from tunewright.data.layouts import Layout
 from tunewright.host.backend import Backend
 from tunewright.host.plugin import Plugin
 from tunewright.host.registry import Registry, task_from_file
@@ -89,6 +90,20 @@ class Context:
             self._shared[key] = make()
         kept: T = self._shared[key]
         return kept
+
+    def layouts(self) -> dict[str, type[Layout]]:
+        """Return the installed layouts by name. A broken one is named in a warning and left out."""
+
+        def load() -> dict[str, type[Layout]]:
+            found = {}
+            for name in self.registry.names("layout"):
+                try:
+                    found[name] = self.registry.get("layout", name).load()
+                except InputError as error:
+                    log.warning(error)
+            return found
+
+        return self.shared(("layouts",), load)
 
     def backend(self, name: str | None = None) -> Backend:
         """Return the named backend, by default the one that the user chose."""

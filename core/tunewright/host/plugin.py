@@ -55,6 +55,10 @@ class Hooks(Protocol):
         """Register tasks. Each target is a factory of `Task`."""
 
     @hookspec
+    def register_layouts(self) -> Iterable[Plugin]:
+        """Register layouts of data files. Each target is a subclass of `Layout`."""
+
+    @hookspec
     def register_rewards(self) -> Iterable[Plugin]:
         """Register rewards. Each target is a factory of `Reward`."""
 

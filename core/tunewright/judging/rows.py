@@ -13,7 +13,7 @@ from tunewright.base.cache import digest
 from tunewright.base.episodes import Message
 from tunewright.base.text import as_text
 from tunewright.data.rows import BadRow
-from tunewright.data.trajectories import Trajectory, has_steps, read_trajectory
+from tunewright.data.trajectories import Trajectory, has_steps, read_trajectory, scenario_of
 from tunewright.judging.transcript import Transcript
 
 SHAPES = "Give trajectories (`steps` or `stepsJson`), chats (`messages`), or `prompt` and `completion`."
@@ -50,7 +50,7 @@ def parse_row(row: dict[str, Any], *, reference: bool, known_field: str | None) 
     target = example.get("target") if example else row.get("reference")
     transcript = Transcript(messages, as_text(target) if reference and target not in (None, "") else None)
     problem = [example.get("id"), example.get("messages")] if example else messages[: replies[-1]]
-    return Judged(row, transcript, digest(problem), known, error)
+    return Judged(row, transcript, digest(scenario_of(row) or problem), known, error)
 
 
 def _messages(row: Mapping[str, Any]) -> list[Message]:

@@ -19,7 +19,7 @@ from tunewright.base.settings import Settings
 from tunewright.chat.chat import with_system_prompt
 from tunewright.chat.template import Template
 from tunewright.compute.policy import Row
-from tunewright.data.detection import UnknownLayout
+from tunewright.data.advice import UnknownFormat
 from tunewright.data.examples import ExampleFile, LeftOut, Survey, describe_left_out
 from tunewright.data.reader import Problem
 from tunewright.host.context import Context
@@ -45,7 +45,7 @@ def opened(
         job, settings, registry = Job(context), context.settings, context.registry
         try:
             file = open_file(job, source)
-        except UnknownLayout:
+        except UnknownFormat:
             # Tasks with libraries of their own take seconds to import, and are used only when named.
             light = [e.plugin.name for e in registry.entries if e.kind == "task" and not e.plugin.requires]
             names = [] if settings.task else light
@@ -136,6 +136,7 @@ def check_data(
             "format_version": FORMAT_VERSION,
             "task": job.name,
             "format": file.format,
+            "layout": file.layout,
             "shape": found.shape and found.shape.name,
             "shape_reason": found.shape and found.shape.reason,
             "columns": dict(file.columns),

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -14,6 +15,7 @@ from tunewright.base.options import Options, OptionsT, parse_options
 from tunewright.base.settings import Settings
 from tunewright.base.text import short_hash
 from tunewright.chat.constraints import write_constraint
+from tunewright.data.layouts import find_layout
 from tunewright.data.rows import ReadOptions
 from tunewright.host.context import Context
 from tunewright.host.registry import Registry
@@ -45,6 +47,8 @@ class FileOptions(Options):
     input: list[str] = []
     encoding: str | None = None
     sheet: str | None = None
+    header: bool | None = None
+    layout: str | None = None
 
 
 def adapter_context(
@@ -158,7 +162,9 @@ def predict_file(
     written = output_format(path, options.format)
     with context:
         tuned = open_to_predict(adapter, context)
-        rows = FileRows(tuned, str(file), ReadOptions(reading.encoding, reading.sheet), reading.input)
+        how = ReadOptions(reading.encoding, reading.sheet, reading.header)
+        how = replace(how, layout=find_layout(str(file), how, context.layouts(), reading.layout))
+        rows = FileRows(tuned, str(file), how, reading.input)
         interface = [tuned.system_prompt, write_constraint(tuned.reply_constraint), reading.input]
         method = [
             tuned.adapter and tuned.adapter.digest(),

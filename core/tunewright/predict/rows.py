@@ -14,8 +14,8 @@ from tunewright.base.journal import make_room
 from tunewright.base.terminal import progress_bar
 from tunewright.base.text import as_text, short_hash
 from tunewright.data.examples import describe_reading
-from tunewright.data.layout import UNUSED
 from tunewright.data.reader import Problem, scan_rows
+from tunewright.data.roles import UNUSED
 from tunewright.data.rows import BadRow, EmptyRow, Fields, ReadOptions, Unreadable
 from tunewright.predict.output import RESULT_COLUMNS, Line, Output, Row
 from tunewright.tuned.model import Prediction, TunedModel
@@ -38,7 +38,7 @@ class FileRows:
         if not (sound := [row for row in first if not isinstance(row, Problem)]):
             cause = f"The first rows of {source} are all bad. The first: {first[0]}" if first else None
             raise InputError(cause or f"{source} holds no rows. Check that it is the right file.")
-        self.reader = RowReader(tuned.record, tuned.task, source, sound, inputs)
+        self.reader = RowReader(tuned.record, tuned.task, source, sound, inputs, options)
         self._describe(sound)
         self.rows = chain(first, rows)
         self.counts: Counter[str] = Counter()
@@ -75,7 +75,7 @@ class FileRows:
 
     def _describe(self, first_rows: Sequence[Fields]) -> None:
         """Log the use of each column, and the first row as the model will see it."""
-        roles = self.reader.layout.roles if self.reader.layout else {}
+        roles = self.reader.format.roles if self.reader.format else {}
         columns = {name: "copied to the output" if role == UNUSED else role for name, role in roles.items()}
         for row in first_rows:
             with suppress(BadRow, InputError):

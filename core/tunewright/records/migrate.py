@@ -16,7 +16,7 @@ from tunewright.base.related import find_groups
 # What a stored run did where it has no value for an option, because the option came later.
 SETTINGS: dict[str, Any] = {"constraint": "none", "thinking": "template"}
 TASK_OPTIONS: dict[str, dict[str, Any]] = {
-    "dataset": {"class_names": False, "strict": False},
+    "dataset": {"class_names": False, "strict": False, "layout": "none", "split_column": "none"},
     "harbor": {"solved_at": 1e-9},  # any reward above 0
 }
 STAGE_OPTIONS: dict[str, dict[str, Any]] = {"grpo": {"patience": None, "learn_constraint": False}}

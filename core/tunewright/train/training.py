@@ -230,7 +230,7 @@ class Training:
         rows = list(self.examples)
         with suppress(InputError):  # in a small file, only the test rows may show that the prompt varies
             rows += self.job.examples("test") if self.job.settings.data else []
-        layout, tools = getattr(self.job.task, "input_layout", None), rows[0].tools if rows else ()
+        layout, tools = getattr(self.job.task, "input_format", None), rows[0].tools if rows else ()
         return AdapterRecord(
             system_prompt=self.system_prompt or (openings.pop() if len(openings) == 1 else None),
             fixed_system_prompt=has_fixed_prompt(rows, self.system_prompt),

@@ -8,10 +8,15 @@ from typing import Any
 from tunewright.base.episodes import Example
 from tunewright.base.errors import InputError, TunewrightError
 from tunewright.base.terminal import quietly
+from tunewright.data.advice import check_header
+from tunewright.data.cells import column_of
 from tunewright.data.columns import METADATA
-from tunewright.data.detection import NONE, ColumnOptions, find_layout
-from tunewright.data.layout import Layout, ParsedRow, column_of, with_roles
-from tunewright.data.rows import BadRow, fold_name
+from tunewright.data.detection import find_format
+from tunewright.data.formats import ParsedRow, RowFormat
+from tunewright.data.options import NONE, ColumnOptions
+from tunewright.data.roles import with_roles
+from tunewright.data.rows import DETECT, BadRow, ReadOptions, fold_name
+from tunewright.data.sample import Sample
 from tunewright.play.task import Task
 from tunewright.records.adapter import AdapterRecord
 
@@ -29,18 +34,19 @@ class RowReader:
         source: str,
         first_rows: Sequence[Row],
         inputs: Sequence[str] = (),
+        reading: ReadOptions = DETECT,
     ) -> None:
         """`inputs` are the columns that the user named, if any."""
         self.record, self.task = record, task
-        self.layout = None
+        self.format = None
         if inputs or not self._task_reads(first_rows):
-            self.layout = self._find_layout(source, first_rows, inputs)
-        self.reads_chats = bool(self.layout and self.layout.conversation)
+            self.format = self._find_format(source, first_rows, inputs, reading)
+        self.reads_chats = bool(self.format and self.format.conversation)
 
     def __call__(self, row: Row) -> Example | ParsedRow:
         """The row as its task poses it, or else what its columns ask. Raises BadRow or InputError."""
-        if self.layout:
-            return self.layout.question(row)
+        if self.format:
+            return self.format.question(row)
         if self.task and (example := self.task.ask_row(row)):
             return example
         raise BadRow(None, "it is not of the same kind as the first rows", "Give it their columns.")
@@ -51,23 +57,27 @@ class RowReader:
         except (BadRow, InputError):
             return True
 
-    def _find_layout(self, source: str, rows: Sequence[Row], inputs: Sequence[str]) -> Layout:
+    def _find_format(
+        self, source: str, rows: Sequence[Row], inputs: Sequence[str], reading: ReadOptions
+    ) -> RowFormat:
         trained, names = (
-            self._trained_layout(),
+            self._trained_format(),
             list(dict.fromkeys(fold_name(k) for row in rows for k in row)),
         )
         needed = _needed_columns(trained) if trained else []
         missing = [name for name in needed if not {fold_name(name), column_of(name)} & set(names)]
         if trained and not inputs and not missing:
             return with_roles(trained, names, ())
+        if reading.header is None and not inputs:
+            check_header(Sample(source, rows, (), strict=True), answered=False)
         if len(needed) > 1 and not inputs and "messages" not in names:
             raise InputError(
                 f"The adapter reads the columns {', '.join(needed)}, and {source} lacks "
                 f"{', '.join(missing)}. Give the columns those names."
             )
-        only = names if len(names) == 1 and names[0] not in METADATA else []
+        only = names if len(names) == 1 and (names[0] not in METADATA or reading.header is False) else []
         try:
-            found = find_layout(source, ColumnOptions(input=list(inputs or only), target=NONE), rows=rows)
+            found = find_format(source, ColumnOptions(input=list(inputs or only), target=NONE), reading, rows)
         except InputError:
             if inputs:
                 raise
@@ -77,17 +87,17 @@ class RowReader:
             ) from None
         return replace(found, format="alpaca") if trained and trained.format == "alpaca" else found
 
-    def _trained_layout(self) -> Layout | None:
-        layout = None
+    def _trained_format(self) -> RowFormat | None:
+        form = None
         if stored := self.record.inputs:
-            layout = Layout.from_json(stored)
-        elif from_file := getattr(self.task, "input_layout", None):  # the first release stored none
+            form = RowFormat.from_json(stored)
+        elif from_file := getattr(self.task, "input_format", None):  # the first release stored none
             with suppress(TunewrightError, OSError, StopIteration), quietly():
-                layout = Layout.from_json(from_file().to_json())
-        return layout if layout and layout.format not in NO_PROMPTS and _needed_columns(layout) else None
+                form = RowFormat.from_json(from_file().to_json())
+        return form if form and form.format not in NO_PROMPTS and _needed_columns(form) else None
 
 
-def _needed_columns(layout: Layout) -> list[str]:
-    inputs = layout.inputs[:1] if layout.format == "alpaca" else layout.inputs  # its others may be left out
-    options = layout.choices.columns if layout.choices else ()
-    return [*filter(None, [layout.conversation]), *inputs, *options]
+def _needed_columns(form: RowFormat) -> list[str]:
+    inputs = form.inputs[:1] if form.format == "alpaca" else form.inputs  # its others may be left out
+    options = form.choices.columns if form.choices else ()
+    return [*filter(None, [form.conversation]), *inputs, *options]

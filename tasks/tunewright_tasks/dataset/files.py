@@ -1,4 +1,4 @@
-"""The user's files as examples: each file's layout, its labels, and the rows that are marked bad."""
+"""The user's files as examples: each file's format, its labels, and the rows that are marked bad."""
 
 import json
 import re
@@ -7,21 +7,23 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from tunewright import Example, InputError, Message, Settings, Split
+from tunewright import Context, Example, InputError, Message, Split
 from tunewright.base.labels import MOST_LABELS
 from tunewright.base.related import is_related, related_keys
 from tunewright.base.text import fold_text, fold_value
 from tunewright.chat.chat import with_system_prompt
-from tunewright.data.cells import cell_text
+from tunewright.data.cells import cell, cell_text, column_of, is_blank
 from tunewright.data.columns import LABELS
-from tunewright.data.detection import NONE, ColumnOptions, find_layout
+from tunewright.data.detection import find_format, open_format
 from tunewright.data.examples import ExampleFile, LeftOut
-from tunewright.data.layout import Layout, ParsedRow, column_of
+from tunewright.data.formats import ParsedRow, RowFormat
 from tunewright.data.messages import without_weights
+from tunewright.data.options import NONE, ColumnOptions
 from tunewright.data.reader import sound_rows
-from tunewright.data.rows import BadRow, ReadOptions, fold_name
+from tunewright.data.rows import BadRow, LeftOutRow, ReadOptions, fold_name
+from tunewright.data.sources import SPLIT_WORDS
 from tunewright.data.splits import split_sources, stored_split
 from tunewright_tasks.dataset import answers, schemas
 from tunewright_tasks.dataset.options import DatasetOptions
@@ -35,12 +37,14 @@ FEWEST_KEPT = 0.1  # of a label's rows, by a score that the user did not ask for
 class Files:
     """The files that the task has opened."""
 
-    def __init__(self, options: DatasetOptions, settings: Settings) -> None:
-        self.options, self.settings = options, settings
+    def __init__(self, options: DatasetOptions, context: Context) -> None:
+        self.options, self.context, self.settings = options, context, context.settings
         self.labels: dict[str, str] = {}  # by their folded form
-        self._reading = ReadOptions(options.encoding, options.sheet, options.class_names)
+        self._reading = ReadOptions(
+            options.encoding, options.sheet, options.header, class_names=options.class_names
+        )
         self._files: dict[str, ExampleFile] = {}
-        self._layouts: dict[str, Layout] = {}  # by the name that the ids of a file's examples start with
+        self._formats: dict[str, RowFormat] = {}  # by the name that the ids of a file's examples start with
         self._marked_bad: dict[str, dict[str, Example]] = {}  # by source and id
         self._usual: dict[str, str] = {}  # the label that each target met so far stands for
         self._parsed: dict[int, tuple[object, ParsedRow]] = {}  # by the identity of rows that are held anyway
@@ -48,30 +52,30 @@ class Files:
 
     def open(self, source: str) -> ExampleFile:
         if source not in self._files:
-            layout = self._find_layout(source)
-            self._check_scores(source, layout)
-            name = source if Path(source).name in self._layouts else Path(source).name
-            repeated = any(other.roles == layout.roles for other in self._layouts.values())
-            self._layouts[name], self._marked_bad[source] = layout, {}
-            labels = self._find_labels(source, layout)
+            form = self._find_format(source)
+            self._check_scores(source, form)
+            name = source if Path(source).name in self._formats else Path(source).name
+            repeated = any(other.roles == form.roles for other in self._formats.values())
+            self._formats[name], self._marked_bad[source] = form, {}
+            labels = self._find_labels(source, form)
             self.labels, self._usual = labels | self.labels, {}
             slices = {fold_text(column): "slices the results" for column in self.options.slices}
-            roles = {c: slices.get(c, role) if role == "unused" else role for c, role in layout.roles.items()}
+            roles = {c: slices.get(c, role) if role == "unused" else role for c, role in form.roles.items()}
             self._files[source] = ExampleFile(
                 source,
-                layout.format,
-                partial(self._example, source, name, layout),
+                form.format,
+                partial(self._example, source, name, form),
                 bool(labels),
-                layout.notes,
+                form.notes,
                 {} if repeated else roles,  # the splits of a dataset need one table between them
-                self._reading,
+                form.reading,
                 self._turns,
             )
         return self._files[source]
 
-    def layout(self, source: str) -> Layout:
-        """The layout of an open file."""
-        return self._layouts.get(source) or self._layouts[Path(source).name]
+    def format(self, source: str) -> RowFormat:
+        """The format of an open file."""
+        return self._formats.get(source) or self._formats[Path(source).name]
 
     def read(self, file: ExampleFile, skip_bad_rows: bool) -> list[Example]:
         """All examples of an open file."""
@@ -98,40 +102,47 @@ class Files:
     def parse(self, example: Example) -> ParsedRow:
         if kept := self._parsed.get(id(example.row)):
             return kept[1]
-        return self._layouts[example.id.rpartition(":")[0]].parse(example.row)
+        return self._formats[example.id.rpartition(":")[0]].parse(example.row)
+
+    def marked_side(self, example: Example) -> Split | None:
+        """The side that a column of the row's file gives it."""
+        return _side(self._formats[example.id.rpartition(":")[0]], example.row)
 
     def prompt(self, parsed: ParsedRow) -> list[Message]:
         return with_system_prompt(parsed.prompt, self.options.system_prompt if parsed.prompt else None)
 
-    def _find_layout(self, source: str) -> Layout:
+    def _find_format(self, source: str) -> RowFormat:
         options = self.options
         first = next(sound_rows(source, lambda row, _: row, self._reading), {})
-        # Only the training file must have the column that -o group names.
+        # Only the training file must have the columns that -o group and -o split_column name.
         trains = source == split_sources(self.settings).get("train")
         group = [name for name in options.group if trains or name == NONE or column_of(name) in first]
         if "label_source" in first and "messages" in first and "messages" not in options.input:
             # What `serve --record` wrote, whichever columns the file of the first training had.
-            given = options.model_dump(include={"min_score"}, exclude_unset=True)
-            return find_layout(source, ColumnOptions(group=group, **given))
-        return find_layout(source, options.model_copy(update={"group": group}), self._reading)
+            kept = options.model_dump(include={"min_score"}, exclude_unset=True)
+            return find_format(source, ColumnOptions(group=group, **kept))
+        split = options.split_column if trains or options.split_column in (NONE, *first) else None
+        given = options.model_copy(update={"group": group, "split_column": split})
+        like = next(iter(self._formats.values()), None)
+        return open_format(source, given, self._reading, self.context.layouts(), like)
 
-    def _find_labels(self, source: str, layout: Layout) -> dict[str, str]:
-        column = None if layout.markup or layout.reply_path else layout.target
+    def _find_labels(self, source: str, form: RowFormat) -> dict[str, str]:
+        column = None if form.markup or form.reply_path or form.derived else form.target
 
         def target(row: dict[str, Any], _: int) -> Any:
             plain = row.get(column) if column else None  # several times quicker than a parsed
             if not (isinstance(plain, str) and plain[:1].isalnum() and plain not in ("NULL", "NaN")):
-                return layout.parse(row).target
+                return form.parse(row).target
             return cell_text(plain) if self.options.tidy_targets else plain
 
-        targets = sound_rows(source, target, self._reading)
+        targets = sound_rows(source, target, form.reading)
         first = list(islice(targets, 500))
-        if layout.format == "text" or not answers.mostly([answers.is_short(each) for each in first]):
+        if form.format == "text" or not answers.mostly([answers.is_short(each) for each in first]):
             return {}
         mixed = self.options.strict and any(_whole(t) != t and _whole(t) in first for t in first)
         every = chain(first, targets)
         counts = answers.count_labels(map(_whole, every) if mixed else every)
-        if len(counts) > MOST_LABELS and not self._are_many_labels(source, layout, counts):
+        if len(counts) > MOST_LABELS and not self._are_many_labels(source, form, counts):
             return {}
         labels = {fold_text(label): label for label in counts}
         return {
@@ -140,13 +151,13 @@ class Files:
             if _whole(k) == k or _whole(k) not in labels or not self.options.strict
         }
 
-    def _are_many_labels(self, source: str, layout: Layout, counts: Counter[str]) -> bool:
+    def _are_many_labels(self, source: str, form: RowFormat, counts: Counter[str]) -> bool:
         """Short answers to open questions repeat too, and must not be held to those that were seen."""
         if self.options.many_labels is not None or not answers.are_labels(counts):
             return bool(self.options.many_labels)
         if self.options.shape or answers.are_label_sets(counts):
             return self.options.shape == ["label"]
-        if fold_name(layout.target or "") in LABELS or counts.total() >= ROWS_OF_A_LABEL * len(counts):
+        if fold_name(form.target or "") in LABELS or counts.total() >= ROWS_OF_A_LABEL * len(counts):
             return True
         raise InputError(
             f"{source} has {len(counts):,} different answers that repeat, and over {MOST_LABELS:,} are not "
@@ -155,10 +166,13 @@ class Files:
         )
 
     def _example(
-        self, source: str, name: str, layout: Layout, row: dict[str, Any], number: int
+        self, source: str, name: str, form: RowFormat, row: dict[str, Any], number: int
     ) -> Example | LeftOut:
-        parsed, least = layout.parse(row), self.options.min_score
-        if layout.score and parsed.score is None:
+        if isinstance(row, LeftOutRow):
+            return LeftOut(row.reason)
+        _side(form, row)
+        parsed, least = form.parse(row), self.options.min_score
+        if form.score and parsed.score is None:
             return LeftOut("they have no score. `tunewright rank` gives them one.")
         target = parsed.target
         if self.labels and isinstance(target, str):
@@ -167,7 +181,7 @@ class Files:
             target = schemas.tidied(target)
         messages = without_weights(self.prompt(parsed))
         slices = {column: _slice(row, column) for column in self.options.slices}
-        ids = layout.group_ids(row)
+        ids = form.group_ids(row)
         cluster = None if ids is None else parsed.cluster
         example = Example(f"{name}:{number}", messages, target, row, slices, cluster, parsed.tools, ids)
         if self._keeping:
@@ -175,9 +189,9 @@ class Files:
         if parsed.score is None or parsed.score >= least:
             return example
         self._marked_bad[source][example.id] = example
-        if layout.score in ("label", "kto_tag") and parsed.score in (-1, 0):
-            return LeftOut(f"their {layout.score} is false. Only a method such as KTO learns from them.")
-        return LeftOut(f"their {layout.score} is below {least:g}, which -o min_score sets.")
+        if form.score in ("label", "kto_tag") and parsed.score in (-1, 0):
+            return LeftOut(f"their {form.score} is false. Only a method such as KTO learns from them.")
+        return LeftOut(f"their {form.score} is below {least:g}, which -o min_score sets.")
 
     def _label(self, target: str) -> str:
         whole = self.labels.get(_whole(target)) if self.options.strict else None
@@ -185,12 +199,12 @@ class Files:
             self._usual[target] = label
         return label or target
 
-    def _check_scores(self, source: str, layout: Layout) -> None:
+    def _check_scores(self, source: str, form: RowFormat) -> None:
         """The default threshold is for a reply's quality, from 0 to 1. Episodes have their task's scale."""
         given = "min_score" in self.options.model_fields_set
-        if given or not (layout.score and self.options.strict) or layout.format == "episodes":
+        if given or not (form.score and self.options.strict) or form.format == "episodes":
             return
-        parsed = sound_rows(source, lambda row, _: layout.parse(row), self._reading)
+        parsed = sound_rows(source, lambda row, _: form.parse(row), form.reading)
         scored = [(row.target, row.score) for row in parsed if row.score is not None]
         scores = {score for _, score in scored} - {-1}  # -1 is a thumb down
         low, high = min(scores, default=0), max(scores, default=0)
@@ -201,9 +215,9 @@ class Files:
                 f"or learn from every row with -o min_score={low:g}."
             )
         # What Tunewright scored, or the user named, is known to mark quality.
-        ours = layout.format == "trajectory" or {"isscored", "label_source"} & set(layout.roles)
+        ours = form.format == "trajectory" or {"isscored", "label_source"} & set(form.roles)
         trained = stored_split(self.settings) and source == split_sources(self.settings).get("train")
-        if layout.score != "score" or self.options.score or ours or trained:
+        if form.score != "score" or self.options.score or ours or trained:
             return
         least = self.options.min_score
         kept = Counter(fold_value(target) for target, score in scored if score >= least)
@@ -232,6 +246,15 @@ def _whole(target: Any) -> Any:
     """pandas writes the label 1 as 1.0 in a column where a value was missing."""
     number = WHOLE_NUMBER.fullmatch(target) if isinstance(target, str) else None
     return number[1] if number else target
+
+
+def _side(form: RowFormat, row: Mapping[str, Any]) -> Split | None:
+    if not form.split or is_blank(word := cell(row, form.split)):
+        return None
+    if (side := SPLIT_WORDS.get(fold_name(str(word)))) is None:
+        remedy = "Write train, validation or test, or add -o split_column=none."
+        raise BadRow(form.split, f"{word!r} is not a split", remedy)
+    return cast(Split, side)
 
 
 def _slice(row: Mapping[str, Any], column: str) -> str:

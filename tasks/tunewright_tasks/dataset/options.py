@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import AliasChoices, Field, NonNegativeFloat, PositiveInt, field_validator
 
-from tunewright.data.detection import ColumnOptions
+from tunewright.data.options import ColumnOptions
 from tunewright_tasks.shares import ShareOptions
 
 
@@ -25,6 +25,8 @@ class DatasetOptions(ColumnOptions, ShareOptions):
     """The encoding of a text file, such as `cp1250`. By default it is detected."""
     sheet: str | None = None
     """The sheet of a workbook, where more than one could hold the rows."""
+    header: bool | None = None
+    """Whether a table's first line names its columns. With false they are column_1, column_2 and so on."""
     class_names: bool = True
     """Whether the model learns the names of a `ClassLabel` column, and not their numbers."""
     many_labels: bool | None = None

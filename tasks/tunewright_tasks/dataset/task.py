@@ -34,7 +34,7 @@ from tunewright.chat.constraints import Constraint, ToolCalls
 from tunewright.chat.local import LocalModel
 from tunewright.chat.quotes import quoted_text
 from tunewright.data.examples import ExampleFile, LeftOut
-from tunewright.data.layout import Layout
+from tunewright.data.formats import RowFormat
 from tunewright.data.rows import fold_name
 from tunewright.data.splits import split_sources, stored_split
 from tunewright.host.shapes import ROWS_THAT_SHOW_THE_SHAPE, find_shape
@@ -61,7 +61,7 @@ class Dataset(Task):
         self.settings = context.settings
         self.context = context
         self._spellings = Spellings()
-        self._files = Files(options, context.settings)
+        self._files = Files(options, context)
         self._rows: dict[str, list[Example]] = {}  # by source
 
     def open_file(self, source: str) -> ExampleFile:
@@ -82,9 +82,9 @@ class Dataset(Task):
 
         return replace(file, parse=parse, labelled=file.labelled and bool(self._spellings), find_shape=shape)
 
-    def input_layout(self) -> Layout:
+    def input_format(self) -> RowFormat:
         """How the columns of the training file make a prompt. The adapter's record keeps it for `predict`."""
-        return self._files.layout(self._first_file.source)
+        return self._files.format(self._first_file.source)
 
     def examples(self, split: Split) -> Sequence[Example]:
         if not self._splits.get(split):
@@ -257,7 +257,7 @@ class Dataset(Task):
         return Targets(
             [example.target for example in examples],
             [quoted_text(example.messages) for example in examples],
-            fold_name(self._files.layout(file.source).target or ""),
+            fold_name(self._files.format(file.source).target or ""),
             self._spellings.names,
             self.options.tidy_targets,
         )
@@ -317,6 +317,7 @@ class Dataset(Task):
             first.label if first.labelled and stratified else None,
             test_share=self.options.test_share,
             validation_share=self.options.validation_share,
+            marked=self._files.marked_side,
         )
         if shape is None:
             return splits

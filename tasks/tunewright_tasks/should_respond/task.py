@@ -31,6 +31,7 @@ from tunewright import (
     per_episode,
 )
 from tunewright.data.examples import ExampleFile
+from tunewright.data.trajectories import scenario_of
 from tunewright.judging.grader import Labelling
 from tunewright_tasks.shares import ShareOptions
 from tunewright_tasks.should_respond.conversation import Conversation
@@ -286,6 +287,7 @@ class ShouldRespond(Task):
     def _example(self, id: str, row: Mapping[str, Any]) -> Example:
         slices = {} if row.get("slice") in (None, "") else {"slice": str(row["slice"])}
         aliases, needs_label = self.options.action_aliases, self.settings.judge is None
+        ids = {"scenario_id": scenario} if (scenario := scenario_of(row)) else {}
         if is_eliza_row(row):
             messages, action = eliza_row(row, aliases, needs_label)
             label = {"action": action} if len(messages) == len(row["messages"]) else {}
@@ -295,7 +297,8 @@ class ShouldRespond(Task):
             row = native_row(row, aliases, needs_label)
             messages, action = self._messages(row), row["action"]
             slices = slices or {"slice": "named" if Conversation.from_row(row).names_agent() else "unnamed"}
-        return Example(id, messages, action, row, slices if action else slices | {"label": "model-labelled"})
+        slices = slices if action else slices | {"label": "model-labelled"}
+        return Example(id, messages, action, row, slices, group_ids=ids)
 
     def _messages(self, row: Mapping[str, Any]) -> list[Message]:
         return build_messages(

@@ -1,44 +1,28 @@
-"""A file's layout: which column holds what, and so what each row asks and answers."""
+"""The format of a file's rows: which column holds what, and so what each row asks and answers."""
 
 import json
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
 from tunewright.base.episodes import Message
 from tunewright.data import columns
-from tunewright.data.cells import Row, cell, cell_text, is_blank, nested
+from tunewright.data.cells import NULLS, SHEET_ERRORS, Row, cell, cell_text, is_blank, nested
 from tunewright.data.choices import Choices
+from tunewright.data.ids import group_id, id_name
+from tunewright.data.marks import read_score
 from tunewright.data.markup import MARKUPS, Markup, calls_in, is_tagged, untagged, with_schema, without_end
 from tunewright.data.messages import Notes, is_message, plain_text, read_messages, read_tools, without_weights
-from tunewright.data.rows import BadRow, Fields, TableRow, fold_name
+from tunewright.data.rows import DETECT, BadRow, Fields, ReadOptions, TableRow, fold_name
+from tunewright.data.targets import DerivedTarget
 from tunewright.data.trajectories import read_trajectory
 
 # More than a small model can read. A tokenizer takes some 250 bytes of memory for each character.
 MAX_EXAMPLE_CHARACTERS = 1_000_000
 SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 MESSAGES_AS_TEXT = re.compile(r"""\s*(\[\s*\{\s*"|(\[\s*)?\{\s*')(role|from|content)["']""")
-SHEET_ERRORS = frozenset(
-    {"#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#ERROR!"}
-)
-NULLS = frozenset({"NULL", "NaN", "<NA>", "\\N"})  # as databases and pandas export an empty cell
-NO_IDS = frozenset(map(str.casefold, NULLS | SHEET_ERRORS)).union(
-    ("", "-", "-1", "none", "na", "n/a", "unknown", "anonymous", "guest")
-)
-MARKS = {
-    **dict.fromkeys(("true", "yes", "good", "desirable", "up", "thumbs_up", "like", "positive"), 1.0),
-    **dict.fromkeys(("false", "no", "bad", "undesirable", "down", "thumbs_down", "dislike", "negative"), 0.0),
-}
-UNUSED = "unused"
-GROUP_ROLE = "keeps rows in one split"
-TRAJECTORY = {
-    **dict.fromkeys(("metadata", "metadatajson", "metadata_json"), "input (its task)"),
-    **dict.fromkeys(("steps", "stepsjson", "steps_json"), "target (the last step)"),
-    **dict.fromkeys(("scenarioid", "scenario_id"), GROUP_ROLE),
-}
 
 
 @dataclass(frozen=True)
@@ -56,7 +40,7 @@ class ParsedRow:
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowFormat:
     """Which column holds what, in one file."""
 
     format: str
@@ -77,6 +61,9 @@ class Layout:
     calls: bool = False  # whether the targets are tool calls
     strict: bool = True  # whether a cell such as #N/A makes a bad row
     groups: Sequence[str] | None = ()  # the columns of ids that relate rows; None for -o group=none
+    derived: DerivedTarget | None = None  # where the target is not one cell as it stands
+    split: str | None = None  # the column that marks rows as train, validation or test
+    reading: ReadOptions = DETECT  # how the file gives the rows that `parse` takes
     roles: Mapping[str, str] = field(default_factory=dict, compare=False)  # of every column, in words
 
     def parse(self, row: Row) -> ParsedRow:
@@ -95,7 +82,7 @@ class Layout:
         if self.strict and (size := _size(parsed)) > MAX_EXAMPLE_CHARACTERS:
             problem = f"its text has {size:,} characters, and the limit is {MAX_EXAMPLE_CHARACTERS:,}"
             raise BadRow(None, problem, "Split it into rows that fit a model's context.")
-        return replace(parsed, score=_score(row, self.score)) if self.score else parsed
+        return replace(parsed, score=read_score(row, self.score)) if self.score else parsed
 
     def question(self, row: Row) -> ParsedRow:
         """What a row asks, without any answer that it holds. Raises BadRow."""
@@ -114,7 +101,7 @@ class Layout:
         return {id_name(path): id for path in self.groups if (id := group_id(row, path))}
 
     def to_json(self) -> dict[str, Any]:
-        """The part of the layout that makes the prompt, as an adapter stores it."""
+        """The part of the format that makes the prompt, as an adapter stores it."""
         return {
             "format": self.format,
             "inputs": list(self.inputs),
@@ -128,7 +115,7 @@ class Layout:
         }
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Layout":
+    def from_json(cls, stored: Mapping[str, Any]) -> "RowFormat":
         """The reverse of `to_json`."""
         rebuilt: dict[str, Any] = {
             "extras": frozenset(stored["extras"]),
@@ -220,7 +207,7 @@ class Layout:
 
     def _reply(self, row: Row, name: str) -> list[Message]:
         name = f"{name}.{self.reply_path}" if self.reply_path else name
-        value = self._filled(row, name)
+        value = self.derived.read(row) if self.derived else self._filled(row, name)
         if self.calls and (calls := calls_in(value)):
             return read_messages({"role": "assistant", "tool_calls": calls}, name, self.notes)
         if messages := self._messages_in(value, name):
@@ -298,23 +285,6 @@ def _present(extras: frozenset[str], keys: tuple[str, ...]) -> list[str]:
     return sorted(name for name in extras if name.partition(".")[0] in folded)
 
 
-def id_name(path: str) -> str:
-    """What a column of ids is called, in whichever object it lies."""
-    return fold_name(path.rstrip(".").rpartition(".")[2])
-
-
-def group_id(row: Row, path: str) -> str | None:
-    """The id in a cell, if it holds one. pandas writes 17 as 17.0 in a column where a value is missing."""
-    with suppress(BadRow):
-        if (id := str(cell(row, path)).strip().casefold().removesuffix(".0")) not in NO_IDS:
-            return id
-    return None
-
-
-def is_false(value: Any) -> bool:
-    return str(value).strip().lower() in ("false", "0", "no")
-
-
 def _required(row: Row, name: str) -> Any:
     value = cell(row, name)
     if value is None or (isinstance(value, str) and not value.strip()):
@@ -351,10 +321,12 @@ def _size(parsed: ParsedRow) -> int:
 def _trajectory(row: Row, notes: Notes) -> ParsedRow:
     """The task and the last step's reply or, for a trajectory from `rollout`, its whole conversation."""
     trajectory = read_trajectory(row)
-    cluster = None if trajectory.scenario is None else str(trajectory.scenario)
+    cluster = trajectory.scenario
     if episode := trajectory.episode:
-        layout = Layout("episodes", conversation="messages", extras=frozenset(["example.tools"]), notes=notes)
-        return replace(layout.parse(episode), cluster=cluster)
+        form = RowFormat(
+            "episodes", conversation="messages", extras=frozenset(["example.tools"]), notes=notes
+        )
+        return replace(form.parse(episode), cluster=cluster)
     text = cell(Fields(trajectory.steps[-1]), "action.parameters.text")
     if not isinstance(text, str) or not text.strip():
         raise BadRow("steps", "the last step holds no reply", "Put it in action.parameters.text.")
@@ -366,90 +338,3 @@ def _trajectory(row: Row, notes: Notes) -> ParsedRow:
         text,
         cluster=cluster,
     )
-
-
-def _score(row: Row, name: str) -> float | None:
-    value: Any = row.get(name)
-    value = value.get("value") if isinstance(value, dict) else value
-    if is_blank(value) or is_false(row.get("isScored")):
-        return None
-    if (mark := MARKS.get(fold_name(str(value)))) is not None:
-        return mark
-    try:
-        return float(value)
-    except (TypeError, ValueError, OverflowError):
-        raise BadRow(name, f"{value!r} is not a number", "Write it as one, such as 0.8.") from None
-
-
-def column_of(path: str) -> str:
-    """The column in which a path such as `meta.answer` starts."""
-    return fold_name(re.split(r"[.\[]", path)[0])
-
-
-def with_roles(layout: Layout, names: Sequence[str], unwanted: Sequence[str]) -> Layout:
-    """The layout with the role of each of these columns, and notes on what the user may not expect."""
-    target = layout.target and ".".join(filter(None, [layout.target, layout.reply_path]))
-    given = [
-        *(
-            (name, {"text": "text to learn", "chat": "conversation"}.get(layout.format, "input"))
-            for name in layout.inputs
-        ),
-        *((name, "option") for name in (layout.choices.columns if layout.choices else ())),
-        (layout.conversation, "text to learn" if layout.format == "text" else "conversation"),
-        (target, "chosen reply" if layout.rejected else "tool calls to learn" if layout.calls else "target"),
-        (layout.rejected, "rejected reply"),
-        (layout.reasoning, "reasoning before the target"),
-        (layout.score, "picks the rows that are used"),
-        *((name, GROUP_ROLE) for name in layout.groups or ()),
-        ("isscored" if layout.score else None, "picks the rows that are used"),
-        *(
-            (name, _extra_role(name, layout))
-            for name in sorted(layout.extras)
-            if layout.format not in ("text", "trajectory")
-        ),
-    ]
-    roles: dict[str, list[str]] = {name: [] for name in names}
-    for path, role in given:
-        if (
-            path
-            and role
-            and (name := fold_name(path) if fold_name(path) in roles else column_of(path)) in roles
-        ):
-            roles[name].append(role if name == fold_name(path) else f"{role} ({path})")
-    known = TRAJECTORY if layout.format == "trajectory" else {}
-    said = {name: ", ".join(each) or known.get(name, UNUSED) for name, each in roles.items()}
-    layout.notes.update(dict.fromkeys(_notes(layout, said, unwanted)))
-    return replace(layout, roles=said)
-
-
-def _extra_role(name: str, layout: Layout) -> str | None:
-    if name == layout.system or name.endswith(columns.SYSTEM):
-        return "system prompt"
-    return "tools" if name.endswith(columns.TOOLS) else "earlier turns" if name == "history" else None
-
-
-def _notes(layout: Layout, roles: dict[str, str], unwanted: Sequence[str]) -> list[str]:
-    expected = {
-        *columns.METADATA,
-        *columns.MEDIA,
-        *map(fold_name, unwanted),
-        *["reasoning"] * bool(layout.score),
-    }
-    unused = [name for name, role in roles.items() if role == UNUSED and name not in {*expected, "isscored"}]
-    notes = []
-    if unused and layout.format not in ("trajectory", "episodes"):
-        thought = [
-            name for name in unused if name in columns.REASONING and layout.answered and not layout.rejected
-        ]
-        hint = f" To train on the reasoning too, add -o reasoning={thought[0]}." if thought else ""
-        notes.append(f"Columns that the model does not see: {', '.join(unused[:20])}.{hint}")
-    if layout.format == "columns" and roles.get("system") == "system prompt" and layout.system != "system":
-        notes.append(
-            "The column 'system' is each row's system prompt. To leave it out, add -o unused=system; "
-            f"to show it with the input, add -o input={','.join(layout.inputs)},system."
-        )
-    if layout.markup:
-        notes.append(f"The text has a chat template already ({layout.markup.name}), and is read as turns.")
-    if layout.structured and not layout.calls:
-        notes.append(f"'{layout.target}' holds JSON values, which the model learns to write as text.")
-    return notes

@@ -1,0 +1,61 @@
+"""Argilla's records. Only submitted responses are answers: a suggestion is a model's guess."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from tunewright import Layout, LayoutRow, Source
+from tunewright.data.cells import nested
+from tunewright.data.rows import Fields
+from tunewright_plugins.layouts.annotations import agreed, marked_words
+
+OWN = ("status", "_server_id", "inserted_at", "updated_at", "external_id", "vectors")
+Response = tuple[str, Any, Any]  # its question, value and status
+
+
+class Argilla(Layout):
+    @staticmethod
+    def recognises(source: Source) -> bool:
+        if {"fields", "responses"} <= source.fields:
+            return isinstance(source.first_rows[0]["fields"], dict)
+        signs = ("_server_id" in source.fields and name.endswith(".responses") for name in source.fields)
+        return any(signs) or any(name.endswith(".responses.users") for name in source.fields)
+
+    def read(self, record: Fields) -> LayoutRow:
+        if isinstance(fields := record.get("fields"), dict):
+            columns = {"id": record.get("id"), **fields, "metadata": record.get("metadata")}
+        else:
+            own = (".responses", ".suggestion")
+            columns = {k: v for k, v in record.items() if k not in OWN and not any(s in k for s in own)}
+        given = defaultdict(list)
+        for question, value, status in _responses(record):
+            if status in (None, "submitted") and value is not None:
+                given[question].append({question: _answer(value, columns)})
+        if not given or record.get("status") == "discarded":
+            return LayoutRow(columns, left_out="they are pending or discarded, with no submitted response.")
+        return LayoutRow(columns, {question: agreed(each)[question] for question, each in given.items()})
+
+
+def _responses(record: Fields) -> Iterator[Response]:
+    responses = record.get("responses")
+    if isinstance(responses, dict):
+        for question, each in responses.items():
+            yield from ((question, one.get("value"), one.get("status")) for one in each)
+    elif isinstance(responses, list):  # as the server and version 1 have them: by user
+        for one in responses:
+            yield from ((k, v["value"], one.get("status")) for k, v in (one.get("values") or {}).items())
+    for name in (name for name in record if name.endswith(".responses")):
+        values = nested(record[name], name) or []
+        statuses = nested(record.get(f"{name}.status"), name) or [None] * len(values)
+        question = name.removesuffix(".responses")
+        yield from ((question, value, status) for value, status in zip(values, statuses, strict=True))
+
+
+def _answer(value: Any, columns: dict[str, Any]) -> Any:
+    if not (isinstance(value, list) and value and isinstance(value[0], dict)):
+        return value
+    if "rank" in value[0]:
+        return " > ".join(item["value"] for item in sorted(value, key=lambda item: item["rank"]))
+    # A record does not say which field its spans mark.
+    texts = [text for text in columns.values() if isinstance(text, str)]
+    return marked_words(columns.get("text") or max(texts, key=len), value)
