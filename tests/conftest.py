@@ -21,7 +21,7 @@ from tunewright.cli import invoke
 from tunewright.testing import ScriptedModel, echo_registry, make_tiny_model
 from tunewright.testing.tiny import make_tiny_encoder
 
-pytest_plugins = ["pytester", "tests.programs", "tests.tiers"]
+pytest_plugins = ["pytester", "tests.data_files", "tests.programs", "tests.tiers"]
 
 
 @pytest.fixture(scope="session")

@@ -125,7 +125,9 @@ class LaidOut:
                 reason, answer = reason or (answer.reason if name in (self.targets or ()) else None), None
             elif isinstance(answer, list) and name not in self.empty:
                 answer = next(iter(answer), None)
-            elif isinstance(answer, str) and answer and self.empty.get(name) == []:
+            elif name in self.empty and is_blank(answer):
+                answer = self.empty[name]
+            elif isinstance(answer, str) and self.empty.get(name) == []:
                 answer = [answer]
             answers[name] = answer
         if self.targets and all(

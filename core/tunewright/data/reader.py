@@ -84,10 +84,7 @@ def read_rows(
 
 def sound_rows(source: str | Path, parse: Parse[T], options: ReadOptions = DETECT) -> Iterator[T]:
     """For a first look at a file: its good rows, with no word on the others. `read_rows` reports those."""
-    if Path(source) == STDIN:
-        raise InputError(
-            "This command reads its data more than once, so not from standard input. Save it to a file."
-        )
+    _check_not_stdin(source)
 
     def if_used(row: dict[str, Any], number: int) -> T:
         if isinstance(row, LeftOutRow):
@@ -96,6 +93,13 @@ def sound_rows(source: str | Path, parse: Parse[T], options: ReadOptions = DETEC
 
     rows = scan_rows(source, if_used, lambda _: None, options)
     return (row for row in rows if not isinstance(row, Problem))
+
+
+def _check_not_stdin(source: str | Path) -> None:
+    if Path(source) == STDIN:
+        raise InputError(
+            "This command reads its data more than once, so not from standard input. Save it to a file."
+        )
 
 
 def scan_rows(
@@ -143,6 +147,7 @@ class Source:
     @cached_property
     def first_rows(self) -> list[Fields]:
         """The first rows of a table or a JSON file. Any other file has none."""
+        _check_not_stdin(self.name)
         with suppress(InputError):
             return list(islice(self.rows(), FIRST_ROWS))
         return []

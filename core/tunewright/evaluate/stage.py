@@ -35,6 +35,7 @@ from tunewright.tuned.interface import check_prompt_lengths
 from tunewright.tuned.model import TunedModel
 
 log = logging.getLogger(__name__)
+MOST_UNREAD = 0.5  # the share of rows that may be too long for a model; each counts as a wrong answer
 
 
 class EvalOptions(PlayOptions):
@@ -108,7 +109,9 @@ class EvalStage:
         prompt = settings.system_prompt or max(recorded, key=len, default="") or None
         for model in [context.model_name(), *map(settings.locate, options.candidates.values())]:
             if not context.is_encoder(model):
-                check_prompt_lengths(context.template(model), examples, prompt, options.max_ungraded)
+                check_prompt_lengths(
+                    context.template(model), examples, prompt, max(options.max_ungraded, MOST_UNREAD)
+                )
 
     def _read_predictions(self, job: Job, source: str, held_out: HeldOut) -> Predictions:
         predictions, examples = Predictions(source, job.task, held_out.pool), held_out.examples

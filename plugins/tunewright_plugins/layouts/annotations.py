@@ -42,7 +42,7 @@ def agreed(annotations: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 def _commonest(given: Sequence[Any]) -> Any:
     answers = [answer for answer in given if answer is not None]
-    if isinstance(answers[0], dict):  # to mark no span is an answer too
+    if any(isinstance(answer, dict) for answer in answers):  # to mark no span is an answer too
         answers = [answer or {} for answer in given]
     if all(isinstance(answer, int | float) for answer in answers):
         return median_low(answers)

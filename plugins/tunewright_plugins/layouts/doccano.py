@@ -1,6 +1,7 @@
 """doccano's exports. Rows that other tools write with a text and its spans are read alike."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -9,6 +10,7 @@ from typing import Any
 from tunewright import Layout, LayoutRow, Source
 from tunewright.data.cells import nested
 from tunewright.data.rows import BadRow, Fields, TableRow, fold_name
+from tunewright.data.sample import reads_as_words
 from tunewright_plugins.layouts.annotations import marked_words, span_of
 
 QUESTIONS = ("label", "labels", "cats", "entities", "spans")
@@ -33,9 +35,8 @@ class Doccano(Layout):
 
     @staticmethod
     def recognises(source: Source) -> bool:
-        return bool(source.fields & {"text", "data"} and not {"_input_hash", "answer"} & source.fields) and (
-            bool(_kinds(source))
-        )
+        has_text, prodigy = source.fields & {"text", "data"}, source.fields & {"_input_hash", "answer"}
+        return bool(has_text and not (prodigy or "annotation_id" in source.fields) and _kinds(source))
 
     def records(self, source: Source) -> Iterator[Fields]:
         for at, row in enumerate(source.rows()):
@@ -61,24 +62,33 @@ class Doccano(Layout):
 def _kinds(source: Source) -> dict[str, str]:
     """What each column of annotations holds: spans, labels, or texts of which any one is right."""
     kinds = {}
+    signed = {"id", "comments"} <= source.fields
     for name in (name for name in QUESTIONS if name in source.fields):
         cells = list(islice((cell for row in source.rows() if (cell := row.get(name))), MOST_CELLS))
         if _are_spans(cells, name):
             kinds[name] = "spans"
         elif cells and all(isinstance(cell, list) and isinstance(cell[0], str) for cell in cells):
-            texts = [text for cell in cells for text in map(str, cell)]
-            written = len(set(texts)) > 0.9 * len(texts) and 2 * sum(" " in t for t in texts) > len(texts)
             if "comments" in source.fields or name == "cats" or source.fields == {"id", "text", "label"}:
-                kinds[name] = "texts" if written else "labels"
-        elif isinstance(source.first_rows[0], TableRow) and name == "label":
-            parts = [_split(cell) for cell in cells]
-            alone = {each[0] for each in parts if len(each) == 1}
-            joined = [part for each in parts if len(each) > 1 for part in each]
-            known = sum(part in alone for part in joined)
-            if joined and 2 * known > len(joined) or (cells and {"id", "comments"} <= source.fields):
-                written = len({part for each in parts for part in each}) > 0.9 * sum(map(len, parts))
-                kinds[name] = "texts" if written and not known else "labels"
+                kinds[name] = "texts" if _are_written(cells) else "labels"
+        elif cells and name == "label" and isinstance(source.first_rows[0], TableRow):
+            lists = list(map(_split, cells))
+            if (joined := _are_joined(lists)) or signed:
+                kinds[name] = "texts" if _are_written(lists) and not joined else "labels"
     return kinds
+
+
+def _are_written(lists: list[list[str]]) -> bool:
+    texts = [str(text) for each in lists for text in each]
+    return len(set(texts)) > 0.9 * len(texts) and 2 * sum(map(reads_as_words, texts)) > len(texts)
+
+
+def _are_joined(lists: list[list[str]]) -> bool:
+    """Whether the parts between # are labels of their own, which also come alone or with others."""
+    distinct = set(map(tuple, lists))
+    uses = Counter(part for each in distinct for part in each)
+    joined = [part for each in distinct if each[1:] for part in each]
+    alone, again = sum((part,) in distinct for part in joined), sum(uses[part] > 1 for part in joined)
+    return bool(joined) and (2 * alone >= len(joined) or 2 * again > len(joined))
 
 
 def _are_spans(cells: list[Any], name: str) -> bool:

@@ -21,8 +21,8 @@ from tunewright.data.examples import ExampleFile, LeftOut
 from tunewright.data.formats import ParsedRow, RowFormat
 from tunewright.data.messages import without_weights
 from tunewright.data.options import NONE, ColumnOptions
-from tunewright.data.reader import sound_rows
-from tunewright.data.rows import BadRow, LeftOutRow, ReadOptions, fold_name
+from tunewright.data.reader import Source, sound_rows
+from tunewright.data.rows import BadRow, Fields, LeftOutRow, ReadOptions, fold_name
 from tunewright.data.sources import SPLIT_WORDS
 from tunewright.data.splits import split_sources, stored_split
 from tunewright_tasks.dataset import answers, schemas
@@ -113,7 +113,7 @@ class Files:
 
     def _find_format(self, source: str) -> RowFormat:
         options = self.options
-        first = next(sound_rows(source, lambda row, _: row, self._reading), {})
+        first = next(iter(Source(source, self._reading).first_rows), Fields())
         # Only the training file must have the columns that -o group and -o split_column name.
         trains = source == split_sources(self.settings).get("train")
         group = [name for name in options.group if trains or name == NONE or column_of(name) in first]

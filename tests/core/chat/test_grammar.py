@@ -32,6 +32,7 @@ CLIENT_SCHEMAS = {
     "starts with": ({"type": "string", "format": "starts_with", "pattern": "^ab.*"}, "abc", "b"),
     "duration": ({"type": "string", "format": "duration", "pattern": r"^P(?=\d).*$"}, "P3D", "soon"),
     "overlap": ({"oneOf": [{"type": "string"}, {"type": "string", "maxLength": 1}]}, "ab", 1),
+    "decimal": ({"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, "-1.50", "-."),
     "not unique": ({"type": "array", "uniqueItems": False}, [1, 1], 1),
     "a field named format": ({"properties": {"format": {"const": 1}}}, {"format": 1}, {"format": 2}),
 }
@@ -56,6 +57,17 @@ def test_the_schemas_of_pydantic_and_zod_compile_and_still_constrain(guides, cas
 def test_a_set_is_refused_with_the_remedy(guides):
     with pytest.raises(InputError, match=r"uniqueItems.*Use a list"):
         guides.start(JsonSchema(schema_of(set[int])))
+
+
+@pytest.mark.parametrize(
+    ("field", "said"),
+    [({"type": "array", "uniqueItems": True}, "Use a list"), ({"pattern": "^(?=a)a$"}, "looks ahead")],
+)
+def test_the_field_that_cannot_be_compiled_is_named(guides, field, said):
+    inner = {"properties": {"name": {"type": "string"}, "desks": field}}
+    schema = {"properties": {"ticket": {"$ref": "#/$defs/Ticket"}}, "$defs": {"Ticket": inner}}
+    with pytest.raises(InputError, match=f"The field 'desks' .*{said}"):
+        guides.start(JsonSchema(schema))
 
 
 @pytest.mark.parametrize(

@@ -211,3 +211,12 @@ def test_data_check_counts_groups_and_relatives_in_another_file(cli, endings, tm
     report = cli("data", "check", endings, "--against", other, "--json").json
     assert (report["groups"]["groups"], report["overlap"]) == (60, 2)
     assert "60 in 600 rows, by the same prompt" in cli("data", "check", endings).out
+
+
+def test_a_scenario_groups_the_rows_of_a_task_with_its_own_reader(cli, tmp_path):
+    def row(n):
+        history = [{"speaker": "Bo", "text": f"line {n}"}]
+        return {"agent": "Liz", "history": history, "action": "IGNORE", "scenario_id": n // 4}
+
+    path = write_jsonl(tmp_path / "a.jsonl", [row(n) for n in range(12)])
+    assert cli("data", "check", path, "--task", "should-respond", "--json").json["groups"]["groups"] == 3

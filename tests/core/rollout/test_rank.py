@@ -58,12 +58,20 @@ def test_episodes_and_chats_are_ranked_too(rank, jsonl, judge):
     assert "the target" in judge.questions[0] and "0.123" not in judge.questions[0]
 
 
-def test_group_mode_ranks_each_scenario_in_one_call(rank, jsonl, judge):
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda n: trajectory(n, scenarioId=f"s{n % 2}"),
+        lambda n: {"prompt": f"Help {'me' * n}", "completion": f"reply {n}", "scenario_id": n % 2},
+    ],
+    ids=["trajectories", "plain rows"],
+)
+def test_group_mode_ranks_each_scenario_in_one_call(rank, jsonl, judge, row):
     def script(question):
         return {"scores": [{"id": i, "score": n / 10} for i, n in zip("ABC", numbers(question), strict=True)]}
 
     judge.script = script
-    assert rank([trajectory(n, scenarioId=f"s{n % 2}") for n in range(6)], "--mode", "group").code == 0
+    assert rank(map(row, range(6)), "--mode", "group").code == 0
     assert [row["score"] for row in jsonl("out.jsonl")] == [n / 10 for n in range(6)]
     assert sorted(sorted(numbers(question)) for question in judge.questions) == [[0, 2, 4], [1, 3, 5]]
 
