@@ -235,6 +235,8 @@ def _withheld(source: str) -> bool:
     def answers(row: dict[str, Any], _: int) -> list[Any]:
         return [row[name] for name in TARGETS if name in row]
 
+    if Source(source).fields.isdisjoint(TARGETS):  # it may be no table, but have a layout
+        return False
     if all(given and all(a in (None, "", -1, "-1") for a in given) for given in sound_rows(source, answers)):
         log.warning(f"{source} has no answers (they are all empty or -1), so it is not evaluated on.")
         return True

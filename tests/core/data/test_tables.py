@@ -163,7 +163,8 @@ def test_a_held_out_row_that_is_too_long_is_counted(cli, tiny_models, tmp_path):
     data, model = write(tmp_path / "a.csv", rows), tiny_models(max_position_embeddings=512)
     assert cli("train", "--data", data, "--model", model, "--steps", 5, "--out", tmp_path / "run").code == 0
     result = cli("eval", "--adapter", tmp_path / "run", "--rival", "none", "--json").json
-    assert result["n"] == 4 and result["models"][-1]["metrics"]["accuracy"] <= 0.75
+    tuned = result["models"][-1]
+    assert tuned["n"] == 4 and tuned["metrics"]["accuracy"] <= 0.75
 
 
 def test_a_run_of_an_earlier_release_reads_its_file_as_it_did(cli, tiny_model, tmp_path):
