@@ -146,7 +146,8 @@ class Search:
         self.rounds: list[Round] = []
         self.baseline = trials.play(ORIGINAL, validation)
         metric = trials.job.task.metric
-        self.metric = metric if mean(self.baseline, metric) is not None else "reward"
+        rises = metric not in trials.job.task.lower_is_better  # the search looks for the highest
+        self.metric = metric if rises and mean(self.baseline, metric) is not None else "reward"
         self._validated: dict[str, list[Episode]] = {}
         self._batch: list[Example] = []
         self._fatal: Exception | None = None

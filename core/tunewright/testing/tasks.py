@@ -92,7 +92,8 @@ def _check_poor_replies(job: Job, examples: Sequence[Example]) -> list[Episode]:
             f"The reply {reply[:40]!r} was left ungraded ({episode.score and episode.score.error}). "
             "Give a poor reply a low score."
         )
-        assert headline(episode, job.task.metric) is not None, (
+        tallied = job.task.shape and job.task.metric in job.task.shape.tallies()
+        assert tallied or headline(episode, job.task.metric) is not None, (
             f"No reward reports the headline metric '{job.task.metric}' for the reply {reply[:40]!r}."
         )
         _check_json(episode.info, "`chat.info`")

@@ -16,7 +16,7 @@ from tunewright import InputError, Message, Reply, Ungraded
 from tunewright.base.text import fold_text, split_thought
 from tunewright.play.json_values import json_fields
 from tunewright.providers.http import read_completion
-from tunewright_publish.serve.checks import fitted
+from tunewright_publish.serve.checks import fitted, respelled
 from tunewright_publish.serve.completion import (
     WHOLE,
     ChatCompletion,
@@ -245,6 +245,8 @@ class Cascade:
         """The fallback's reply, in the adapter's spelling if it fits, and whether it can be learned from."""
         reply = self._counted(completion.body.model, reply)
         answer = await self._in_thread(fitted, reply, completion.structure, completion.body.stops)
+        if answer is None and completion.structure.is_own and (shape := completion.served.shape):
+            answer = await self._in_thread(fitted, respelled(reply, shape), completion.structure, ())
         if answer is None and isinstance(completion, DistilledCompletion):  # it may be a new label
             answer = await self._in_thread(fitted, reply, completion.asked, ())
         return answer or reply, bool(answer)

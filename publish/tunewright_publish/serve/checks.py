@@ -12,7 +12,7 @@ import jsonschema
 from llguidance import LLTokenizer
 from referencing import Registry
 
-from tunewright import Choices, InputError, JsonSchema, Regex, Reply
+from tunewright import Choices, InputError, JsonSchema, Regex, Reply, Shape
 from tunewright.base.text import fold_answer, fold_label
 from tunewright.chat.constraints import Constraint
 from tunewright.chat.grammar import compile_matcher
@@ -47,6 +47,14 @@ def fitted(reply: Reply, structure: Structure, stops: Sequence[str]) -> Reply | 
         return None
     answer = _fitted_text(text, constraint)
     return replace(reply, text=answer) if answer else None
+
+
+def respelled(reply: Reply, shape: Shape) -> Reply:
+    """The reply as the shape writes it, if that is the same answer: `4.0` as `4`, or labels in order."""
+    if not shape.fits(reply.text):
+        return reply
+    written = shape.write(shape.value(reply.text))
+    return replace(reply, text=written) if shape.agree(written, reply.text) else reply
 
 
 def _fitted_text(text: str, constraint: Constraint | None) -> str | None:

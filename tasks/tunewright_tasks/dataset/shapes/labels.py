@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from tunewright import Match, Regex, Targets
@@ -54,7 +55,6 @@ class Labels(ItemShape):
     name, precedence, metric = "labels", 50, "micro_f1"
     rivals = ("tfidf", "commonest")
     item_name = "label"
-    _usual: Mapping[str, str] = {}  # by the folded label
 
     @classmethod
     def recognize(cls, targets: Targets) -> Match | None:
@@ -89,10 +89,18 @@ class Labels(ItemShape):
     def fit(self, targets: Targets) -> None:
         self.learned["separator"] = separator = _separator(targets.values)
         counts = Counter(label for target in targets.values for label in _split(target, separator) or ())
-        self._usual = {fold_label(label): label for label, _ in reversed(counts.most_common())}
-        self.labels = sorted(self._usual.values())
+        usual = {fold_label(label): label for label, _ in reversed(counts.most_common())}
+        self.learned["labels"] = sorted(usual.values())
         listed = (read_json(target) for target in targets.values if _json_list(target))
         self.learned["numbers"] = {type(item) for items in listed for item in items} == {int}
+
+    @property
+    def labels(self) -> Sequence[str]:  # type: ignore[override]
+        return list(self.learned.get("labels", ()))
+
+    @cached_property
+    def _usual(self) -> Mapping[str, str]:
+        return {fold_label(label): label for label in self.labels}
 
     def respell(self, target: Any, tools: Tools = ()) -> Any:
         """One order of the labels, so that a reply's probability is that of its set."""
