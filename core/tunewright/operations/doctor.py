@@ -224,9 +224,11 @@ def _fast_path(context: Context) -> Finding:
     chats = [Demonstration(CHAT), Demonstration([*CHAT[:2], CHAT[-1]])]
     rows = [row for chat in chats for row in demonstration_rows(context.template(), chat)]
     fast = np.concatenate(_model(context).policy.logprobs([rows], None))
+    path = getattr(_model(context).policy, "describe", lambda: "the fast path")()
     context.unload_model(context.model_name())
     plain = context.build("backend", name, values | {"fast": False}).load(context.model_name())
-    return _agreement(context, fast, np.concatenate(plain.logprobs([rows], None)))
+    passed, detail = _agreement(context, fast, np.concatenate(plain.logprobs([rows], None)))
+    return passed, f"this model takes {path}; {detail}"
 
 
 def _agreement(context: Context, one: Floats, other: Floats) -> Finding:

@@ -23,3 +23,8 @@ def test_doctor_names_the_platforms_and_the_memory_that_it_may_use(
     out = cli("doctor").out
     assert "Linux, WSL, or Apple Silicon with macOS 14 or later" in out and " 1.2 of " in out
     assert words in next(line for line in out.splitlines() if line.strip().startswith("platform"))
+
+
+def test_doctor_names_the_path_that_a_model_takes(cli, tiny_model):
+    checks = cli("doctor", "--model", tiny_model, "--backend", "torch", "--json").json["model_checks"]
+    assert any("takes the fast path, without its kernels" in check["detail"] for check in checks)

@@ -15,6 +15,7 @@ from tunewright_backends.torch.fast.compiled import CompiledAttention, Kernels, 
 from tunewright_backends.torch.fast.families import Family
 from tunewright_backends.torch.fast.head import Head
 from tunewright_backends.torch.fast.layer import Attend, Layer, Loras, Pass
+from tunewright_backends.torch.fast.matrix import Packed
 from tunewright_backends.torch.fast.steps import Norm
 from tunewright_backends.torch.fast.tiles import Span
 
@@ -38,6 +39,7 @@ class Decoder:
             head = pool.submit(Head, network.lm_head.weight.detach())
             self.layers = list(pool.map(take, range(len(model.layers))))
         self.projections = [projection for layer in self.layers for projection in layer.projections]
+        self._uses_onednn = any(isinstance(part.matrix, Packed) for part in self.projections)
         self.embedding = model.embed_tokens
         self.embedding_scale = family.embedding_scale
         self.rotary = model.rotary_emb
@@ -113,6 +115,8 @@ class Decoder:
 
         oneDNN compiles anew for each number of rows, which would take a fifth of a training step.
         """
+        if not self._uses_onednn:
+            return self.indices(values)
         step = 1 << max(len(values).bit_length() - 5, 0)
         return self.indices(np.pad(values, (0, -len(values) % step)))
 
