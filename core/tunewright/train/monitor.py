@@ -47,6 +47,8 @@ class Monitor:
         if best is None or best == len(training.history):
             return last
         if best == 0:
+            if not training.did_only_harm:
+                log.info(f"{training.name}: its start still does best, and is kept. Train for more steps.")
             return training.start or last
         log.info(f"{training.name}: step {best} did best on the validation rows, and is the one kept.")
         return load_adapter(self.checkpointer.checkpoints.path(best))

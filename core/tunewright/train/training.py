@@ -29,7 +29,7 @@ from tunewright.host.job import Job
 from tunewright.records.adapter import AdapterRecord
 from tunewright.run.run import Run
 from tunewright.train.options import TrainOptions
-from tunewright.train.selection import best_step, has_gained
+from tunewright.train.selection import COLLAPSE, beats, best_step, has_gained
 from tunewright.tuned.interface import has_fixed_prompt, poses_requests
 
 Line = dict[str, Any]
@@ -131,6 +131,9 @@ class Training:
         """Whether it went clearly below its start, and never got above it."""
         if not (self.options.safeguard and self.validations):
             return False
+        if self.start and self.steps < FEWEST_STEPS_BETWEEN and not self.divergences:
+            # A fresh optimiser's first steps unsettle a trained adapter, so a short trial gets more room.
+            return self.best_step == 0 and beats(self.validations[0], self.validations[-1], COLLAPSE)
         return self.best_step == 0 or (bool(self.divergences) and not has_gained(self.validations))
 
     @property

@@ -178,6 +178,12 @@ def test_a_short_trial_that_gains_nothing_is_no_failure(cli, echo_run, tmp_path)
     assert load_adapter(tmp_path).digest() != load_adapter(echo_run).digest()
 
 
+def test_a_short_trial_that_unsettles_an_adapter_keeps_its_start(cli, label_run, tmp_path):
+    outcome = cli("train", "--from", label_run, "--steps", 1, "--lr", 3e-3, "--seed", 1, "--out", tmp_path)
+    assert outcome.code == 0 and "its start still does best" in outcome.err
+    assert load_adapter(tmp_path).digest() == load_adapter(label_run).digest()
+
+
 @pytest.mark.parametrize(
     ("second", "status"), [({"steps": 3, "lr": 0.5}, "worse"), ({"from": "base", "steps": 2}, "done")]
 )
