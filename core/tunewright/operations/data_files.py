@@ -231,7 +231,14 @@ def convert_data(
         opened(stored["source"], values, registry) as (job, file),
     ):
         for example in file.read(job.settings.skip_bad_rows):
-            yield chat_row(job, example, file.format == "preference")
+            yield chat_row(job, example, file.format == "preference") | _provenance(example)
+
+
+def _provenance(example: Example) -> dict[str, Any]:
+    """What the split and the report need of a row: its ids, who labelled it, and whether an audit drew it."""
+    marks = ("label_source", "judged_by", "metadata") if "label_source" in example.row else ()
+    kept = {key: example.row[key] for key in marks if key in example.row}
+    return dict(example.group_ids or {}) | kept
 
 
 def chat_row(job: Job, example: Example, paired: bool = False) -> dict[str, Any]:

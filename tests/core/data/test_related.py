@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from tests.label_files import write_csv, write_jsonl
-from tunewright import Context, Example, InputError, Job, Settings
+from tunewright import Context, Example, InputError, Job, Settings, convert_data
 from tunewright.base.earlier_split import EarlierSplit, row_key
 from tunewright.base.related import find_groups, is_related, related_keys, related_rows
 
@@ -140,6 +140,19 @@ def test_a_column_of_ids_is_found(tmp_path, column, caplog):
     assert not crossing(splits(path), lambda row: json.dumps(row[column]))
     assert "does not see" not in caplog.text
     assert crossing(splits(path, group="none"), lambda row: json.dumps(row[column]))
+    converted = write_jsonl(tmp_path / "converted.jsonl", convert_data(path))
+    assert not crossing(splits(converted), lambda row: int(row["messages"][0]["content"][5:]) // 5)
+
+
+def test_a_converted_record_keeps_its_audit_out_of_training(tmp_path):
+    rows = [
+        {"text": f"text {n}", "label": "ab"[n % 2], "label_source": "model-labelled"}
+        | {"metadata": {"audit": n < 30}}
+        for n in range(100)
+    ]
+    converted = write_jsonl(tmp_path / "b.jsonl", convert_data(write_jsonl(tmp_path / "a.jsonl", rows)))
+    kept = [example.row for side in splits(converted).values() for example in side]
+    assert [row["label_source"] for row in kept] == ["model-labelled"] * 70
 
 
 def test_any_column_can_be_named(tmp_path):
