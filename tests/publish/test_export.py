@@ -118,10 +118,23 @@ def test_an_adapter_that_needs_its_constraint_is_not_exported(cli, tiny_model, t
     assert (refused.code, "has accuracy 0.000 where" in refused.err, out.exists()) == (1, True, False)
 
     rows.rename(tmp_path / "moved.csv")
-    assert "no label in any reply" in cli(*export).err
+    assert "no reply that fits" in cli(*export).err
     assert cli(*export, "--data", tmp_path / "none.csv").code == 2
     anyway = cli(*export, "--data", tmp_path / "moved.csv", "--allow-worse")
     assert anyway.code == 0 and "100 examples" in anyway.out and "accuracy 0.000, against" in anyway.out
+
+
+def test_without_its_data_an_adapter_that_needs_its_schema_is_not_exported(cli, tiny_model, tmp_path):
+    rows = [{"text": f"{n} a", "output": json.dumps({"number": n})} for n in range(20)]
+    data = write_csv(tmp_path / "rows.csv", rows)
+    run = train_adapter(tmp_path / "run", data=data, model=tiny_model, steps=1).folder
+    data.unlink()
+    refused = cli("export", run, "--format", "merged", "--out", tmp_path / "out")
+    assert (refused.code, "no reply that fits" in refused.err, (tmp_path / "out").exists()) == (
+        1,
+        True,
+        False,
+    )
 
 
 def test_a_template_without_a_system_role_gets_the_prompt_as_in_training(tiny_model):

@@ -109,14 +109,13 @@ class Guides:
             return LabelGuide(compiled)
         return GrammarGuide(compiled.deep_copy(), self.template.encode_continuation(self.opening))
 
-    def allows(self, constraint: Constraint, reply: str) -> bool:
-        """Whether a model under the constraint can give this reply."""
+    def allows(self, constraint: Constraint, reply: str, whole: bool = True) -> bool:
+        """Whether a model under the constraint can give this reply or, if it is not `whole`, begin so."""
         if isinstance(constraint, Choices):
-            return reply in constraint.labels
+            return any(label == reply if whole else label.startswith(reply) for label in constraint.labels)
         matcher = self._compiled(constraint).deep_copy()
-        return bool(
-            matcher.consume_tokens(self.template.encode_continuation(reply)) and matcher.is_accepting()
-        )
+        begins = matcher.consume_tokens(self.template.encode_continuation(reply))
+        return bool(begins and (matcher.is_accepting() or not whole))
 
     @cached_property
     def opening(self) -> str:

@@ -16,11 +16,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import logging as transformers_logging
 
-from tunewright import Choices, Example, InputError, RunError, TunewrightError, save_adapter
+from tunewright import Example, InputError, RunError, TunewrightError, save_adapter
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.checks import check_base, check_fit
 from tunewright.adapters.models import ModelInfo, find_model
 from tunewright.base.files import write_atomic
+from tunewright.base.text import split_thought
+from tunewright.chat.guides import Guides
 from tunewright.chat.template import load_template
 from tunewright.tuned.model import TunedModel
 from tunewright_publish.export.check import Reference, probe_prompts
@@ -94,11 +96,15 @@ class Merge:
         if self.score:
             stock = StockModel(network, tokenizer, self.template, self.tuned.system_prompt)
             check["score"] = self.score.check(stock, self.allow_worse)
-        elif isinstance(labels := self.tuned.constraint, Choices) and not self.allow_worse:
-            replies = (self.template.decode(reply[:-1]).strip() for _, reply in reference.transcripts)
-            if not any(reply.endswith(tuple(labels.labels)) for reply in replies):
+        elif (constraint := self.tuned.constraint) not in (None, "auto") and not self.allow_worse:
+            guides, template = Guides(self.template), self.template
+            replies = [
+                (split_thought(template.decode(reply[:-1]))[1].strip(), reply[-1] in template.stop_tokens)
+                for _, reply in reference.transcripts
+            ]
+            if not any(text and guides.allows(constraint, text, whole) for text, whole in replies):
                 raise RunError(
-                    "Without its constraint, the adapter gave no label in any reply. Nothing was written. "
+                    "Without its constraint, the adapter gave no reply that fits it. Nothing was written. "
                     "Score the export on rows of its task with --data, or add --allow-worse."
                 )
         if self.tuned.record.calibration:
