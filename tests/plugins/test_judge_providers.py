@@ -184,7 +184,7 @@ def test_the_local_judge_reads_the_models_own_probabilities(tiny_model, registry
     assert np.log(probabilities) == pytest.approx(np.array(totals) - np.logaddexp.reduce(totals), abs=1e-3)
 
 
-def test_the_local_judge_scores_any_text(tiny_model, registry, caplog):
+def test_the_local_judge_scores_any_text_that_it_can_read_whole(tiny_model, registry):
     with Context(Settings(judge=f"local:{tiny_model}"), registry) as context:
         grader, template = (
             Grader(context.judge(), Rubric("r", "Be right.")),
@@ -192,8 +192,8 @@ def test_the_local_judge_scores_any_text(tiny_model, registry, caplog):
         )
         replies = ["", "\ud83d", template.tokenizer.eos_token, "long " * template.context_length]
         scores = context.wait(grader.rank([transcript(reply) for reply in replies]))
-    assert all(0 <= score.value <= 1 for score in scores)
-    assert "lose their middle" in caplog.text
+    assert all(0 <= score.value <= 1 for score in scores[:-1])
+    assert scores[-1].value is None and "too few for this text" in scores[-1].error
 
 
 def test_the_local_judge_ignores_the_adapter_that_it_trains(tiny_model, registry, tmp_path):

@@ -1,7 +1,6 @@
 """A judge on our own backend. It uses no adapter, and shares the weights if the run has the same model."""
 
 import asyncio
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -13,16 +12,13 @@ from pydantic import PositiveFloat, PositiveInt
 from tunewright import Context, InputError, JsonSchema, JudgeOptions, Message, Reply, Row, derive_seed
 from tunewright.adapters.models import find_model
 from tunewright.base.arrays import Floats
+from tunewright.base.errors import Ungraded
 from tunewright.chat.local import LocalModel
 from tunewright.chat.model import ChatRequest, Sampling
 from tunewright.chat.quotes import for_messages
 from tunewright.host.context import default_backend
 from tunewright.providers.provider import Choice
 from tunewright.train.microbatch import micro_batches
-
-log = logging.getLogger(__name__)
-
-OMISSION = "\n[...]\n"
 
 
 class LocalOptions(JudgeOptions):
@@ -53,7 +49,6 @@ class LocalJudge:
         info = find_model(self.name)
         self.identity = [info.revision or info.fingerprint(), context.settings.section("backend")]
         self._waiting: list[tuple[list[Row], asyncio.Future[list[Floats]]]] = []
-        self._warned = False
 
     @cached_property
     def model(self) -> LocalModel:
@@ -66,7 +61,7 @@ class LocalJudge:
         return model.without_thinking()  # a score is read from the reply's first token
 
     async def complete(self, messages: Sequence[Message]) -> Reply:
-        """Write a reply. A text that is too long loses its middle."""
+        """Write a reply."""
         return await self.send({"messages": self._fit(messages, self.options.max_tokens)[0]})
 
     async def send(self, request: Mapping[str, Any]) -> Reply:
@@ -128,27 +123,20 @@ class LocalJudge:
             result.set_result([by_row[row] for row in rows])
 
     def _fit(self, messages: Sequence[Message], reserved: int) -> tuple[list[Message], list[int]]:
-        """The messages as the model can read them, and their tokens. A long one loses its middle."""
+        """The messages as the model can read them, and their tokens. It judges no text in part."""
         template = self.model.template
         fitted = [{**message, "content": self._defuse(message["content"])} for message in messages]
         if not self._takes_system_prompt and fitted[0]["role"] == "system":
             fitted[:2] = [{**fitted[1], "content": f"{fitted[0]['content']}\n\n{fitted[1]['content']}"}]
         room = template.context_length - reserved
-        text = fitted[-1]["content"]
-        kept = len(text) // 2
-        while len(prompt := template.prompt(fitted)[0]) > room:
-            if kept == 0:
+        if len(prompt := template.prompt(fitted)[0]) > room:
+            said = f"judge reads {template.context_length} tokens, too few for"
+            if len(template.prompt([*fitted[:-1], {**fitted[-1], "content": ""}])[0]) > room:
                 raise InputError(
-                    f"The judge reads {template.context_length} tokens, too few for the rubric and a reply. "
+                    f"The {said} the rubric and a reply. "
                     "Shorten the rubric, lower judge.max_tokens or pick another judge."
                 )
-            kept = int(kept * 0.9 * max(room, 0) / len(prompt))
-            fitted[-1]["content"] = text[:kept] + OMISSION + text[len(text) - kept :]
-            if not self._warned:
-                self._warned = True
-                log.warning(
-                    f"The judge reads {template.context_length} tokens; longer texts lose their middle."
-                )
+            raise Ungraded(f"the {said} this text")
         return fitted, prompt
 
     def _defuse(self, text: str) -> str:
