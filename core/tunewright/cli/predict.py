@@ -97,7 +97,7 @@ def predict_command(registry: Registry, /, adapter: str, file: str, **values: An
 @click.option(
     "--data", metavar="FILE", help="Labelled rows that are like the real ones. By default the test rows."
 )
-@option_flags(CalibrateOptions, "--max-error", "--out-of-scope FILE", "--max-tokens")
+@option_flags(CalibrateOptions, "--max-error", "--out-of-scope FILE", "--train-data FILE", "--max-tokens")
 @model_flags
 @reward_flag
 @judge_flags

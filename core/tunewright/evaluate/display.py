@@ -156,7 +156,7 @@ def cautions(result: Result) -> list[str]:
     if (
         found["rival"]
         and found["verdict"] == "unclear"
-        and not result.get("withheld")
+        and not (result.get("withheld") or result.get("failed_rivals"))
         and (count < FEWEST_TO_DECIDE or shares and width > WIDEST_USEFUL_INTERVAL)
     ):
         notes.append(

@@ -23,6 +23,11 @@ from tunewright.tuned.model import TunedModel
 
 log = logging.getLogger(__name__)
 
+UNKNOWN_ROWS = (
+    "does not list the rows that it has seen. Name them with --train-data FILE, or add --train-data none if "
+    "none of them is among these"
+)
+
 
 @dataclass(frozen=True)
 class HeldOut:
@@ -54,7 +59,10 @@ def find_held_out(
         if (own := _as_trained(job, name, tuned, models[final], split, pool, sources)) is None:
             withheld.append(f"'{name}' was trained with other task options, which do not fit these examples")
         posed[name] = own = own or pool
-        seen = tuned.trained_on or _file_keys(job, train_data if name == final else None)
+        # Rows that an earlier adapter has seen unnoticed can only count against the final one.
+        seen = seen_keys(job, tuned, train_data) if name == final else tuned.trained_on
+        if seen is None:
+            withheld.append(f"'{name}' {UNKNOWN_ROWS}")
         chosen = tuned.chosen_on if split == "test" else frozenset()
         for reason, keys in (("trained_on", seen), ("chose_checkpoint", chosen)):
             related = related_rows(own, keys) if keys else ()
@@ -89,11 +97,14 @@ def _labeller(example: Example, judge: str | None) -> str | None:
     return "a model"
 
 
-def _file_keys(job: Job, train_data: str | None) -> frozenset[str]:
-    """Of an adapter that does not list its rows, all that is known is the file that the user named."""
-    with suppress(TunewrightError, OSError), quietly():
-        return related_keys(list(_read(job, [train_data] if train_data else []).values()))
-    return frozenset()
+def seen_keys(job: Job, tuned: TunedModel, train_data: str | None) -> frozenset[str] | None:
+    """The keys of the rows that the adapter has learned, or None if the job's files may hold unknown ones."""
+    if tuned.knows_its_rows or not (tuned.adapter and _sources(job.settings)) or train_data == "none":
+        return tuned.trained_on
+    if train_data is None:
+        return None
+    with quietly():
+        return tuned.trained_on | related_keys(list(_read(job, [train_data]).values()))
 
 
 def _own_rows(

@@ -49,7 +49,8 @@ class EvalOptions(PlayOptions):
     predictions: dict[str, str] = {}
     """Files with other systems' answers, by name. Each is a rival."""
     train_data: str | None = None
-    """The rows that the rivals learn from. By default, those that the last adapter was trained on."""
+    """The rows that the rivals learn from. By default, those that the last adapter was trained on. For one
+    that does not list them, `none` says that it has seen none of the evaluated rows."""
     metric: str | None = None
     """The headline metric, such as macro_f1. By default the task's."""
     cache: bool = True

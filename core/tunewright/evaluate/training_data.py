@@ -39,6 +39,7 @@ def read_training_data(
     replies = [reply for _, reply in answered(job.task, tested)]
     if not replies:
         return training, "auto"
+    train_data = None if train_data == "none" else train_data
     try:
         with quietly():
             teacher = _teacher(job, tuned, train_data)

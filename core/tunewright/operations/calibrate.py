@@ -20,6 +20,8 @@ from tunewright.base.terminal import progress_bar
 from tunewright.base.text import fold_label
 from tunewright.chat.constraints import Choices
 from tunewright.data.reader import read_rows
+from tunewright.data.splits import is_audited
+from tunewright.evaluate.held_out import UNKNOWN_ROWS, seen_keys
 from tunewright.evaluate.report import write_calibration_report
 from tunewright.evaluate.results import choose_headline, headline
 from tunewright.evaluate.rival import answered
@@ -39,7 +41,7 @@ from tunewright.operations.keywords import Source, passed_on, whole_file
 from tunewright.operations.notebook import Rows, stored_inputs
 from tunewright.operations.predict import AnswerOptions, adapter_context, open_to_predict
 from tunewright.play.groups import check_ungraded, failures
-from tunewright.predict.held_out import Tries, fair_rows, independent_units, is_audited
+from tunewright.predict.held_out import Tries, fair_rows, independent_units
 from tunewright.predict.rows import BATCH_ROWS
 from tunewright.records.adapter import AdapterRecord, Calibration
 from tunewright.tuned.calibration import arithmetic, calibrated_forms, calibration_fingerprint
@@ -54,6 +56,8 @@ class CalibrateOptions(AnswerOptions):
     """The most that may be wrong among the accepted answers."""
     out_of_scope: str | None = None
     """Inputs that no answer fits. Accepting one is an error."""
+    train_data: str | None = None
+    """The training file of an adapter that does not list its rows, or `none` if it has seen none of these."""
 
 
 def calibrate_adapter(
@@ -68,8 +72,9 @@ def calibrate_adapter(
     """Find the threshold that accepts the most rows within `max_error`, and store it with the adapter.
 
     `data` is used whole; without it, the run's test rows are. `out_of_scope` holds inputs that no answer
-    fits, and `more` holds `max_tokens` and fields of `Settings`. If no threshold can be certified, it is None
-    and `problem` says why. A stored threshold then stays, unless the rows refute it and it is `withdrawn`.
+    fits, and `more` holds `max_tokens`, `train_data` and fields of `Settings`. If no threshold can be
+    certified, it is None and `problem` says why. A stored threshold then stays, unless the rows refute it and
+    it is `withdrawn`.
     """
     values, adapter = passed_on(locals(), "adapter"), str(adapter)
     folder = find_adapter(adapter)
@@ -90,7 +95,10 @@ def calibrate_adapter(
                 )
             if not own_file:
                 log.info("No --data was given, so the run's test rows are used.")
-            examples, left_out = fair_rows(tuned, _examples(tuned, job, options))
+            examples = _examples(tuned, job, options)
+            if (seen := seen_keys(job, tuned, options.train_data)) is None:
+                raise InputError(f"{adapter} {UNKNOWN_ROWS}.")
+            examples, left_out = fair_rows(tuned, examples, seen)
             result = {"threshold": None, "coverage": 0.0, "max_error": options.max_error, "withdrawn": False}
             result |= {"rows": len(examples)} | _calibrate(tuned, job, examples, options)
     return result | {"left_out": left_out}

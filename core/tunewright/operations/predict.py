@@ -22,6 +22,7 @@ from tunewright.operations.notebook import Rows, reads_rows, table_rows
 from tunewright.predict.output import open_output, output_format
 from tunewright.predict.rows import BATCH_ROWS, FileRows
 from tunewright.tuned.model import Prediction, TunedModel
+from tunewright.tuned.settings import in_calibrated_precision
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ def adapter_context(
 ) -> tuple[Context, OptionsT]:
     """The context in which an adapter answers as it was trained to, and the operation's own options."""
     settings, rest = read_keywords(values, registry, adapter, keep_prompt=False)
+    settings = in_calibrated_precision(settings, adapter)
     return Context(parse_options(Settings, settings, where), registry), parse_options(own, rest, where)
 
 

@@ -28,6 +28,7 @@ from tunewright.run.execute import advising_resume, execute, trains
 from tunewright.run.folder import overwriting
 from tunewright.run.recipe import load_recipe
 from tunewright.run.run import RunResult
+from tunewright.tuned.settings import in_calibrated_precision
 
 log = logging.getLogger(__name__)
 
@@ -135,10 +136,10 @@ def evaluate_models(
             values["test_data"] = data
         settings, stage = read_keywords(values, registry, last, keep_prompt=False, judge_grades=True)
         stage["predictions"] = name_sources(stage.get("predictions", ()))
-        if "train_data" in stage:
+        if stage.get("train_data", "none") != "none":
             stage["train_data"] = Settings().locate(stage["train_data"])
         stage |= {"kind": "eval", "adapters": named, "candidates": name_sources(candidates)}
-        recipe = parse_options(Recipe, {**settings, "stages": [stage]}, "eval")
+        recipe = parse_options(Recipe, in_calibrated_precision(settings, last) | {"stages": [stage]}, "eval")
         if out:
             stack.enter_context(advising_resume(folder))
         result = execute(recipe, folder, registry=registry, resume=resume)

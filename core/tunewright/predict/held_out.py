@@ -3,15 +3,15 @@
 import json
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import compress
-from typing import Any
 
 from tunewright.adapters.store import find_adapter
 from tunewright.base.earlier_split import row_key
 from tunewright.base.episodes import Example
 from tunewright.base.related import group_rows, is_related
 from tunewright.base.text import fold_value, short_hash
+from tunewright.data.splits import is_audited
 from tunewright.evaluate.threshold import next_risk
 from tunewright.records.adapter import CalibrationTries, CalibrationTry
 from tunewright.tuned.calibration import calibration_fingerprint
@@ -28,12 +28,6 @@ TRIES = "calibration_tries.json"
 LEAST_SHARED = 0.25  # of the smaller sample; two draws from the same traffic share their commonest prompts
 
 
-def is_audited(row: Mapping[str, Any]) -> bool | None:
-    """For a row that `serve --record` wrote, whether it is in the random sample. None for any other row."""
-    metadata = row.get("metadata") if "label_source" in row else None
-    return metadata.get("audit") if isinstance(metadata, Mapping) else None
-
-
 def independent_units(examples: Sequence[Example]) -> list[str]:
     """The group of each example. The server drew each of its rows by itself, so those are in none."""
     others = [example for example in examples if is_audited(example.row) is None]
@@ -41,15 +35,13 @@ def independent_units(examples: Sequence[Example]) -> list[str]:
     return [next(groups) if is_audited(e.row) is None else f"draw {at}" for at, e in enumerate(examples)]
 
 
-def fair_rows(tuned: TunedModel, examples: Sequence[Example]) -> tuple[list[Example], dict[str, int]]:
+def fair_rows(
+    tuned: TunedModel, examples: Sequence[Example], trained_on: frozenset[str]
+) -> tuple[list[Example], dict[str, int]]:
     """The examples that can be used, and how many are left out for each of `REASONS`."""
-    if not (tuned.adapter and tuned.adapter.trained_rows):
-        log.warning(
-            "The adapter does not say which rows it was trained on. Make sure that none is among these."
-        )
     groups, faults = independent_units(examples), defaultdict[str, set[str]](set)
     for group, example in zip(groups, examples, strict=True):
-        seen = is_related(example, tuned.trained_on)
+        seen = is_related(example, trained_on)
         found = (seen, is_related(example, tuned.chosen_on), is_audited(example.row) is False)
         faults[group].update(compress(REASONS, found))
     reasons = [next((reason for reason in REASONS if reason in faults[group]), None) for group in groups]

@@ -40,7 +40,10 @@ def arithmetic(context: Context) -> tuple[str, str]:
 
 
 def valid_threshold(adapter: Adapter, context: Context, source: str) -> float | None:
-    """The adapter's threshold, if that was measured on these weights. Call it after the model has loaded."""
+    """The adapter's threshold, if that was measured on these weights in this precision.
+
+    Call it after the model has loaded.
+    """
     if adapter.record.calibration is None:
         return None
     calibration, (backend, precision) = read_calibration(adapter), arithmetic(context)
@@ -48,22 +51,19 @@ def valid_threshold(adapter: Adapter, context: Context, source: str) -> float | 
     options = [word for key, value in chosen.items() for word in ("-o", f"backend.{key}={value}")]
     options += ["--model", base.name] if adapter.base_model not in (None, base.name) else []
     again = ["tunewright", "calibrate", source, "--backend", backend, *options]
-    if (
-        calibration is None
-        or not base.may_be(calibration.base_revision, calibration.base_fingerprint)
-        or precision.split()[1:] != calibration.precision.split()[1:]  # quantised weights are other weights
-    ):
+    again += ["--max-error", f"{adapter.record.calibration.max_error:g}"]
+    if calibration is None or not base.may_be(calibration.base_revision, calibration.base_fingerprint):
         log.warning(
             f"The threshold of {source} was made for other weights, or another prompt or constraint, "
             f"so it is not used. Make a new one: {shlex.join(again)}"
         )
         return None
-    if (backend, precision) != (calibration.backend, calibration.precision):
+    if precision != calibration.precision:  # in one precision, backends differ no more than batches do
         log.warning(
-            f"The threshold of {source} was calibrated on {calibration.backend} in {calibration.precision}, "
-            f"and this is {backend} in {precision}, where confidences differ a little. Check it again: "
-            f"{shlex.join([*again, '--max-error', f'{calibration.max_error:g}'])}"
+            f"The threshold of {source} was measured in {calibration.precision} and not in {precision}, so "
+            f"it is not used. Make a new one: {shlex.join(again)}"
         )
+        return None
     return calibration.threshold
 
 

@@ -178,9 +178,18 @@ class TunedModel:
         with quietly():  # an older adapter lists only its prompts, and the rows tell their relatives
             return keys | related_keys(list(filter(self.adapter.has_seen, self.examples("train"))))
 
-    @cached_property
+    @property
     def chosen_on(self) -> frozenset[str]:
         """For `is_related`, the keys of the validation rows, if those chose its checkpoint or its prompt."""
+        return self._chosen_on or frozenset()
+
+    @property
+    def knows_its_rows(self) -> bool:
+        """Whether `trained_on` and `chosen_on` are whole. An export or a foreign adapter lists no rows."""
+        return bool(self.trained_on) and self._chosen_on is not None
+
+    @cached_property
+    def _chosen_on(self) -> frozenset[str] | None:
         if not (self.adapter and self.source):
             return frozenset()
         run = enclosing_run(folder := find_adapter(self.source))
@@ -193,9 +202,7 @@ class TunedModel:
             rows = self.examples("validation")  # only the rows themselves tell their relatives
         split = read_split(run or folder)
         if not (rows or split):
-            log.warning(
-                "The rows that chose the checkpoint were not found. Make sure that none is among these."
-            )
+            return None
         sides = split.sides if split else {}
         return related_keys(rows).union(key for key, side in sides.items() if side == "validation")
 

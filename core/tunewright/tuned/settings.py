@@ -34,3 +34,12 @@ def trained_settings(
     if split := adapter_split(folder, record, settings):
         settings.setdefault("earlier_split", split)
     return settings
+
+
+def in_calibrated_precision(settings: Mapping[str, Any], source: str | Path | None) -> dict[str, Any]:
+    """The settings with the `dtype` in which the adapter's threshold holds, unless they name one."""
+    runs_here = source and settings.get("backend") in (None, "torch", "mlx")
+    calibration = read_adapter_record(find_adapter(str(source))).calibration if runs_here else None
+    if not calibration or "float" not in (dtype := calibration.precision.partition(" ")[0]):
+        return dict(settings)
+    return {**settings, "options": {"backend.dtype": dtype, **settings.get("options", {})}}

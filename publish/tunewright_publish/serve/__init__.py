@@ -9,6 +9,7 @@ from tunewright import Context, InputError, Registry, Settings
 from tunewright.base.errors import require
 from tunewright.base.options import parse_options
 from tunewright.operations.keywords import name_sources
+from tunewright.tuned.settings import in_calibrated_precision
 from tunewright_publish.serve.options import ServeOptions
 
 if TYPE_CHECKING:
@@ -41,8 +42,10 @@ def serve_adapters(
             )
     if chosen.fallback and not sources:
         raise InputError("A fallback stands behind an adapter. Name one to serve.")
-    given = {"model": base_model(sources, model), "backend": backend}
-    settings = parse_options(Settings, given | {"options": options or {}}, "serve")
+    given = {"model": base_model(sources, model), "backend": backend, "options": options or {}}
+    for source in sources.values():
+        given = in_calibrated_precision(given, source)
+    settings = parse_options(Settings, given, "serve")
     with Context(settings, registry) as context, Server(chosen) as server:
         fallback = Fallback(context, chosen.fallback, chosen.fallback_url) if chosen.fallback else None
         server.start(lambda: Models(context, sources, bool(fallback)), fallback)

@@ -66,6 +66,25 @@ def test_an_adapter_from_elsewhere_has_seen_the_rows_named_as_its_training_data(
     assert (result["left_out"], result["models"][0]["n"]) == ({"trained_on": 10}, 6)
 
 
+def test_an_adapter_that_lists_no_rows_has_no_verdict_on_a_file(label_run, tiny_model, cli, tmp_path):
+    assert cli("export", label_run, "--format", "peft", "--out", tmp_path / "peft").code == 0
+    command = [
+        "eval",
+        "--adapter",
+        tmp_path / "peft",
+        "--model",
+        tiny_model,
+        "--rival",
+        "none",
+        "--limit",
+        30,
+    ]
+    command += ["--data", label_run.parent / "rows.csv", "--require", "better"]
+    outcome = cli(*command)
+    assert outcome.code == 1 and "no verdict holds" in outcome.err and "--train-data" in outcome.err
+    assert cli(*command, "--train-data", "none").code == 0
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen2"])
 def test_the_live_adapter_is_a_rival_on_whichever_base_model(
     label_run, tiny_models, cli, tmp_path, architecture

@@ -1,13 +1,14 @@
 import json
 import shutil
 
+import httpx2
 import pytest
 
 import tunewright
 from tests.label_files import LABELS, label_rows, read_jsonl, write_csv, write_jsonl
 from tunewright import calibrate_adapter, evaluate_models, load_adapter, run_recipe, train_adapter
 from tunewright.tuned.calibration import read_calibration
-from tunewright_publish import export_adapter
+from tunewright_publish import export_adapter, serve_adapters
 
 FRESH = label_rows(range(400, 500))
 
@@ -47,6 +48,28 @@ def test_rows_that_taught_or_chose_the_adapter_are_left_out(tiny_model, tmp_path
     assert result["left_out"] == {"trained_on": 170, "chose_checkpoint": 10, "not_audited": 0}
     related = [row | {"text": row["text"].upper() + "!"} for row in rows]
     assert calibrate_adapter(tmp_path / "run", data=related)["left_out"] == result["left_out"]
+
+
+def test_an_export_is_not_certified_on_rows_that_it_may_have_seen(cli, label_run, tiny_model, tmp_path):
+    export_adapter(label_run, tmp_path / "peft", format="peft")
+    data = write_csv(tmp_path / "mixed.csv", label_rows(range(290, 330)))
+    command = ["calibrate", tmp_path / "peft", "--model", tiny_model, "--data", data, "--max-error", 0.2]
+    for flags in ([], ["--train-data", tmp_path / "misspelt.csv"]):
+        assert cli(*command, *flags).code == 2
+    assert not load_adapter(tmp_path / "peft").record.calibration
+    assert cli(*command, "--json", "--train-data", label_run.parent / "rows.csv").json["rows"] == 30
+    assert cli(*command, "--json", "--train-data", "none").json["rows"] == 40
+
+
+def test_an_adapter_runs_in_the_precision_of_its_threshold(cli, run, tmp_path):
+    calibrate_adapter(run, data=FRESH[:30], max_error=0.2, options={"backend.dtype": "float16"})
+    file = write_csv(tmp_path / "new.csv", FRESH[:5])
+    assert None not in {row["accepted"] for row in read_jsonl(cli("predict", run, file).out)}
+    other = cli("predict", run, file, "-o", "backend.dtype=float32")
+    assert {row["accepted"] for row in read_jsonl(other.out)} == {None} and "in float16" in other.err
+    with serve_adapters([run], port=0) as server:
+        request = {"model": "sorter", "messages": [{"role": "user", "content": "401 b"}]}
+        assert httpx2.post(f"{server.url}/chat/completions", json=request).json()["accepted"] is not None
 
 
 def test_rows_that_fit_no_label_are_errors_when_accepted(run, tmp_path):

@@ -47,9 +47,9 @@ def test_other_weights_or_another_interface_void_it(context, caplog):
         assert "so it is not used" in caplog.text
 
 
-@pytest.mark.parametrize("then", [{"precision": "bfloat16"}, {"backend": "mlx"}])
-def test_other_arithmetic_gets_the_command_that_checks_it_again(context, caplog, then):
-    assert valid_threshold(calibrated(**then), context, "my run") == 0.9
+def test_another_precision_voids_it_and_another_backend_does_not(context, caplog):
+    assert valid_threshold(calibrated(backend="mlx"), context, "my run") == 0.9 and not caplog.text
+    assert valid_threshold(calibrated(precision="bfloat16"), context, "my run") is None
     assert "calibrate 'my run' --backend torch -o backend.dtype=float32 --max-error 0.02" in caplog.text
 
 
