@@ -166,6 +166,8 @@ def test_an_answer_that_does_not_fit_is_a_502(cascade, large):
         (TOOLS, "One.", ["", Answer(calls=[("count", {})]), Answer(calls=[("other", {"n": 1})])]),
         (TOOLS | {"tool_choice": "required"}, Answer(calls=[("count", {"n": 1})]), ["One."]),
         (schema_format({"type": "string", "pattern": WORDS}), f'"{SENTENCE}"', [f'"{SENTENCE}."']),
+        (schema_format({"type": "string", "format": "date"}), '"2026-03-01"', ['"soon"']),
+        (schema_format({"type": "string", "format": "path"}), '"any\\ntext"', ["1"]),
         (schema_format(keyed), f'{{"{SENTENCE}": 1}}', [f'{{"{SENTENCE}.": 1}}', '{"a": "b"}']),
         (schema_format(DIALECT | nested), f'["{SENTENCE}"]', [f'["{SENTENCE}."]']),
     ]

@@ -81,7 +81,7 @@ def _validator(schema: Mapping[str, Any]) -> Any:
         return check
 
     keywords = base.VALIDATORS | {"additionalProperties": additional, "unevaluatedProperties": lambda *_: ()}
-    keywords |= {"pattern": _pattern, "patternProperties": _pattern_properties}
+    keywords |= {"pattern": _pattern, "format": _format, "patternProperties": _pattern_properties}
     kind = jsonschema.validators.extend(base, {name: timed(keyword) for name, keyword in keywords.items()})
     # At a `$schema`, jsonschema would go on with its own validator.
     plain = json.loads(json.dumps(schema), object_hook=_without_dialect)
@@ -95,6 +95,13 @@ def _without_dialect(level: dict[str, Any]) -> dict[str, Any]:
 def _pattern(validator: Any, pattern: str, value: Any, level: Any) -> Iterator[Any]:
     if isinstance(value, str) and not _search(pattern, value):
         yield jsonschema.ValidationError("The text does not match.")
+
+
+def _format(validator: Any, name: str, value: Any, level: Any) -> Iterator[Any]:
+    """jsonschema ignores formats, but a client that parses the reply does not."""
+    form = JsonSchema({"type": "string", "format": name})
+    if isinstance(value, str) and not _matches(form, json.dumps(value, ensure_ascii=False)):
+        yield jsonschema.ValidationError("The text does not have the format.")
 
 
 def _pattern_properties(validator: Any, patterns: Any, value: Any, level: Any) -> Iterator[Any]:
