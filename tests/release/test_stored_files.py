@@ -150,7 +150,8 @@ def test_a_finished_run_keeps_its_test_rows_when_rows_are_appended(workspace):
 
 def test_the_rows_that_an_adapter_trained_on_are_still_recognised(workspace):
     result = workspace.json(f"eval --adapter finished --data tickets.csv {ON_CPU} --max-tokens 1")
-    assert tuned(result)["trained_on"] == len(load_adapter(workspace.stored / "finished").trained_rows) == 51
+    trained = load_adapter(workspace.stored / "finished").trained_rows
+    assert result["left_out"]["trained_on"] == len(trained) == 51
 
 
 def test_a_finished_run_is_published_with_its_stored_evaluation(workspace):

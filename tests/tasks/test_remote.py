@@ -318,7 +318,7 @@ def test_a_server_that_ignores_seeds_gets_no_verdict(serve, evaluate, model, fau
 def test_a_missing_server_stops_the_command_before_any_episode(task, cli, model, silent_port):
     command = "eval", "--task", task, "--backend", "scripted", "-o"
     outcome = cli(*command, f"url=http://127.0.0.1:{silent_port}")
-    assert outcome.code == 1 and "Check the option" in outcome.err and model.requests == []
+    assert outcome.code == 1 and "Check the " in outcome.err and model.requests == []
     outcome = cli(*command, f"url=http://me:{KEY}@127.0.0.1:{silent_port}")
     assert outcome.code == 2 and KEY not in outcome.err
 

@@ -99,9 +99,10 @@ class Chat:
         )
         try:
             completion = await self.model.complete(request)
-        except ContextFull:
+        except ContextFull as error:
             if self.tokens or not self.unread_is_empty:
                 raise
+            episode.info["unread"] = str(error)
             completion = Completion({"role": "assistant", "content": ""}, "length", tokens=0)
         self.messages.append(completion.message)
         self.tokens += completion.length

@@ -1,5 +1,6 @@
 """Running each model of an evaluation, with a journal for resuming and a cache of replies."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -18,6 +19,8 @@ from tunewright.host.context import Context
 from tunewright.play.groups import PlayOptions, check_ungraded, failures
 from tunewright.play.player import Player
 from tunewright.run.run import Run
+
+log = logging.getLogger(__name__)
 
 REMEDY = "Fix that and evaluate again; with --out, --resume plays only those."
 
@@ -74,6 +77,10 @@ class EvalRunner:
 
     def check(self, name: str, episodes: Sequence[Episode]) -> str | None:
         """Fail if too many of the episodes are ungraded. Returns a warning if a few are."""
+        if unread := [episode.info["unread"] for episode in episodes if "unread" in episode.info]:
+            log.warning(
+                f"Prompts that '{name}' could not read count as wrong: {len(unread):,}. In one, {unread[0]}."
+            )
         what = f"episodes of '{name}'"
         return check_ungraded(failures(episodes), len(episodes), self.options.max_ungraded, what, REMEDY)
 

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -220,7 +220,10 @@ def _run_folder(
 @contextmanager
 def _evaluation_folder(adapter: str | None) -> Iterator[Path]:
     """A new folder in the adapter's run, where `publish` looks, or else a temporary one."""
-    run = enclosing_run(find_adapter(adapter)) if adapter and Path(adapter).expanduser().exists() else None
+    run = None
+    if adapter and Path(adapter).expanduser().exists():
+        with suppress(InputError):  # a name on a server may also be that of a folder here
+            run = enclosing_run(find_adapter(adapter))
     if run is None or not os.access(run, os.W_OK):
         with tempfile.TemporaryDirectory() as scratch:
             yield Path(scratch)

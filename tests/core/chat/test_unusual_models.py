@@ -1,11 +1,12 @@
 """Models and adapters whose files differ from those of a plain instruct model."""
 
 import shutil
+from contextlib import nullcontext
 
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tunewright import Context, Settings, load_adapter, train_adapter
+from tunewright import Context, InputError, Settings, load_adapter, train_adapter
 from tunewright.chat.template import load_template
 from tunewright.testing import make_tiny_model
 from tunewright_publish import export_adapter
@@ -17,14 +18,15 @@ QUESTION = [{"role": "user", "content": "a"}]
 
 
 @pytest.mark.parametrize("untrained", [False, True])
-def test_an_end_token_that_cannot_be_learned_gets_a_remedy(untrained, tmp_path, registry, caplog):
+def test_an_end_token_that_cannot_be_learned_gets_a_remedy(untrained, tmp_path, registry):
     model = make_tiny_model(tmp_path / "model")
     if untrained:
         weights = load_file(file := f"{model}/model.safetensors")
         weights["lm_head.weight"][1:4] = weights["lm_head.weight"][1]
         save_file(weights, file, {"format": "pt"})
-    train_adapter(tmp_path / "run", task="echo", model=model, steps=1, registry=registry)
-    assert ("instruction-tuned version" in caplog.text) is untrained
+    with pytest.raises(InputError, match="instruction-tuned version") if untrained else nullcontext():
+        train_adapter(tmp_path / "run", task="echo", model=model, steps=1, registry=registry)
+    assert (tmp_path / "run/adapter").exists() is not untrained
 
 
 def test_an_adapters_own_template_wins(echo_run, tiny_model, tmp_path, registry):
