@@ -41,6 +41,7 @@ def read_training_data(
         return training, "auto"
     # Sets of labels and scores repeat too, but are no classes.
     classes = label_set if not job.task.shape or job.task.shape.stratified else lambda _: []
+    train_data = None if train_data == "none" else train_data
     try:
         with quietly():
             teacher = _teacher(job, tuned, train_data)
