@@ -18,7 +18,7 @@ from tunewright_publish.serve.options import ServeOptions
 log = logging.getLogger(__name__)
 
 
-privacy_flags = option_flags(PublishOptions, "--include-values", "--allow-personal-data")
+privacy_flags = option_flags(PublishOptions, "--include-values", "--include-vectors", "--allow-personal-data")
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:

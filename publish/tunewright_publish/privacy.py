@@ -18,6 +18,7 @@ from tunewright.base.files import write_json
 from tunewright.base.secrets import API_KEY
 from tunewright.chat.constraints import read_constraint
 from tunewright.records.adapter import AdapterRecord
+from tunewright.tuned.calibration import read_calibration
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ PERSONAL_DATA = {
 }
 
 
-def shareable(adapter: Adapter, base: str | None, include_values: bool) -> Adapter:
+def shareable(adapter: Adapter, base: str | None, include_values: bool, include_vectors: bool) -> Adapter:
     """The adapter as others may have it, with `base` as the name of its base model."""
     record = AdapterRecord.model_validate(scrub(adapter.record.model_dump(mode="json", exclude={"hosted"})))
     if record.settings:
@@ -58,7 +59,16 @@ def shareable(adapter: Adapter, base: str | None, include_values: bool) -> Adapt
             )
             record = record.model_copy(update={"constraint": opened.to_json(), "calibration": None})
     # The hashes of the training rows stay here: they would tell whether a guessed row was used.
-    return Adapter(adapter.weights, adapter.rank, adapter.alpha, base, record, tokenizer=adapter.tokenizer)
+    shared = Adapter(adapter.weights, adapter.rank, adapter.alpha, base, record, tokenizer=adapter.tokenizer)
+    if include_vectors or adapter.vectors is None:
+        return replace(shared, vectors=adapter.vectors)
+    record.calibration = read_calibration(shared)
+    threshold = "a threshold that was measured without them" if record.calibration else "no threshold"
+    log.info(
+        f"The vectors of your rows stay here, so the copy is less wary of new kinds of input, and has "
+        f"{threshold}. Add --include-vectors to share them."
+    )
+    return shared
 
 
 def save_shareable(adapter: Adapter, trained_on: str | None, folder: Path, format: AdapterFormat) -> None:
@@ -122,7 +132,7 @@ def public_base(name: str | None) -> str | None:
 
 def _is_interface(key: str, value: Any) -> bool:
     """An adapter needs its prompt and its constraint whole, even where they look like paths."""
-    is_schema = key == "constraint" and isinstance(value, Mapping)
+    is_schema = key in ("constraint", "head") and isinstance(value, Mapping)
     return is_schema or key in ("system_prompt", "chat_template", "replaces")
 
 

@@ -40,6 +40,7 @@ class Adapter:
     promised: Callable[[list[str]], list[str]] | None = None
     trained_keys: frozenset[str] = frozenset()  # the same examples' `related_keys`
     tokenizer: Path | None = None  # the folder of its own tokenizer or chat template, if it has one
+    vectors: Floats | None = None  # an encoder's, of its training rows. They tell much of those rows' text.
 
     @property
     def scale(self) -> float:

@@ -24,7 +24,7 @@ from tunewright.records.run import RUN_FILE, RunRecord
 
 CONFIG, RECORD, TRAINED_ROWS = "adapter_config.json", ADAPTER_FILE, "trained_rows.txt"
 TRAINED_KEYS, TRAINED_PROMPTS = "trained_keys.txt", "trained_prompts.txt"  # the second is no longer written
-HEAD = "head.safetensors"
+HEAD, VECTORS = "head.safetensors", "trained_vectors.safetensors"
 HUB_ID = re.compile(r"(?P<repo>(?P<user>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>[\w./-]+))?", re.ASCII)
 TOKENIZER_FILES = (
     *("tokenizer_config.json", "chat_template.jinja", "tokenizer.json", "tokenizer.model", "vocab.json"),
@@ -36,6 +36,7 @@ HUB_FILES = [
     peft_format.WEIGHTS,
     mlx_format.WEIGHTS,
     HEAD,
+    VECTORS,
     RECORD,
     TRAINED_ROWS,
     "eval.json",
@@ -101,6 +102,7 @@ def load_adapter(source: str | Path) -> Adapter:
     record = _read_record(folder, adapter.base_model)
     if record.head:
         adapter = replace(adapter, weights={**adapter.weights, **_read_head(folder, record.head)})
+        adapter = replace(adapter, vectors=_read_vectors(folder / VECTORS))
     own = folder if any((folder / name).is_file() for name in TOKENIZER_FILES[:2]) else None
     seen: dict[str, Any] = {"trained_rows": rows, "trained_keys": keys}
     return replace(adapter, base_model=record.base_model, record=record, tokenizer=own, **seen)
@@ -119,6 +121,8 @@ def save_adapter(adapter: Adapter, folder: Path, format: AdapterFormat = "peft")
         write_atomic(partial / name, save(arrays, metadata={"format": framework}))
         if head := {key: adapter.weights[key] for key in (HEAD_WEIGHT, HEAD_BIAS) if key in adapter.weights}:
             write_atomic(partial / HEAD, save({key: np.ascontiguousarray(v) for key, v in head.items()}))
+        if adapter.vectors is not None:
+            write_atomic(partial / VECTORS, save({"vectors": adapter.vectors.astype(np.float16)}))
         if not adapter.record.is_empty:
             adapter.record.write(partial / RECORD)
         for file in TOKENIZER_FILES:
@@ -160,6 +164,13 @@ def _read_head(folder: Path, head: Head) -> dict[str, Any]:
         if tensors.keys() == keys and all(len(values) == len(head.labels) for values in tensors.values()):
             return tensors
     raise InputError(f"{folder / HEAD} is missing or does not fit its labels. Copy or download it again.")
+
+
+def _read_vectors(path: Path) -> Any:
+    try:
+        return load_file(path)["vectors"].astype(np.float32) if path.exists() else None
+    except (OSError, SafetensorError, KeyError):
+        raise InputError(f"{path} is damaged. Copy it again, or delete it to do without.") from None
 
 
 def _read_object(path: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -16,10 +17,18 @@ from tunewright.compute.policy import Event, Request
 Stream = Callable[[Request], AsyncGenerator[Event, None]]
 
 
-async def constrained(stream: Stream, request: Request, guide: ReplyGuide) -> AsyncGenerator[Event, None]:
-    """The reply's tokens as they come. Forced ones are fed as prompt, and have the log-probability 0."""
+LEAST_EXPLORED = 0.01  # labels that together are less likely than this share their probability evenly
+
+
+async def constrained(
+    stream: Stream, request: Request, guide: ReplyGuide, shares: dict[str, float] | None = None
+) -> AsyncGenerator[Event, None]:
+    """The reply's tokens as they come. Forced ones are fed as prompt, and have the log-probability 0.
+
+    For a greedy choice among labels, `shares` is filled with the probability of each.
+    """
     if isinstance(guide, LabelGuide) and not request.temperature:
-        events = _replay(await likeliest_label(stream, request, guide))
+        events = _replay(await likeliest_label(stream, request, guide, shares))
     else:
         events = _sample(stream, request, guide)
     count = 0
@@ -35,24 +44,31 @@ async def constrained(stream: Stream, request: Request, guide: ReplyGuide) -> As
                 return
 
 
-async def likeliest_label(stream: Stream, request: Request, guide: LabelGuide) -> list[Event]:
+async def likeliest_label(
+    stream: Stream, request: Request, guide: LabelGuide, shares: dict[str, float] | None = None
+) -> list[Event]:
     """Best-first search. A prefix is at least as likely as its labels, so the first whole one is the best.
 
     The model is asked only where labels part ways: for a trained adapter, once or twice.
     """
     order = itertools.count()
     frontier: list[tuple[float, int, Branch, list[Event]]] = [(0.0, next(order), guide.at, [])]
-    while True:
+    best: list[Event] = []
+    while frontier and (not best or shares is not None):
         cost, _, at, events = heapq.heappop(frontier)
         events = events + _take_forced(here := LabelGuide(at))
-        if not (at := here.at).children:
-            return events
+        if not (at := here.at).children or (best and math.exp(-cost) < LEAST_EXPLORED):
+            best = best or events
+            if shares is not None:
+                shares |= dict.fromkeys(at.labels, math.exp(-cost) / len(at.labels))
+            continue
         prompt = [*request.prompt, *(event.token for event in events)]
         question = replace(request, prompt=prompt, max_tokens=1, top_logprobs=len(at.children), guide=here)
         [answer] = [event async for event in stream(question)]
         for token, logprob in answer.top:
             step = replace(answer, token=token, logprob=logprob, top=answer.top[: request.top_logprobs])
             heapq.heappush(frontier, (cost - logprob, next(order), at.children[token], [*events, step]))
+    return best
 
 
 async def _sample(stream: Stream, request: Request, guide: ReplyGuide) -> AsyncGenerator[Event, None]:

@@ -39,7 +39,7 @@ class Reading:
 
     @property
     def probabilities(self) -> Floats:
-        """Uncalibrated. With the shape `labels` each label has its own, and otherwise a row's sum to 1."""
+        """With the shape `labels` each label has its own, and otherwise a row's sum to 1."""
         return probabilities(self.head, self.logits)
 
 
@@ -52,6 +52,7 @@ class EncoderModel:
         self.heads: dict[str | None, Head] = {}  # by adapter. The base model takes the latest one's labels.
         self.executor: Executor | None = None  # a server sets this, to keep answering while it computes
         self._writers: dict[str | None, Callable[[Any], str]] = {}
+        self._trained: dict[str | None, Floats | None] = {}  # the vectors of each adapter's training rows
         self._names: dict[tuple[str, ...], Floats] = {}
         self._waiting: list[tuple[ChatRequest, str, asyncio.Future[Completion]]] = []
         self._pump: asyncio.Task[None] | None = None
@@ -69,6 +70,7 @@ class EncoderModel:
         if not adapter.record.head:
             raise InputError(f"The adapter {source} has no head, so it cannot answer. Train one anew.")
         self.policy.add_adapter(name, adapter)
+        self._trained[name] = adapter.vectors
         self.heads[name] = self.heads[None] = adapter.record.head
         self._writers[name] = self._writers[None] = write
 
@@ -91,10 +93,13 @@ class EncoderModel:
             logits -= logits.max(1, keepdims=True) - 1
         return Reading(head, logits, vectors)
 
+    @property
+    def in_flight(self) -> int:
+        return len(self._waiting)
+
     async def complete(self, request: ChatRequest) -> Completion:
         """Answer one chat. Concurrent calls share a batch."""
-        if len(text := prompt_text(request.messages)) > MOST_CHARACTERS:
-            raise ContextFull(f"the prompt has over {MOST_CHARACTERS:,} characters; shorten it")
+        text = checked_text(request.messages)
         if request.adapter is not None:
             _allowed(self.heads[request.adapter], request.constraint)
         answer: asyncio.Future[Completion] = asyncio.get_running_loop().create_future()
@@ -128,13 +133,16 @@ class EncoderModel:
         reading = self.read(texts, adapter, choices)
         head, replies = reading.head, []
         logits = np.where(_allowed(head, choices), reading.logits, -np.inf)
-        for row, vector in zip(probabilities(head, logits), reading.vectors, strict=True):
+        trained, nearness = self._trained.get(adapter), [None] * len(texts)
+        if trained is not None and head.usual_distance:
+            nearness = familiarity(distances(reading.vectors, trained), head.usual_distance).tolist()
+        for row, near in zip(probabilities(head, logits), nearness, strict=True):
             value, confidence = decide(head, row)
             text = value if head.shape == "label" else self._writers[adapter](value)
-            turn = Turn([], [0], [math.log(max(confidence, 1e-300))], text)
+            turn = Turn([], [0], [math.log(max(confidence * (near or 1), 1e-300))], text)
             shares = dict(zip(head.labels, row.tolist(), strict=True))
             message = {"role": "assistant", "content": text}
-            replies.append(Completion(message, "stop", turn, probabilities=shares, vector=vector))
+            replies.append(Completion(message, "stop", turn, probabilities=shares, familiarity=near))
         return replies
 
 
@@ -168,6 +176,16 @@ def decide(head: Head, shares: Floats) -> tuple[Any, float]:
     return float(shares @ points if head.interpolates else points[median]), float(shares[median])
 
 
+def distances(vectors: Floats, trained: Floats) -> Floats:
+    """The cosine distance from each vector to the nearest training row's."""
+    return np.asarray(1 - (vectors @ trained.T).max(1))
+
+
+def familiarity(distance: Floats, usual: float) -> Floats:
+    """The factor of the confidence: 1 up to the usual distance, and falling towards 0 beyond it."""
+    return np.asarray((usual / np.maximum(distance, usual)) ** 2)
+
+
 def label_words(label: str) -> str:
     """A label's name as words: `card_arrival` and `CardArrival` are `card arrival`."""
     return re.sub(r"[_\-./]+|(?<=[a-z])(?=[A-Z])", " ", label).lower()
@@ -182,3 +200,10 @@ def message_text(message: Message) -> str:
 def prompt_text(messages: Sequence[Message]) -> str:
     """What a conversation asks, without its system prompt."""
     return "\n".join(message_text(message) for message in messages if message["role"] not in SYSTEM_ROLES)
+
+
+def checked_text(messages: Sequence[Message]) -> str:
+    """As `prompt_text`. Raises ContextFull."""
+    if len(text := prompt_text(messages)) > MOST_CHARACTERS:
+        raise ContextFull(f"the prompt has over {MOST_CHARACTERS:,} characters; shorten it")
+    return text

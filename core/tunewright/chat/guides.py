@@ -48,6 +48,7 @@ class Branch:
     """A node in the prefix tree of a label set's tokens. A label ends with the end-of-turn token."""
 
     children: dict[int, "Branch"] = field(default_factory=dict)
+    labels: list[str] = field(default_factory=list)  # those that lead through it
 
     @cached_property
     def mask(self) -> Mask:
@@ -147,6 +148,7 @@ class Guides:
                     self.template.end_of_turn,
                 ]:
                     at = at.children.setdefault(token, Branch())
+                    at.labels.append(label)
             return root
         if isinstance(constraint, ToolCalls):
             grammar = call_grammar(constraint, self._call_form, self.template, self._vocabulary)

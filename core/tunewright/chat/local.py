@@ -114,18 +114,25 @@ class LocalModel:
             request.adapter,
         ), text
 
-    def stream(self, request: Request, constraint: Constraint | None = None) -> AsyncGenerator[Event, None]:
+    def stream(
+        self, request: Request, constraint: Constraint | None = None, shares: dict[str, float] | None = None
+    ) -> AsyncGenerator[Event, None]:
         """The reply's tokens as they come. Closing the generator frees its place in the batch."""
         if constraint is None or not self.guides_for(request.adapter).can_follow(constraint):
             return self.batcher.stream(request)
         if not getattr(self.policy, "obeys_constraints", False):
             raise InputError("This backend cannot obey a constraint. Use --backend torch or mlx.")
-        return constrained(self.batcher.stream, request, self.guides_for(request.adapter).start(constraint))
+        guide = self.guides_for(request.adapter).start(constraint)
+        return constrained(self.batcher.stream, request, guide, shares)
 
     async def complete(self, request: ChatRequest) -> Completion:
         """Sample one reply. Concurrent calls share a batch."""
         token_request, prompt_text = self.token_request(request)
-        events = await self._recall_or_sample(token_request, request)
+        shares: dict[str, float] = {}
+        if request.probabilities:
+            events = await self._sample(token_request, request, shares)
+        else:
+            events = await self._recall_or_sample(token_request, request)
         tokens, logprobs = [event.token for event in events], [event.logprob for event in events]
         masks = [event.mask for event in events if event.mask is not None]
         finish = "stop" if self._is_complete(tokens, request) else events[-1].finish or "stop"
@@ -139,7 +146,7 @@ class LocalModel:
         message = template.parse_reply(
             said, request.tools, request.seed, isinstance(request.constraint, ToolCalls)
         )
-        return Completion(message, finish, turn)
+        return Completion(message, finish, turn, probabilities=shares or None)
 
     async def _recall_or_sample(self, token_request: Request, request: ChatRequest) -> list[Event]:
         if (cache := self.replies) is None or request.adapter is not None:
@@ -154,9 +161,11 @@ class LocalModel:
         cache.put(key, events := await self._sample(token_request, request))
         return events
 
-    async def _sample(self, token_request: Request, request: ChatRequest) -> list[Event]:
+    async def _sample(
+        self, token_request: Request, request: ChatRequest, shares: dict[str, float] | None = None
+    ) -> list[Event]:
         events, tokens, constraint = [], [], for_messages(request.constraint, request.messages, request.tools)
-        async with aclosing(self.stream(token_request, constraint)) as stream:
+        async with aclosing(self.stream(token_request, constraint, shares)) as stream:
             async for event in stream:
                 events.append(event)
                 tokens.append(event.token)

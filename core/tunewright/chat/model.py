@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from tunewright.base.arrays import Floats
 from tunewright.base.episodes import Finish, Message, Turn
 from tunewright.base.errors import Ungraded
 from tunewright.chat.constraints import Constraint, ConstraintSetting
@@ -38,6 +37,9 @@ class ChatRequest:
     stop: Sequence[str] = ()  # the reply ends once it holds one of these, and keeps it
     until: Callable[[str], object] | None = None  # ends the reply early once true of its text; only a saving
     constraint: Constraint | None = None  # only for backends that set `obeys_constraints`
+    probabilities: bool = (
+        False  # whether a local decoder should work out that of each label, as an encoder does
+    )
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,10 @@ class Completion:
     finish: Finish
     turn: Turn | None = None
     tokens: int | None = None  # the reply's length, where there is no `turn` to tell it
-    probabilities: Mapping[str, float] | None = None  # from an encoder: of each label, uncalibrated
-    vector: Floats | None = None  # from an encoder: the input's, of length 1
+    probabilities: Mapping[str, float] | None = None  # of each label
+    familiarity: float | None = (
+        None  # from an encoder: the factor by which a new kind of input cut the confidence
+    )
 
     @property
     def length(self) -> int:

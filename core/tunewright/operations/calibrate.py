@@ -153,9 +153,19 @@ def _calibrate(
     curve = error_curve(confidences, right)
     if problem is None:
         tries.add(risk)
-        if (cut := certify(confidences, right, max_error, groups, risk)) and cut.threshold > 0:
-            found = {**cut._asdict(), "max_error": max_error, "curve": curve, "groups": len(set(groups))}
-            return _store(tuned, _calibration(tuned, job, examples, found))
+        assert tuned.adapter is not None
+        if found := _certified(confidences, right, max_error, groups, risk):
+            calibration = _calibration(tuned, job, examples, found)
+            # A release has no vectors, and so other confidences. Each bound is for its own copy.
+            plain = [
+                each / (answer.familiarity or 1) for each, answer in zip(confidences, answers, strict=True)
+            ]
+            if tuned.adapter.vectors is not None and (
+                found := _certified(plain, right, max_error, groups, risk)
+            ):
+                found["fingerprint"] = calibration_fingerprint(replace(tuned.adapter, vectors=None))
+                calibration.without_vectors = calibration.model_copy(update=found)
+            return _store(tuned, calibration)
         next_try = next_risk([*tries.spent, risk])
         problem = f"{bound} cannot be shown: {_shortfall(curve, max_error, next_try, len(examples) / count)}"
     accepted = [at for at, answer in enumerate(answers) if answer.accepted]
@@ -168,6 +178,16 @@ def _calibrate(
         f"accepts are wrong, where it promised under {stored.max_error * 100:g}%."
     )
     return {"curve": curve, "problem": f"{withdrawal} {problem}", "withdrawn": True}
+
+
+def _certified(
+    confidences: Sequence[float], right: Sequence[bool], max_error: float, groups: Sequence[str], risk: float
+) -> dict[str, Any] | None:
+    cut = certify(confidences, right, max_error, groups, risk)
+    if not (cut and cut.threshold > 0):
+        return None
+    curve = error_curve(confidences, right)
+    return {**cut._asdict(), "max_error": max_error, "curve": curve, "groups": len(set(groups))}
 
 
 def _calibration(

@@ -29,7 +29,7 @@ from tunewright.tuned.settings import in_calibrated_precision
 log = logging.getLogger(__name__)
 
 # The other fields imply them.
-NOT_OF_THE_METHOD = {"groups", "forms", "base_revision", "base_fingerprint", "teacher"}
+NOT_OF_THE_METHOD = {"groups", "forms", "base_revision", "base_fingerprint", "teacher", "without_vectors"}
 
 
 class AnswerOptions(Options):
@@ -178,7 +178,7 @@ def predict_file(
         with open_output(path, written, short_hash(json.dumps(method))) as output:
             rows.skip_answered(output)
             tuned.load()
-            rows.answer(output, options.max_tokens)
+            rows.answer(output, options.max_tokens, written)
     counts = rows.counts
     if counts["errors"]:
         said = f"{counts['errors']:,} of {counts['rows']:,} rows have an error. The first: {rows.first_error}"

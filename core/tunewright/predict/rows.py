@@ -13,6 +13,7 @@ from tunewright.base.errors import InputError
 from tunewright.base.journal import make_room
 from tunewright.base.terminal import progress_bar
 from tunewright.base.text import as_text, short_hash
+from tunewright.chat.constraints import Choices
 from tunewright.data.examples import describe_reading
 from tunewright.data.reader import Problem, scan_rows
 from tunewright.data.roles import UNUSED
@@ -56,21 +57,23 @@ class FileRows:
         if self.counts:
             log.info(f"{self.counts['rows']:,} rows were answered earlier, and are kept.")
 
-    def answer(self, output: Output, max_tokens: int | None) -> None:
+    def answer(self, output: Output, max_tokens: int | None, format: str) -> None:
+        # A spreadsheet has no use for a cell that holds a number for each label.
+        with_probabilities = format == "jsonl" and isinstance(self.tuned.reply_constraint, Choices)
         with progress_bar("predict", self.total, self.counts["rows"]) as advance:
             while batch := list(islice(self.rows, BATCH_ROWS)):
-                output.write(lines := self._answer(batch, max_tokens))
+                output.write(lines := self._answer(batch, max_tokens, with_probabilities))
                 for _, row in lines:
                     self._count(row)
                     advance()
 
-    def _answer(self, batch: Sequence[Read], max_tokens: int | None) -> list[Line]:
+    def _answer(self, batch: Sequence[Read], max_tokens: int | None, with_probabilities: bool) -> list[Line]:
         sound = [row for row in batch if not isinstance(row, Problem)]
         answers = iter(self.tuned.predict(sound, max_tokens, self.reader))
         lines = []
         for row in batch:
             bad = isinstance(row, Problem) and self.tuned.failure(f"line {row.line or row.row}: {row.error}")
-            lines.append((_key(row), _with_answer(row, bad or next(answers))))
+            lines.append((_key(row), _with_answer(row, bad or next(answers), with_probabilities)))
         return lines
 
     def _describe(self, first_rows: Sequence[Fields]) -> None:
@@ -107,11 +110,13 @@ def _key(row: Read) -> str:
     return "" if isinstance(row, Problem) else short_hash(json.dumps(row, default=str))
 
 
-def _with_answer(row: Read, answer: Prediction) -> Row:
+def _with_answer(row: Read, answer: Prediction, with_probabilities: bool) -> Row:
     own = (row.error if isinstance(row, Problem) else row).as_written()
-    for name in RESULT_COLUMNS:
+    for name in [*RESULT_COLUMNS, *["probabilities"] * with_probabilities]:
         make_room(own, name)
     called = answer.message and answer.message.get("tool_calls")
     said = as_text([call["function"] for call in called]) if called else answer.text
-    results = {"prediction": said, "confidence": answer.confidence, "accepted": answer.accepted}
+    results: Row = {"prediction": said, "confidence": answer.confidence, "accepted": answer.accepted}
+    if with_probabilities:
+        results["probabilities"] = answer.probabilities
     return own | results | ({"error": answer.error} if answer.error else {})

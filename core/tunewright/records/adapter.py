@@ -49,6 +49,8 @@ class Calibration(BaseModel):
     """Hashes of the system prompts and tools of the calibration rows, and whether any had earlier turns."""
     teacher: str | None = None
     """The model that labelled all those rows, as PROVIDER:MODEL. The bound is then on agreement with it."""
+    without_vectors: "Calibration | None" = None
+    """For a copy that lacks the training rows' vectors, whose confidences do not take in the distance."""
 
 
 class ReplacedPrompt(BaseModel):
@@ -96,6 +98,8 @@ class Head(BaseModel):
     """For a label or a score, a logit is this times the cosine of the text's vector and the label's."""
     interpolates: bool = False
     """Whether a score is the mean under the points' probabilities. Otherwise it is their median point."""
+    usual_distance: float | None = None
+    """Most inputs are within this cosine distance of a training row. Beyond it, the confidence falls."""
 
 
 class AdapterRecord(Record):
@@ -120,6 +124,8 @@ class AdapterRecord(Record):
     """The longest reply that its task allows."""
     constraint: str | dict[str, Any] = "auto"
     """Which replies are possible, as the setting `constraint` takes it."""
+    temperature: float = 1.0
+    """It calibrates a decoder's probabilities of the labels. An encoder has it in its head's `scale`."""
     chat_template: str | dict[str, str] | None = None
     """The chat template that it was trained with, before `template_arguments` are applied."""
     template_arguments: dict[str, Any] = {}

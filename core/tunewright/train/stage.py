@@ -19,6 +19,7 @@ from tunewright.compute.policy import Row, State
 from tunewright.host.context import Context
 from tunewright.host.job import Job
 from tunewright.run.run import Outcome, Run, StageResult
+from tunewright.train.confidence import with_confidence
 from tunewright.train.defaults import MOST_VALIDATED, report_rate, scaled_rate, validation_size
 from tunewright.train.encoding import Draft, RowEncoder, weighted_rows
 from tunewright.train.estimate import report_memory, tokens_that_fit
@@ -196,7 +197,7 @@ class TrainStage(Generic[OptionsT]):
             log.warning(problem)
         if (kept := training.start if status == "worse" else adapter) is None:
             return StageResult(status, details=details)
-        save_adapter(training.described(kept), folder)
+        save_adapter(with_confidence(training, training.described(kept)), folder)
         is_outdone = status == "worse" or self._is_outdone(training)
         return StageResult(status, folder, details=details, is_outdone=is_outdone and bool(run.adapters()))
 

@@ -1,9 +1,10 @@
 """Whether an adapter's threshold holds: on these weights, on this base model and for this request."""
 
+import hashlib
 import json
 import logging
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.models import find_model
@@ -21,13 +22,27 @@ MOST_FORMS = 100
 
 def calibration_fingerprint(adapter: Adapter) -> str:
     """A hash of all that decides an adapter's confidences and is stored with it."""
-    return short_hash(json.dumps([adapter.digest(), adapter.record.system_prompt, adapter.record.constraint]))
+    record = adapter.record
+    parts = [adapter.digest(), record.system_prompt, record.constraint]
+    if record.head:
+        vectors = None if adapter.vectors is None else hashlib.sha256(adapter.vectors.tobytes()).hexdigest()
+        parts += [record.head.model_dump(), vectors]
+    return short_hash(json.dumps(parts))
 
 
 def read_calibration(adapter: Adapter) -> Calibration | None:
-    """The adapter's calibration, or None if it has none or if that was made for other weights."""
-    stored = adapter.record.calibration
-    return stored if stored and stored.fingerprint == calibration_fingerprint(adapter) else None
+    """The adapter's calibration, or None if it has none or if that was made for other confidences."""
+    if (stored := adapter.record.calibration) is None:
+        return None
+    fingerprint = calibration_fingerprint(adapter)
+    return next((c for c in (stored, stored.without_vectors) if c and c.fingerprint == fingerprint), None)
+
+
+def tempered(shares: Mapping[str, float], temperature: float) -> dict[str, float]:
+    """The labels' probabilities under a temperature, the likeliest first."""
+    powers = {label: share ** (1 / temperature) for label, share in shares.items()}
+    total = sum(powers.values())
+    return {label: powers[label] / total for label in sorted(powers, key=powers.__getitem__, reverse=True)}
 
 
 def arithmetic(context: Context) -> tuple[str, str]:

@@ -28,7 +28,7 @@ from tunewright.chat.constraints import (
     ToolCalls,
     read_constraint,
 )
-from tunewright.chat.encoder import EncoderModel, Reading, prompt_text
+from tunewright.chat.encoder import EncoderModel, Reading, checked_text, prompt_text
 from tunewright.chat.guides import Guides
 from tunewright.chat.local import LocalModel
 from tunewright.chat.model import ChatModel, ChatRequest, Sampling
@@ -45,7 +45,7 @@ from tunewright.play.task import Task
 from tunewright.records.adapter import AdapterRecord
 from tunewright.records.run import RunRecord
 from tunewright.records.split import read_split
-from tunewright.tuned.calibration import accepts, has_known_form, valid_threshold
+from tunewright.tuned.calibration import accepts, has_known_form, tempered, valid_threshold
 from tunewright.tuned.interface import has_fixed_prompt, obeyed, posed_chat
 from tunewright.tuned.rows import RowReader
 from tunewright.tuned.settings import trained_settings
@@ -65,13 +65,17 @@ class Prediction:
     value: Any = None
     """What the reply means: the label, the parsed JSON, the tool calls, or else the text."""
     confidence: float | None = None
-    """The probability of the reply under the adapter's constraint."""
+    """The probability of the reply under the adapter's constraint, times any `familiarity`."""
     accepted: bool | None = None
     """Whether the reply can be relied on. None without a threshold, and where that was not measured."""
     error: str | None = None
     """Why there is no reply, or no whole one."""
     message: Message | None = None
     """The reply as a chat message."""
+    probabilities: dict[str, float] | None = None
+    """For a label, the calibrated probability of each one, the likeliest first."""
+    familiarity: float | None = None
+    """From an encoder: 1 for an input like its training rows, and near 0 for one that is far from all."""
 
 
 class TunedModel:
@@ -388,6 +392,12 @@ class TunedModel:
         """The example as a request for `stream`, and its prompt as text. Raises ContextFull."""
         return self._local.token_request(self._request(example, sampling))
 
+    def count_tokens(self, example: Example) -> int:
+        """The length of the example's prompt. Raises ContextFull."""
+        if isinstance(self.model, EncoderModel):
+            return len(self.model.policy.tokenize([checked_text(example.messages)])[0])
+        return len(self.token_request(example, Sampling())[0].prompt)
+
     def stream(self, request: Request, constraint: Constraint | None) -> AsyncGenerator[Event, None]:
         """The reply's tokens as they come. Closing the generator frees its place in the batch."""
         return self._local.stream(request, constraint)
@@ -406,7 +416,13 @@ class TunedModel:
         self, example: Example, sampling: Sampling, constraint: Constraint | None = None
     ) -> ChatRequest:
         return ChatRequest(
-            self.messages(example), sampling, 0, self.slot, example.tools, constraint=constraint
+            self.messages(example),
+            sampling,
+            0,
+            self.slot,
+            example.tools,
+            constraint=constraint,
+            probabilities=isinstance(constraint, Choices),
         )
 
     def failure(self, error: str) -> Prediction:
@@ -416,14 +432,22 @@ class TunedModel:
     async def _answer(self, example: Example, sampling: Sampling) -> Prediction:
         constraint = self.constraint_for(example)
         try:
-            reply = await self.model.complete(self._request(example, sampling, constraint))
+            return await self.reply(example, sampling, constraint)
         except (Ungraded, InputError) as error:
             return self.failure(str(error))
+
+    async def reply(self, example: Example, sampling: Sampling, constraint: Constraint | None) -> Prediction:
+        """One example's greedy reply under this constraint. Raises Ungraded or InputError."""
+        reply = await self.model.complete(self._request(example, sampling, constraint))
         text, whole = str(reply.message.get("content") or ""), reply.finish == "stop"
         accepted = accepts(self.threshold_for(example, constraint), reply.confidence, whole)
         cut = None if whole else f"the reply was cut off after {reply.length} tokens; raise --max-tokens"
         value = reply.message.get("tool_calls") or self._value(text, example)
-        return Prediction(text, value, reply.confidence, accepted, cut, reply.message)
+        shares = reply.probabilities if isinstance(constraint, Choices) else None
+        shares = tempered(shares, self.record.temperature) if shares else None
+        return Prediction(
+            text, value, reply.confidence, accepted, cut, reply.message, shares, reply.familiarity
+        )
 
     def _value(self, text: str, example: Example) -> Any:
         if self.shape and (value := self.shape.value(text, quoted_text(example.messages))) is not None:

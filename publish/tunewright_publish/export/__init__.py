@@ -30,6 +30,7 @@ def export_adapter(
     data: str | Path | None = None,
     allow_worse: bool = False,
     include_values: bool = False,
+    include_vectors: bool = False,
     allow_personal_data: bool = False,
     registry: Registry | None = None,
 ) -> dict[str, Any]:
@@ -50,7 +51,7 @@ def export_adapter(
             trained = load_adapter(source)
             check_complete(trained, source)
             base = trained.base_model if format == "mlx" else trained.full_precision_base
-            shared = shareable(trained, public_base(base), include_values)
+            shared = shareable(trained, public_base(base), include_values, include_vectors)
             check_clean(adapter_parts(shared), run_folder(source), allow_personal_data)
             save_shareable(shared, trained.base_model, folder, "mlx" if format == "mlx" else "peft")
             details: dict[str, Any] = {"dtype": "f32", "check": {"kept": 1.0, "identical": True}}

@@ -9,7 +9,7 @@ from typing import Any
 import tomli_w
 
 from tunewright.adapters.adapter import Adapter
-from tunewright.adapters.store import RECORD, TOKENIZER_FILES
+from tunewright.adapters.store import RECORD, TOKENIZER_FILES, VECTORS
 from tunewright.base.files import write_atomic, write_json
 from tunewright.chat.template import load_template
 from tunewright.records.adapter import AdapterRecord
@@ -23,7 +23,7 @@ RECIPE = "recipe.toml"
 MLX_FILES = ("mlx/adapter_config.json", "mlx/adapters.safetensors")
 ALWAYS = (CARD, "adapter_config.json", "adapter_model.safetensors", *MLX_FILES)
 # An earlier release's copies of these must go when the new one has none: they describe other weights.
-SOMETIMES = (EVALUATION, CHART, RECIPE, RECORD, PROMPT_TEMPLATE, *TOKENIZER_FILES)
+SOMETIMES = (VECTORS, EVALUATION, CHART, RECIPE, RECORD, PROMPT_TEMPLATE, *TOKENIZER_FILES)
 
 
 def write_bundle(folder: Path, source: str, trained: Adapter, card: Card, allow_personal_data: bool) -> None:

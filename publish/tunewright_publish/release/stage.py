@@ -43,6 +43,8 @@ class PublishOptions(Options):
     """Show this many training rows on the card. By default none of your rows is published."""
     include_values: bool = False
     """Also publish values from your rows: those that the schema lists, and the names of slices."""
+    include_vectors: bool = False
+    """Also publish an encoder's vectors of your rows. Much of a row's text can be recovered from them."""
     allow_personal_data: bool = False
     """Publish a prompt, a label or a value that looks like personal data, such as an email address."""
     base_model: str | None = None
@@ -97,7 +99,7 @@ class PublishStage:
             rows = tuned.examples("train", options.examples or TOOLS_SOUGHT)
             messages = _frame(tuned)
         shown = [row for row in rows[: options.examples] if row.messages and row.target is not None]
-        shared = shareable(adapter, base.name, options.include_values)
+        shared = shareable(adapter, base.name, options.include_values, options.include_vectors)
         card = Card(
             name,
             shared,

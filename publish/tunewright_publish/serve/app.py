@@ -17,6 +17,7 @@ from tunewright.base.access import Listener
 from tunewright_publish.serve.body import Head
 from tunewright_publish.serve.cascade import Cascade
 from tunewright_publish.serve.completion import Json
+from tunewright_publish.serve.decisions import DecisionBody, decide
 from tunewright_publish.serve.errors import Refusal, as_refusal, event
 from tunewright_publish.serve.gate import HEALTH, Gate
 from tunewright_publish.serve.models import BASE
@@ -70,7 +71,7 @@ def make_app(cascade: Cascade, listener: Listener, stopping: asyncio.Event) -> F
         served = models.get(name)
         return shown | {
             "parent": BASE if served.slot else None,
-            "max_model_len": models.local.template.context_length,
+            "max_model_len": models.context_length,
             "threshold": served.threshold,
         }
 
@@ -81,7 +82,7 @@ def make_app(cascade: Cascade, listener: Listener, stopping: asyncio.Event) -> F
         with _refusing():
             adapter = Swap.model_validate_json(await request.body()).adapter
             await asyncio.get_running_loop().run_in_executor(
-                models.local.batcher.executor, models.put, name, adapter
+                models.batcher.executor, models.put, name, adapter
             )
         return await show_model(name)
 
@@ -89,19 +90,28 @@ def make_app(cascade: Cascade, listener: Listener, stopping: asyncio.Event) -> F
     async def complete(request: Request) -> Response:
         with _refusing():
             sent = JSON_OBJECT.validate_json(await request.body())
+            completion = await cascade.begin(sent)
             if not (head := Head.model_validate(sent)).stream:
-                return JSONResponse(await cascade.whole(sent))
+                return JSONResponse(await cascade.whole(sent, completion))
             wanted = head.stream_options
-            return await _stream(cascade.chunks(sent), bool(wanted and wanted.include_usage), "[DONE]")
+            return await _stream(
+                cascade.chunks(sent, completion), bool(wanted and wanted.include_usage), "[DONE]"
+            )
 
     @app.post("/v1/responses")
     async def respond(request: Request) -> Response:
         with _refusing():
             sent = JSON_OBJECT.validate_json(await request.body())
-            if not Head.model_validate(chat := chat_request(sent, recent)).stream:
-                recent.keep(sent, whole := response(sent, await cascade.whole(chat)))
+            completion = await cascade.begin(chat := chat_request(sent, recent))
+            if not Head.model_validate(chat).stream:
+                recent.keep(sent, whole := response(sent, await cascade.whole(chat, completion)))
                 return JSONResponse(whole)
-            return await _stream(response_events(sent, cascade.chunks(chat), recent))
+            return await _stream(response_events(sent, cascade.chunks(chat, completion), recent))
+
+    @app.post("/v1/decisions")
+    async def decisions(request: Request) -> Response:
+        with _refusing():
+            return JSONResponse(await decide(DecisionBody.model_validate_json(await request.body()), cascade))
 
     return app
 

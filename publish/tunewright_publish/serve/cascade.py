@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from tunewright import InputError, Message, Reply, Ungraded
+from tunewright import InputError, Reply, Ungraded
 from tunewright.base.text import fold_text, split_thought
 from tunewright.play.json_values import json_fields
 from tunewright.providers.http import read_completion
+from tunewright.tuned.model import TunedModel
 from tunewright_publish.serve.checks import fitted, respelled
 from tunewright_publish.serve.completion import (
     WHOLE,
@@ -79,15 +80,17 @@ class Cascade:
         """The models that the server lists."""
         return [*self.models.names, *([self.fallback.model] if self.fallback and self.forwards else [])]
 
-    async def whole(self, sent: Json) -> Json:
-        return assemble([chunk async for chunk in self.chunks(sent)])
+    async def begin(self, sent: Json, probabilities: bool = False) -> ChatCompletion | None:
+        """Read a request, and refuse it if it cannot be answered. None is one that is only forwarded."""
+        greedy = self.options.greedy
+        return await self._in_thread(read_request, sent, self.models, greedy, self.forwards, probabilities)
 
-    async def chunks(self, sent: Json) -> Chunks:
+    async def whole(self, sent: Json, completion: ChatCompletion | None) -> Json:
+        return assemble([chunk async for chunk in self.chunks(sent, completion)])
+
+    async def chunks(self, sent: Json, completion: ChatCompletion | None) -> Chunks:
         """The reply's chunks. One that may yet be replaced is held back until it is whole."""
         started, accepted = time.perf_counter(), False
-        completion = await self._in_thread(
-            read_request, sent, self.models, self.options.greedy, self.forwards
-        )
         name = completion.body.model if completion else str(self.options.fallback)
         self.metrics.count(name, requests=1)
         async with aclosing(self._reply(completion) if completion else self._forward(sent)) as values:
@@ -169,7 +172,7 @@ class Cascade:
         except Ungraded as error:
             self._failed(name, error)
             return
-        disagrees = _meaning(own["choices"][0]["message"]) != _meaning(reply.message())
+        disagrees = not await self._in_thread(_agree, tuned, read_completion(own, name), reply)
         self.alarms.observe(name, tuned, disagrees)
         self._keep(
             completion, own, reply, fits, audit=True, disagrees=disagrees, bound=self.alarms.bound(tuned)
@@ -299,11 +302,17 @@ class Cascade:
         return await asyncio.wrap_future(self._threads.submit(work, *arguments))
 
 
-def _meaning(message: Message) -> Any:
+def _agree(tuned: TunedModel, own: Reply, other: Reply) -> bool:
+    """Whether the adapter's reply would be right if the other were its target, as in its calibration."""
+    if tuned.shape and not (own.tool_calls or other.tool_calls):
+        return tuned.shape.agree(own.text, other.text)
+    return bool(_meaning(own) == _meaning(other))
+
+
+def _meaning(reply: Reply) -> Any:
     """What two answers share if they are the same but for their spelling."""
-    functions = [call["function"] for call in message.get("tool_calls", ())]
-    calls = [(function["name"], json_fields(function["arguments"])) for function in functions]
-    return calls or json_fields(message["content"]) or fold_text(message["content"])
+    calls = [(name, json_fields(arguments)) for name, arguments in reply.tool_calls]
+    return calls or json_fields(reply.text) or fold_text(reply.text)
 
 
 async def _each(values: list[Json]) -> Chunks:

@@ -4,15 +4,17 @@ import math
 import re
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Any
 
-from tunewright import Message, tool_call
+from tunewright import Example, InputError, Message, tool_call
 from tunewright.base.text import split_thought
 from tunewright.chat.constraints import Constraint
+from tunewright.chat.model import Sampling
 from tunewright.chat.thoughts import may_open_thought, tagged_thought
 from tunewright.compute.policy import Event, Request
 from tunewright.tuned.calibration import accepts
-from tunewright.tuned.model import TunedModel
+from tunewright.tuned.model import Prediction, TunedModel
 from tunewright_publish.serve.body import ChatBody
 from tunewright_publish.serve.structure import Structure
 
@@ -151,6 +153,53 @@ class ChoiceSampler:
         text = self.template.decode([*anchor, token]).removeprefix(self.template.decode(anchor))
         encoded = None if BROKEN in text else list(text.encode())
         return {"token": text, "logprob": max(logprob, LOWEST_LOGPROB), "bytes": encoded}
+
+
+@dataclass
+class WholeChoice:
+    """A choice that comes in one piece: an encoder's answer, or a label with the probability of each."""
+
+    index: int
+    model: TunedModel
+    example: Example
+    sampling: Sampling
+    body: ChatBody
+    constraint: Constraint | None
+    prediction: Prediction | None = None
+    length = 1
+
+    async def deltas(self, live: bool) -> AsyncGenerator[dict[str, Any], None]:
+        """As `ChoiceSampler.deltas`."""
+        if self.example.tools or self.constraint != self.model.reply_constraint:
+            raise InputError(
+                "An encoder gives only its own kind of answer. Leave out the tools and the format."
+            )
+        self.prediction = found = await self.model.reply(self.example, self.sampling, self.constraint)
+        text = found.text or ""
+        for stop in self.body.stops:
+            text = text.partition(stop)[0]
+        verdict = {"confidence": found.confidence, "accepted": None if self.body.stops else found.accepted}
+        piece = {"index": self.index, "logprobs": None, "finish_reason": None, **verdict}
+        yield piece | {"delta": {"role": "assistant", "content": ""}}
+        yield piece | {"delta": {"content": text}, "logprobs": self._logprobs(found)}
+        yield piece | {"delta": {}, "finish_reason": "length" if found.error else "stop"}
+
+    def _logprobs(self, found: Prediction) -> dict[str, Any] | None:
+        """The whole answer counts as one token, and the other labels as its rivals."""
+        if not self.body.logprobs:
+            return None
+        tokens = [
+            {
+                "token": text,
+                "logprob": math.log(share) if share else LOWEST_LOGPROB,
+                "bytes": [*text.encode()],
+            }
+            for text, share in (found.probabilities or {found.text or "": found.confidence}).items()
+        ]
+        return {
+            "content": [tokens[0] | {"top_logprobs": tokens[: self.body.top_logprobs or 0]}],
+            "refusal": None,
+        }
 
 
 def last_deltas(message: Message, sent: int = 0) -> Iterator[Message]:

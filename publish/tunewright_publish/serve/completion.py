@@ -12,7 +12,7 @@ from tunewright.base.process import map_bounded
 from tunewright.chat.model import Sampling
 from tunewright.chat.quotes import for_messages
 from tunewright_publish.serve.body import ChatBody
-from tunewright_publish.serve.choice import ChoiceSampler, last_deltas
+from tunewright_publish.serve.choice import ChoiceSampler, WholeChoice, last_deltas
 from tunewright_publish.serve.models import Models
 from tunewright_publish.serve.structure import read_structure
 
@@ -27,12 +27,13 @@ class ChatCompletion:
     Any refusal happens then, before the first byte of a stream is sent.
     """
 
-    def __init__(self, sent: Json, models: Models, greedy: bool) -> None:
+    def __init__(self, sent: Json, models: Models, greedy: bool, probabilities: bool = False) -> None:
+        """With `probabilities`, a decoder's choice is a `WholeChoice` too, which has them."""
         self.sent = sent  # what the fallback is asked
         self.body = body = ChatBody.model_validate(sent)
         self.served = served = models.get(body.model)
         # Only a greedy reply can be held against the threshold.
-        greedy = greedy or (models.need_thresholds and served.threshold is not None)
+        greedy = greedy or models.is_encoder or (models.need_thresholds and served.threshold is not None)
         body.check_supported(greedy)
         # The template reads these as they were sent: the order of a schema's keys is part of the prompt.
         tools = sent["tools"] if body.tools and body.tool_choice != "none" else []
@@ -43,10 +44,19 @@ class ChatCompletion:
         self.is_own_job = not structure.forced and served.is_own_job(example, constraint, body.stops)
         temperature = 0.0 if greedy or body.top_p == 0 else body.temperature or 0.0
         sampling = Sampling(
-            body.limit or models.local.template.context_length,
+            body.limit or models.context_length or 1,
             temperature if temperature >= COLDEST else 0.0,
             body.top_p or 1.0,
         )
+        self._head = head(body.model, body.model)
+        self.choices: Sequence[ChoiceSampler | WholeChoice]
+        if models.is_encoder or probabilities:
+            choices = range(body.n or 1)
+            self.choices = [
+                WholeChoice(index, served, example, sampling, body, constraint) for index in choices
+            ]
+            self._prompt_tokens = served.count_tokens(example)
+            return
         request, prompt = served.token_request(example, sampling)
         request = replace(request, top_logprobs=body.top_logprobs or 0)
         if constraint := for_messages(constraint, self.messages):
@@ -59,7 +69,6 @@ class ChatCompletion:
             for index, each in enumerate(requests)
         ]
         self._prompt_tokens = len(request.prompt)
-        self._head = head(body.model, body.model)
 
     async def chunks(self) -> AsyncGenerator[Json, None]:
         """The reply as it is written. The last chunk has the usage alone."""
@@ -72,7 +81,7 @@ class ChatCompletion:
     async def held_chunks(self) -> list[Json]:
         """The chunks once the reply is whole, so that each has the verdict."""
 
-        async def finish(choice: ChoiceSampler) -> list[Json]:
+        async def finish(choice: ChoiceSampler | WholeChoice) -> list[Json]:
             pieces = [piece async for piece in choice.deltas(live=False)]
             return [piece | verdict_of(pieces[-1]) for piece in pieces]
 

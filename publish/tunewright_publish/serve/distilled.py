@@ -21,7 +21,7 @@ from tunewright_publish.serve.structure import Structure, read_structure
 class DistilledCompletion(ChatCompletion):
     """The adapter gets the input and the tools, as in training. The fallback gets the client's request."""
 
-    def __init__(self, sent: Json, name: str, models: Models, greedy: bool) -> None:
+    def __init__(self, sent: Json, name: str, models: Models, greedy: bool, probabilities: bool) -> None:
         body = ChatBody.model_validate(sent)
         self.asked, self._stops = asked_structure(sent), body.stops
         own = {key: value for key, value in sent.items() if key not in ("response_format", "tool_choice")}
@@ -32,7 +32,7 @@ class DistilledCompletion(ChatCompletion):
             # The client's limit counts the large model's tokens, and `can_stand` sees to its stop texts.
             limit = max(MAX_TOKENS, models.get(name).record.max_tokens or 0)
             own |= {"max_completion_tokens": limit, "stop": None}
-        super().__init__(own, models, greedy)
+        super().__init__(own, models, greedy, probabilities)
         self.sent = sent
 
     def can_stand(self, reply: Reply) -> bool:
@@ -48,11 +48,13 @@ def asked_structure(sent: Json) -> Structure:
     return read_structure(body, sent["tools"] if body.tools and body.tool_choice != "none" else [], None)
 
 
-def read_request(sent: Json, models: Models, greedy: bool, may_forward: bool) -> ChatCompletion | None:
+def read_request(
+    sent: Json, models: Models, greedy: bool, may_forward: bool, probabilities: bool = False
+) -> ChatCompletion | None:
     """The completion that answers a request here, or None for a request that is only forwarded."""
     name = Head.model_validate(sent).model
     if name in models.names and name not in models.distilled:
-        return ChatCompletion(sent, models, greedy)
+        return ChatCompletion(sent, models, greedy, probabilities)
     # What cannot be answered here, such as an image or a long text, is the fallback's to judge.
     with suppress(*(ValidationError, InputError, ContextFull, Refusal) * may_forward):
         for each in [name] if name in models.names else models.distilled:
@@ -61,10 +63,10 @@ def read_request(sent: Json, models: Models, greedy: bool, may_forward: bool) ->
             assert replaces is not None
             posed = _with_prompt(sent, replaces)
             if is_same_prompt(prompt, prompt_of(posed)):
-                return DistilledCompletion(sent, each, models, greedy)
+                return DistilledCompletion(sent, each, models, greedy, probabilities)
             if each == name and prompt == ReplacedPrompt():  # a caller that names it may leave the prompt out
-                return DistilledCompletion(posed, each, models, greedy)
-    return None if may_forward else ChatCompletion(sent, models, greedy)
+                return DistilledCompletion(posed, each, models, greedy, probabilities)
+    return None if may_forward else ChatCompletion(sent, models, greedy, probabilities)
 
 
 def _with_prompt(sent: Json, prompt: ReplacedPrompt) -> Json:

@@ -43,7 +43,7 @@ def as_refusal(error: Exception) -> Refusal:
         case InputError():
             return Refusal(400, "invalid_value", str(error))
         case HTTPException():
-            routes = "This server has GET /v1/models, POST /v1/chat/completions and POST /v1/responses."
+            routes = "This server has /v1/models, /v1/chat/completions, /v1/responses and /v1/decisions."
             return Refusal(error.status_code, "unknown_url", f"{error.detail}. {routes}")
     log.warning(f"A request failed: {type(error).__name__}: {error}")
     return Refusal(500, "internal_error", "The model failed to reply. The server's log has the cause.")

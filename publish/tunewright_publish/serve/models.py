@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from tunewright import Context, InputError
 from tunewright.adapters.store import read_adapter_record
 from tunewright.base.errors import suggest
+from tunewright.chat.encoder import EncoderModel
 from tunewright.chat.local import LocalModel
 from tunewright.tuned.calibration import read_calibration
 from tunewright.tuned.model import TunedModel
@@ -37,9 +38,12 @@ class Models:
             return
         opened = {name: self._open(name, source) for name, source in sources.items()}
         model = context.load_model() if context.backend().local else None
-        if not isinstance(model, LocalModel):
+        if not isinstance(model, LocalModel | EncoderModel):
             raise InputError("This backend does not run models here. Serve with --backend torch or mlx.")
-        self.local = model
+        self.is_encoder = isinstance(model, EncoderModel)
+        self.batcher = model if isinstance(model, EncoderModel) else model.batcher
+        # An encoder reads a long text in several windows.
+        self.context_length = None if isinstance(model, EncoderModel) else model.template.context_length
         self._served[BASE] = TunedModel.open(None, context)
         self._served[BASE].load()
         self._free_slots: list[str] = []
@@ -53,7 +57,7 @@ class Models:
 
     @property
     def in_flight(self) -> int:
-        return self.local.batcher.in_flight if self._served else 0
+        return self.batcher.in_flight if self._served else 0
 
     @property
     def distilled(self) -> list[str]:
@@ -85,7 +89,11 @@ class Models:
         weakref.finalize(tuned, self._free_slots.append, slot)
         tuned.load(slot)
         self._check_threshold(tuned, tuned.threshold)
-        _ = tuned.reply_constraint, tuned.record.posed_by_task and tuned.task  # no request waits for these
+        _ = (
+            tuned.reply_constraint,
+            tuned.shape,
+            tuned.record.posed_by_task and tuned.task,
+        )  # no request waits for these
         self._served[name] = tuned
 
     def _check_threshold(self, tuned: TunedModel, threshold: float | None) -> None:

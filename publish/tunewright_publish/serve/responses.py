@@ -125,14 +125,18 @@ def response(sent: Json, chat: Json) -> Json:
         "status": "incomplete" if cut else "completed",
         "incomplete_details": {"reason": reason} if cut else None,
         "output": items,
-        "usage": {
-            "input_tokens": counts.get("prompt_tokens", 0),
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-            "output_tokens": counts.get("completion_tokens", 0),
-            "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": counts.get("total_tokens", 0),
-        },
+        "usage": response_usage(counts.get("prompt_tokens", 0), counts.get("completion_tokens", 0)),
         **verdict_of(chat),
+    }
+
+
+def response_usage(read: int, written: int) -> Json:
+    return {
+        "input_tokens": read,
+        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+        "output_tokens": written,
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": read + written,
     }
 
 

@@ -53,7 +53,7 @@ class Server:
         self._models = self._model_thread.submit(load).result()
         if self._models.names:
             # A thread of its own: asyncio looks up host names in the default executor, and that can be slow.
-            self._models.local.batcher.executor = self._model_thread
+            self._models.batcher.executor = self._model_thread
         if fallback:
             fallback.check_not_at(self.url)
             self._model_thread.submit(fallback.load, self._model_thread).result()
