@@ -123,9 +123,10 @@ def test_the_temperature_undoes_too_much_or_too_little_confidence(temperature):
 
 def test_a_threshold_goes_with_the_confidence_that_it_was_measured_on(encoder_run, tmp_path):
     run = shutil.copytree(encoder_run, tmp_path / "run")
-    strange = "zzz qqq, what?!"
-    rows = label_rows(range(400, 600)) + label_rows(range(77770, 77790))  # the last are a little unfamiliar
-    stored = calibrate_adapter(run, data=write_csv(tmp_path / "new.csv", rows))
+    strange = "zzzzzz qqqqqq, what?!"
+    rows = write_csv(tmp_path / "new.csv", label_rows(range(400, 600)))
+    outside = write_csv(tmp_path / "outside.csv", [{"text": f"zz {n} qq, what?"} for n in range(30)])
+    stored = calibrate_adapter(run, data=rows, out_of_scope=outside, max_error=0.1)
     for name, include in [("bare", False), ("whole", True)]:
         export_adapter(run, tmp_path / name, format="peft", include_vectors=include)
         assert any((tmp_path / name).glob("*vectors*")) == include

@@ -450,7 +450,8 @@ class TunedModel:
         )
 
     def _value(self, text: str, example: Example) -> Any:
-        if self.shape and (value := self.shape.value(text, quoted_text(example.messages))) is not None:
+        shape = self.shape if self.constraint == self._own_constraint else None
+        if shape and (value := shape.value(text, quoted_text(example.messages))) is not None:
             return value
         if self.task and (value := self.task.reply_value(text)) is not None:
             return value

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from tunewright import InputError, Reply, Ungraded
+from tunewright import Episode, Example, InputError, Reply, Ungraded
 from tunewright.base.text import fold_text, split_thought
+from tunewright.chat.openai import normalize
 from tunewright.play.json_values import json_fields
 from tunewright.providers.http import read_completion
 from tunewright.tuned.model import TunedModel
@@ -304,8 +305,12 @@ class Cascade:
 
 def _agree(tuned: TunedModel, own: Reply, other: Reply) -> bool:
     """Whether the adapter's reply would be right if the other were its target, as in its calibration."""
-    if tuned.shape and not (own.tool_calls or other.tool_calls):
-        return tuned.shape.agree(own.text, other.text)
+    if shape := tuned.shape:
+        episodes = (Episode(Example("audit"), [normalize(reply.message())]) for reply in (own, other))
+        try:
+            return shape.agree(*map(shape.reply_text, episodes))
+        except InputError:  # a call's arguments cannot be read
+            return False
     return bool(_meaning(own) == _meaning(other))
 
 
