@@ -5,6 +5,9 @@ file, by the rule that `calibrate` uses, and is measured on the other half. `--o
 label fits, half to each side.
 """
 
+import csv
+import random
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -12,13 +15,20 @@ from typing import NamedTuple
 import click
 import numpy as np
 
-from benchmarks.cascade_loop import Rows, halves
 from tunewright import Context, InputError, Job, Options, Settings, load, load_adapter, paired_test
 from tunewright.evaluate import TrainingData, certify
 from tunewright.tuned.settings import trained_settings
 from tunewright_plugins.rivals.classifiers import Tfidf
 
+Rows = Sequence[Mapping[str, str]]
 IN_SCOPE_SHARE = 0.85
+
+
+def halves(path: Path) -> tuple[Rows, Rows]:
+    with path.open(encoding="utf-8", newline="") as file:
+        rows = [{"text": text.strip(), "label": label} for text, label in list(csv.reader(file))[1:]]
+    rows = random.Random(0).sample(rows, len(rows))
+    return rows[::2], rows[1::2]
 
 
 class Answers(NamedTuple):

@@ -3,6 +3,7 @@
 import importlib
 import io
 import json
+import os
 import re
 import shutil
 import signal
@@ -39,6 +40,7 @@ PREPARED_RUNS = {
     "runs/tickets": ["train", "--data", str(ROOT / "tests/doc_files/tickets.csv")],
 }
 REPLIES = "Hello\n\n" * 200  # what the reader types to `play`
+OLLAMA = "http://localhost:11434/v1"
 SERVERS = ("serve", "serve-env")
 
 
@@ -74,6 +76,8 @@ def shrink(monkeypatch, model):
 def content_judge(request):
     """A hosted judge that is pleased with everything: one reply answers every kind of question."""
     question = json.dumps(request)
+    if "our support desk" in question:
+        return "billing" if re.search("bill|charge", request["messages"][-1]["content"]) else "other"
     if "</prompt>" in question:
         return "<prompt>Answer with care.</prompt>"
     candidates = re.findall(r'<candidate id=\\"(\w)', question)
@@ -138,6 +142,8 @@ class Reader:
     def _localise(self, text):
         """The text with the tiny model, and with the address of the server that this page started."""
         own = f"http://127.0.0.1:{self.port}"
+        if text == OLLAMA:
+            return os.environ["OPENAI_BASE_URL"]  # the stand-in for the hosted models
         if self.port:
             text = re.sub(r"http://(localhost|127\.0\.0\.1):8000", own, text)
         for address in re.findall(r"https?://[\w.:-]+", text):

@@ -31,6 +31,7 @@ from tunewright.judging.client import JudgeClient
 from tunewright.judging.grader import Grader, load_rubric
 from tunewright.operations.calibrate import calibrate_adapter
 from tunewright.operations.data_files import check_data, convert_data
+from tunewright.operations.distill import distill
 from tunewright.operations.draft import draft_recipe
 from tunewright.operations.episodes import rank_file, roll_out
 from tunewright.operations.generate import generate_replies
@@ -57,13 +58,13 @@ from tunewright.tuned.model import Prediction
 __all__ = [
     "Array", "ArrayOps", "Backend", "Chat", "ChatModel", "Choices", "Context", "Demonstration", "Episode",
     "Example", "Grader", "Group", "InputError", "Job", "JsonSchema", "Judge", "JudgeClient", "JudgeOptions",
-    "JudgeUnavailable", "Limits", "Message", "Options", "Plugin", "Policy", "Prediction", "Predictor",
-    "Preference", "Program", "ProgramResult", "Publisher", "Regex", "Registry", "Reply", "Reward", "Row",
-    "RunError", "RunResult", "Sandbox", "Score", "Settings", "Split", "Stage", "StageResult", "TRAINABLE",
-    "Task", "ToolError", "Tracker", "TrainOptions", "TunewrightError", "Ungraded", "calibrate_adapter",
-    "check_data", "convert_adapter", "convert_data", "derive_seed", "draft_recipe", "evaluate_models",
-    "file_splits", "generate_replies", "hookimpl", "label_file", "learning_curve", "list_runs", "load",
-    "load_adapter", "load_rubric", "optimize_prompt", "paired_test", "per_episode", "predict_file",
-    "rank_file", "read_rows", "roll_out", "run_recipe", "save_adapter", "split_thought", "tool_call",
-    "tool_schema", "train_adapter", "Match", "Shape", "Tally", "Targets", "Layout", "LayoutRow", "Source",
+    "JudgeUnavailable", "Layout", "LayoutRow", "Limits", "Match", "Message", "Options", "Plugin", "Policy",
+    "Prediction", "Predictor", "Preference", "Program", "ProgramResult", "Publisher", "Regex", "Registry",
+    "Reply", "Reward", "Row", "RunError", "RunResult", "Sandbox", "Score", "Settings", "Shape", "Source",
+    "Split", "Stage", "StageResult", "TRAINABLE", "Tally", "Targets", "Task", "ToolError", "Tracker",
+    "TrainOptions", "TunewrightError", "Ungraded", "calibrate_adapter", "check_data", "convert_adapter",
+    "convert_data", "derive_seed", "distill", "draft_recipe", "evaluate_models", "file_splits",
+    "generate_replies", "hookimpl", "label_file", "learning_curve", "list_runs", "load", "load_adapter",
+    "load_rubric", "optimize_prompt", "paired_test", "per_episode", "predict_file", "rank_file", "read_rows",
+    "roll_out", "run_recipe", "save_adapter", "split_thought", "tool_call", "tool_schema", "train_adapter",
 ]  # fmt: skip

@@ -12,6 +12,8 @@ from typing import Any, BinaryIO
 from tunewright.base.errors import InputError, check_format
 from tunewright.base.files import BY_UMASK, atomic_file, output_opener
 
+REMEDY = "Go on with the same ones, pick another --out, or delete that file."
+
 
 @dataclass(frozen=True)
 class Journal:
@@ -35,7 +37,7 @@ class Journal:
                     if strict and text.strip():
                         raise
 
-    def begin(self, header: Mapping[str, Any]) -> None:
+    def begin(self, header: Mapping[str, Any], remedy: str = REMEDY) -> None:
         """Start the file with a line that says what decides its content, or go on under the same one.
 
         A key that the stored header lacks came later, and is not compared.
@@ -49,8 +51,7 @@ class Journal:
             self.replace([header])
         elif changed := [key for key, value in header.items() if stored.get(key, value) != value]:
             raise InputError(
-                f"{self.path} holds unfinished work with other settings ({', '.join(changed)}). "
-                "Go on with the same ones, pick another --out, or delete that file."
+                f"{self.path} holds unfinished work with other settings ({', '.join(changed)}). {remedy}"
             )
 
     def entries(self) -> Iterator[Any]:

@@ -14,6 +14,7 @@ from tunewright.train.grpo import GrpoStage
 from tunewright.train.options import DpoOptions, GrpoOptions, SftOptions
 
 COMMANDS = {  # by module
+    "distill": {"distill": "Replace a prompt on a large model with a small, certified one."},
     "runs": {
         "run": "Run a recipe: train, evaluate and report.",
         "train": "Train one adapter with SFT, GRPO, DPO or a plugin's method.",

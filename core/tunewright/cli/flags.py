@@ -109,8 +109,9 @@ server_flags = combine(
 )
 
 
-def _read_prompt(path: str) -> str:
-    if not (prompt := read_text(path).strip()):
+def read_prompt(_context: click.Context, _flag: click.Parameter, path: str | None) -> str | None:
+    prompt = read_text(path).strip() if path else None
+    if prompt == "":
         raise click.BadParameter(f"{path} is empty. Write the system prompt in it, or leave the flag out.")
     return prompt
 
@@ -119,7 +120,7 @@ system_prompt_flag = click.option(
     "--system-prompt-file",
     "system_prompt",
     metavar="FILE",
-    callback=lambda _context, _flag, path: _read_prompt(path) if path else None,
+    callback=read_prompt,
     help="Use the text of this file in place of the task's system prompt.",
 )
 

@@ -204,7 +204,7 @@ def _card_text(root: str) -> str:
     with suppress(FileNotFoundError):
         system, path = fsspec.url_to_fs(f"{root}/README.md")
         return str(system.read_text(path, encoding="utf-8-sig", errors="replace"))
-    return ""
+    return "---\n{}\n---\n"  # without a header, huggingface_hub would print a warning
 
 
 def _with_unplaced(

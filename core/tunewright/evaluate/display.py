@@ -134,6 +134,8 @@ def cautions(result: Result) -> list[str]:
             f"{agreement['with']} {role} {agreement['rows']:,} of these examples. "
             "Where it errs, the same error counts as right."
         )
+        if unfit := agreement.get("unfit"):
+            notes.append(f"Its answers to {unfit:,} further examples fit no shape, and are left out here.")
     for model in result["models"]:
         name = model["name"]
         if model.get("same_as_base"):
@@ -249,10 +251,11 @@ def stages_table(record: Mapping[str, Any]) -> Table:
 def calibration_sentence(calibration: Calibration) -> str:
     """What a threshold accepts and what it guarantees, in two sentences."""
     unfit = f", {calibration.out_of_scope:,} of which fit no label" if calibration.out_of_scope else ""
+    wrong, were = ("differ from the teacher's", "did") if calibration.teacher else ("are wrong", "were")
     return (
         f"The threshold {calibration.threshold:.6g} accepts {calibration.coverage:.1%} of "
         f"{calibration.rows:,} calibration rows{unfit}. With 95% confidence, under "
-        f"{calibration.max_error * 100:g}% of accepted answers are wrong ({calibration.error:.1%} were here)."
+        f"{calibration.max_error * 100:g}% of accepted answers {wrong} ({calibration.error:.1%} {were} here)."
     )
 
 

@@ -77,14 +77,20 @@ def find_held_out(
     return HeldOut(pool, [pool[at] for at in kept], posed, dict(Counter(reasons.values())), withheld)
 
 
-def find_agreement(job: Job, tuned: TunedModel, examples: Sequence[Example]) -> dict[str, Any] | None:
+def find_agreement(
+    job: Job, tuned: TunedModel, examples: Sequence[Example], split: Split
+) -> dict[str, Any] | None:
     """The model that decides what is right, if any does: a judge that trained the adapter, or a labeller."""
     judge = job.settings.judge
     grades = job.task.uses_judge or any(part.name.startswith("judge") for part in job.rewards.parts)
     if judge and grades and tuned.record.settings.get("judge") == judge:
         return {"with": judge, "rows": len(examples), "judge": True}
     labellers = Counter(filter(None, (labeller(example, judge) for example in examples)))
-    return {"with": " and ".join(labellers), "rows": labellers.total(), "judge": False} if labellers else None
+    if not labellers:
+        return None
+    unfit = sum(bool(labeller(example, None)) for example in job.task.counterexamples(split))
+    found = {"with": " and ".join(labellers), "rows": labellers.total(), "judge": False}
+    return found | ({"unfit": unfit} if unfit else {})
 
 
 def labeller(example: Example, judge: str | None) -> str | None:

@@ -170,7 +170,10 @@ class EvalStage:
         result = summarize(
             played, rivals=rivals, failed_rivals=failed, earlier_stages=own, withheld=held_out.withheld
         )
-        result |= {"left_out": held_out.left_out, "agreement": find_agreement(job, final, examples)}
+        result |= {
+            "left_out": held_out.left_out,
+            "agreement": find_agreement(job, final, examples, options.split),
+        }
         result |= {"base_model": arms[0].model, "split": options.split, "seed": job.settings.seed}
         sampling = asdict(options.sampling(job.task)) | {"constraint": write_constraint(arms[0].constraint)}
         result |= {"samples": options.samples, "sampling": sampling, "rival_rows": len(training.examples)}

@@ -29,7 +29,7 @@ Rows = Any
 Reward = str | Callable[..., Any]
 Rewards = Reward | Sequence[Reward | tuple[Reward, float]]
 """Rewards by name, as FILE.py:FUNCTION or as functions. In a tuple, each comes with its weight."""
-TABLES = ("source", "file", "against", "data", "more_data", "test_data", "train_data", "out_of_scope")
+TABLES = ("source", "file", "against", "data", "more_data", "test_data", "train_data", "out_of_scope", "gold")
 
 
 def table_rows(table: Any) -> list[dict[str, Any]] | None:

@@ -136,6 +136,8 @@ class AdapterRecord(Record):
     """The `name` of its answers' shape, and what that `learned` of how they are written."""
     replaces: ReplacedPrompt | None = None
     """The prompt that it was distilled from. It answers requests with that prompt, without reading it."""
+    teacher: str | None = None
+    """The model that it was distilled from, as PROVIDER:MODEL."""
 
     settings: dict[str, Any] = {}
     """The task, its options and the other settings of the training, as resolved."""

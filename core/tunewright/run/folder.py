@@ -22,6 +22,7 @@ from tunewright.records.split import SPLIT_FILE, SplitRecord, adapter_split, rea
 
 LOCK = ".lock"
 GIVEN = "from-python"  # the tables and functions that a program passed, which are saved before the run starts
+DISTILLED = "distill"  # the answers of a teacher, which are collected before the run starts too
 # What changes how a run is computed or watched, and not what comes of it.
 FREE_TO_CHANGE = (
     *(
@@ -46,7 +47,9 @@ def earlier_run(folder: Path, resume: bool) -> RunRecord | None:
         remedy = "Pick" if record.status == "done" else "Add --resume to finish it, or pick"
         raise InputError(f"{folder} holds a run, which is never overwritten. {remedy} another --out.")
     others = [
-        p for p in folder.glob("*") if p.name not in (LOCK, GIVEN) and not p.name.startswith(f".{RUN_FILE}")
+        p
+        for p in folder.glob("*")
+        if p.name not in (LOCK, GIVEN, DISTILLED) and not p.name.startswith(f".{RUN_FILE}")
     ]
     if not record and (others or folder.is_file()):
         raise InputError(f"{folder} is not empty, and is never overwritten. Pick another --out.")

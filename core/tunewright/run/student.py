@@ -13,6 +13,7 @@ from tunewright.base.episodes import Example
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import seeded_sample
 from tunewright.chat.encoder import EncoderModel, prompt_text
+from tunewright.host.context import Context
 from tunewright.host.job import Job
 from tunewright.records.run import Recipe, RunRecord
 from tunewright.tuned.head import Answers, read_answers
@@ -88,15 +89,14 @@ def _trial(job: Job, must: bool) -> tuple[str | None, str]:
     examples = job.examples("train")
     try:
         answers = read_answers(job.task, examples)
-        encoders = {name: _load(job, name) for name in [default_encoder()]}
         sample = seeded_sample(examples, TRIAL_ROWS, 0)
         texts = [prompt_text(example.messages)[:TRIAL_CHARACTERS] for example in sample]
-        if foreign := not (os.environ.get("TUNEWRIGHT_ENCODER") or _is_english(*encoders.values(), texts)):
-            encoders = {MULTILINGUAL_ENCODER: _load(job, MULTILINGUAL_ENCODER)} | encoders
+        encoders = _fitting_encoders(job.context, texts)
     except InputError as error:
         if must:
             raise
         return None, str(error).partition(". ")[0].replace("The ", "the ", 1)
+    foreign = len(encoders) > 1
     is_chat = sum(map(_is_chat, sample)) > len(sample) / 2
     if has_few_rows(answers, examples):  # a trial would be mostly noise
         if is_chat and not must:
@@ -121,10 +121,26 @@ def has_few_rows(answers: Answers, examples: Sequence[Example]) -> bool:
     return answers.head.shape == "label" and len(examples) <= FEW_ROWS * len(answers.head.labels)
 
 
-def _load(job: Job, name: str) -> EncoderModel:
+def frozen_encoder(context: Context, texts: Sequence[str]) -> EncoderModel:
+    """The base model if that is an encoder, or else the default one for the language of these texts."""
+    if context.is_encoder():
+        return _load(context, context.model_name())
+    sample = [text[:TRIAL_CHARACTERS] for text in seeded_sample(texts, TRIAL_ROWS, 0)]
+    return next(iter(_fitting_encoders(context, sample).values()))
+
+
+def _fitting_encoders(context: Context, texts: Sequence[str]) -> dict[str, EncoderModel]:
+    """The default encoder, after the multilingual one if the texts are not in English."""
+    usual = _load(context, name := default_encoder())
+    if os.environ.get("TUNEWRIGHT_ENCODER") or _is_english(usual, texts):
+        return {name: usual}
+    return {MULTILINGUAL_ENCODER: _load(context, MULTILINGUAL_ENCODER), name: usual}
+
+
+def _load(context: Context, name: str) -> EncoderModel:
     if not find_model(name).is_encoder:
         raise InputError(f"The model '{name}' is no encoder. Name one such as {MULTILINGUAL_ENCODER}.")
-    model = job.context.load_model(name, "torch")
+    model = context.load_model(name, "torch")
     assert isinstance(model, EncoderModel)
     return model
 

@@ -1,0 +1,1 @@
+"""What `distill` does before it trains: reading inputs, asking the teacher, and choosing what to ask."""
