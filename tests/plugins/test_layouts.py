@@ -140,7 +140,7 @@ EXPORTS = {
         ENTITIES,
     ),
     "doccano half done.jsonl": (
-        [{"data": TRIP, "label": SPANS}, *[{"data": QUIET, "label": []}] * 5],
+        [{"data": TRIP, "label": SPANS}, *[{"data": QUIET, "label": [], "Comments": []}] * 10],
         ENTITIES[:1],
     ),
     "doccano relations.jsonl": (
@@ -212,6 +212,10 @@ EXPORTS = {
         [prodigy(t, a, label="BILLING") for t, a in [(PAID, "accept"), (FROZE, "reject"), (TRIP, "ignore")]],
         [(PAID, "accept"), (FROZE, "reject")],
     ),
+    "prodigy respelled.jsonl": (
+        [prodigy(PAID, label="BILLING"), prodigy(FROZE, "reject", label="Billing ")],
+        [(PAID, "accept"), (FROZE, "reject")],
+    ),
     "prodigy two labels.jsonl": (
         [prodigy(PAID, label="BILLING"), prodigy(PAID, "reject", label="BUG")],
         [(f"text: {PAID}\n\nlabel: BILLING", "accept"), (f"text: {PAID}\n\nlabel: BUG", "reject")],
@@ -245,7 +249,7 @@ EXPORTS = {
         f"langfuse{suffix}": (
             [
                 generation(PAID, {"role": "assistant", "content": "billing", "tool_calls": None}),
-                generation(FROZE, '"bug"'),
+                generation(FROZE, '"bug"', input=FROZE),
                 generation(QUIET, "Timeout", level="ERROR"),
                 generation(TRIP, {"documents": []}, type="SPAN", input="a search"),
                 generation(LOCKED, None),
@@ -358,6 +362,7 @@ def test_two_layouts_that_fit_are_asked_about(learned, registry):
         ("a.tsv", "text\tlabel\nhello\tO\nthere you are\tB-1\n"),
         ("a.jsonl", [{"text": "### Question: why is it so?"}]),
         ("a.jsonl", [{"text": "Merge it?", "answer": "accept"}]),
+        ("languages", {f"{to}/{side}.txt": f"{to} {side}" for to in "ab" for side in ("train", "test")}),
         ("books", {"one/a.txt": "Once", "two/b.txt": "Twice"}),
     ],
 )

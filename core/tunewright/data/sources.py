@@ -70,6 +70,12 @@ def split_names(source: str) -> list[str]:
     return list(_open(source).splits)
 
 
+def split_named(path: str) -> str | None:
+    """The split that a file's or folder's name mentions, if any."""
+    words = re.findall("[a-z]+", path.lower())
+    return next((SPLIT_WORDS[word] for word in reversed(words) if word in SPLIT_WORDS), None)
+
+
 def _name_and_split(source: str) -> tuple[str, str | None]:
     named = re.fullmatch(r"(.{2,}):([\w.-]+)", source)
     return (named[1], named[2]) if named and not Path(source).exists() else (source, None)
@@ -99,16 +105,17 @@ def _documents(root: Path) -> Dataset | None:
     folders = {file.parts[0] for file in files if file.parts[1:]}
     if not files or any(not name.endswith(".txt") for name in known) or (known and len(folders) < 2):
         return None
-    if not folders:
+    if _card_text(root.as_posix()).startswith("---"):
+        return None
+    if not folders or all(split_named(file.name) for file in files):
         return Dataset(_with_unplaced(str(root), str(root), {}, [str(root / file) for file in files]), {})
-    by_split = all(folder.lower() in SPLIT_WORDS for folder in folders)
+    by_split = all(map(split_named, folders)) or {"train", "test"} <= folders
     splits: dict[str, list[str]] = {}
     for file in files:
-        if file.parts[1:]:
-            split = SPLIT_WORDS[file.parts[0].lower()] if by_split else "train"
+        if file.parts[1:] and (split := split_named(file.parts[0]) if by_split else "train"):
             splits.setdefault(split, []).append(str(root / file))
         else:
-            _mention(f"{file} lies in no folder of {root}, and is not read.")
+            _mention(f"{file} belongs to no class or split of {root}, and is not read.")
     return Dataset(splits, {})
 
 
@@ -214,8 +221,7 @@ def _with_unplaced(
     placed = {file for files in splits.values() for file in files}
     trains = any("train" in split for split in splits)
     for file in (file for file in every if file not in placed):
-        words = re.findall("[a-z]+", file.removeprefix(base).lower())
-        split = next((SPLIT_WORDS[word] for word in reversed(words) if word in SPLIT_WORDS), None)
+        split = split_named(file.removeprefix(base))
         if split or not trains:
             splits.setdefault(split or "train", []).append(file)
         else:

@@ -14,6 +14,8 @@ Entities = dict[str, list[str]]
 
 def marked_words(text: str, spans: Iterable[Any]) -> Entities:
     """The words of each type, in the order of the text."""
+    if not isinstance(text, str):
+        raise ValueError("it has no text")
     found: Entities = {}
     for start, end, kind in sorted(set(map(span_of, spans))):
         if not (0 <= start < end <= len(text) and (words := text[start:end].strip())):
@@ -26,11 +28,11 @@ def span_of(span: Any) -> tuple[int, int, str]:
     """The start, end and type of a span, as any of the tools writes it."""
     match span:
         case (
-            [int(start), int(end), str(kind)]
-            | {"start": int(start), "end": int(end), "label": str(kind)}
-            | {"start_offset": int(start), "end_offset": int(end), "label": str(kind)}
+            [start, end, str(kind)]
+            | {"start": start, "end": end, "label": str(kind)}
+            | {"start_offset": start, "end_offset": end, "label": str(kind)}
         ):
-            return start, end, kind
+            return int(start), int(end), kind.strip()
     raise ValueError(f"{span!r:.60} is no span with a start, an end and a label")
 
 

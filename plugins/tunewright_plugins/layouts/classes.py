@@ -7,7 +7,7 @@ from typing import Any
 
 from tunewright import Layout, LayoutRow, Source
 from tunewright.data.rows import Fields
-from tunewright.data.sources import DATA_FILE, SPLIT_WORDS
+from tunewright.data.sources import DATA_FILE, split_named
 
 FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+?),?(?:\s+,)?(?!\S)\s*")
 UNLABELLED = ("unsup", "unlabeled", "unlabelled")
@@ -40,6 +40,8 @@ class ClassFolders(Layout):
     def recognises(source: Source) -> bool:
         if any(DATA_FILE.search(p.name) and p.suffix.lower() != ".txt" for p in source.paths):
             return False
+        if all(split_named(path.name) for path in source.paths):
+            return False
         depth = _class_depth(source)
         classes = {path.parts[depth] for path in source.paths if path.parts[depth + 1 :]}
         return len(source.paths) > len(classes) > 1 or bool(classes and depth > _root_depth(source))
@@ -65,7 +67,7 @@ def _root_depth(source: Source) -> int:
 def _class_depth(source: Source) -> int:
     """Which part of a file's path is its class. The folder of a split may stand above it."""
     depth = _root_depth(source)
-    return depth + all(path.parts[depth].lower() in SPLIT_WORDS for path in source.paths)
+    return depth + all(split_named(path.parts[depth]) for path in source.paths)
 
 
 class Intents(Layout):

@@ -15,7 +15,7 @@ from tunewright_plugins.layouts.annotations import marked_words, span_of
 
 QUESTIONS = ("label", "labels", "cats", "entities", "spans")
 OWN = (*QUESTIONS, "comments", "relations", "tokens", "data")
-FEWEST_UNREACHED = 3
+FEWEST_UNREACHED = 10
 MOST_CELLS = 2000
 
 
@@ -30,7 +30,7 @@ class Doccano(Layout):
             if any(row.get(name) not in (None, "", [], "[]") for name in self.kinds):
                 gaps.append(at - self.last - 1)
                 self.last = at
-        if at - self.last < max(FEWEST_UNREACHED, 2 * max(gaps) + 1):
+        if "comments" not in source.fields or at - self.last < max(FEWEST_UNREACHED, 2 * max(gaps) + 1):
             self.last = at
 
     @staticmethod
@@ -44,7 +44,7 @@ class Doccano(Layout):
             yield row
 
     def read(self, record: Fields) -> LayoutRow:
-        text = record["text"] if "text" in record else record["data"]
+        text = record["data"] if "data" in record and "text" not in record else record["text"]
         answers: dict[str, Any] = {}
         for name, kind in self.kinds.items():
             value = record.get(name) or []

@@ -1,5 +1,6 @@
 """Langfuse's observations, traces and dataset items, whose inputs and outputs are any JSON value."""
 
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +13,7 @@ from tunewright.data.rows import BadRow, Fields, fold_name
 
 EXPECTED = ("expectedOutput", "expected_output")
 LOGGED = ("traceid", "trace_id", "htmlpath", "bookmarked", "projectid", "project_id")
+STRAY_SHARE = 0.1  # a key that fewer inputs have is no part of the prompt
 KEPT = (
     *("id", "name", "model", "metadata", "context", "split", "system"),
     *("traceid", "trace_id", "sessionid", "session_id", "userid", "user_id"),
@@ -23,10 +25,9 @@ class Langfuse(Layout):
         self.target = next((name for name in EXPECTED if fold_name(name) in source.fields), "output")
         self.observations = any(str(row.get("type")).upper() == "GENERATION" for row in source.rows())
         asked = [_input(row.get("input")) for row in source.first_rows if not self._left_out(row)]
-        names = list(
-            dict.fromkeys(name for each in asked for name in each if name not in ("tools", "system"))
-        )
-        self.inputs = [] if names == ["input"] else names
+        counts = Counter(name for each in asked for name in each if name not in ("tools", "system"))
+        names = [name for name, count in counts.most_common() if count > STRAY_SHARE * len(asked)]
+        self.inputs = ["messages"] if "messages" in counts else [] if names == ["input"] else names
 
     @staticmethod
     def recognises(source: Source) -> bool:
@@ -38,7 +39,9 @@ class Langfuse(Layout):
 
     def read(self, record: Fields) -> LayoutRow:
         columns = {key: value for key, value in record.items() if fold_name(key) in KEPT}
-        columns |= _input(record.get("input"))
+        columns |= (asked := _input(record.get("input")))
+        if self.inputs == ["messages"] and list(asked) == ["input"]:
+            columns["messages"] = [{"role": "user", "content": columns.pop("input")}]
         return LayoutRow(columns, {self.target: _output(record.get(self.target))}, self._left_out(record))
 
     def _left_out(self, row: Fields) -> str | None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tunewright import Layout, LayoutRow, Source
+from tunewright.base.text import fold_label
 from tunewright.data.cells import nested
 from tunewright.data.rows import Fields
 from tunewright_plugins.layouts.annotations import marked_words, span_of
@@ -23,7 +24,7 @@ class Prodigy(Layout):
         self.questions = [name for name in ("accept", "user_input") if name in source.fields]
         self.questions += ["spans"] * (manual and not self.suggested)
         # Where the rows ask about different labels, the label is a part of the question.
-        labels = {str(row.get("label")) for row in source.rows()} if not self.questions else ()
+        labels = {fold_label(str(row.get("label"))) for row in source.rows()} if not self.questions else ()
         if self.suggested or len(labels) > 1:
             self.inputs = ["text", "span", "label"] if self.suggested else ["text", "label"]
 

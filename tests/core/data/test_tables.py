@@ -105,6 +105,14 @@ def test_a_target_is_made_of_its_cells(learned, name, content, options, expected
     assert learned(name, content, **options) == expected
 
 
+def test_one_odd_cell_is_a_bad_row_and_changes_no_other(learned):
+    rows = [{"text": text, "a": 1, "b": 0, "labels": [1, 0]} for text, _ in ROWS]
+    rows.append({"text": PAID, "a": "n/a", "b": 0, "labels": [None, 0]})
+    for target in ("a,b", "labels"):
+        with pytest.raises(InputError, match="line 13: .*0 or 1"):
+            learned("a.jsonl", rows, target=target)
+
+
 def test_a_repeated_name_is_never_picked_from_in_silence(learned):
     content = table(["question", "Question", "answer"], [(PAID, FROZE, "a")])
     with pytest.raises(InputError, match="2 of them are called 'question'"):
