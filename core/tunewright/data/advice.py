@@ -67,7 +67,7 @@ def check_header(sample: Sample, answered: bool = True) -> None:
     if columns.FAMILIAR.intersection(cells):
         doubtful = recurs and sentence
     else:
-        doubtful = worded and (recurs or sentence or len(cells) == 1)
+        doubtful = bool(worded) and (recurs or sentence or len(cells) == 1)
     if not doubtful:
         return
     places = {fold_name(cell): f"column_{at}" for at, cell in enumerate(sample.header, 1)}

@@ -9,6 +9,7 @@ from tunewright.data.formats import RowFormat
 from tunewright.data.rows import fold_name
 
 UNUSED = "unused"
+SPLIT_ROLE = "gives each row its split"
 GROUP_ROLE = "keeps rows in one split"
 TRAJECTORY = {
     **dict.fromkeys(("metadata", "metadatajson", "metadata_json"), "input (its task)"),
@@ -29,7 +30,7 @@ def with_roles(form: RowFormat, names: Sequence[str], unwanted: Sequence[str]) -
         *((name, "option") for name in (form.choices.columns if form.choices else ())),
         (form.conversation, "text to learn" if form.format == "text" else "conversation"),
         *((name, "target") for name in (form.derived.columns if form.derived else ())),
-        (form.split, "gives each row its split"),
+        (form.split, SPLIT_ROLE),
         (None if form.derived else target, learned),
         (form.rejected, "rejected reply"),
         (form.reasoning, "reasoning before the target"),

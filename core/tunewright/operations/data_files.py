@@ -22,6 +22,7 @@ from tunewright.compute.policy import Row
 from tunewright.data.advice import UnknownFormat
 from tunewright.data.examples import ExampleFile, LeftOut, Survey, describe_left_out
 from tunewright.data.reader import Problem
+from tunewright.data.roles import SPLIT_ROLE
 from tunewright.host.context import Context
 from tunewright.host.job import Job
 from tunewright.host.registry import Registry
@@ -238,13 +239,14 @@ def convert_data(
         opened(stored["source"], values, registry) as (job, file),
     ):
         for example in file.read(job.settings.skip_bad_rows):
-            yield chat_row(job, example, file.format == "preference") | _provenance(example)
+            yield chat_row(job, example, file.format == "preference") | _provenance(example, file)
 
 
-def _provenance(example: Example) -> dict[str, Any]:
-    """What the split and the report need of a row: its ids, who labelled it, and whether an audit drew it."""
+def _provenance(example: Example, file: ExampleFile) -> dict[str, Any]:
+    """What the split and the report need of a row: its ids and side, who labelled it, and any audit."""
     marks = ("label_source", "judged_by", "metadata") if "label_source" in example.row else ()
     kept = {key: example.row[key] for key in marks if key in example.row}
+    kept |= {"split": example.row.get(name) for name, role in file.columns.items() if role == SPLIT_ROLE}
     return dict(example.group_ids or {}) | kept
 
 

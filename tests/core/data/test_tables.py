@@ -8,7 +8,7 @@ import shlex
 import pytest
 
 from tests.data_files import FROZE, LOCKED, PAID, SEVERAL, TICKETS, write
-from tunewright import Context, InputError, Job, Settings
+from tunewright import Context, InputError, Job, Settings, check_data, convert_data
 
 ROWS = [(f"{text} since day {day}", label) for day in range(4) for text, label in TICKETS]
 
@@ -110,7 +110,7 @@ def test_one_odd_cell_is_a_bad_row_and_changes_no_other(learned):
     rows.append({"text": PAID, "a": "n/a", "b": 0, "labels": [None, 0]})
     for target in ("a,b", "labels"):
         with pytest.raises(InputError, match="line 13: .*0 or 1"):
-            learned("a.jsonl", rows, target=target)
+            learned("a.jsonl", rows, input="text", target=target)
 
 
 def test_a_repeated_name_is_never_picked_from_in_silence(learned):
@@ -162,6 +162,28 @@ def test_a_column_gives_each_row_its_split(sides):
     assert sides(["train"] * 40 + ["test"] * 5) == [["train"] * 38, ["train"] * 2, ["test"] * 5]
     with pytest.raises(InputError, match="line 62.*'tset' is not a split"):
         sides([*every, "tset"])
+
+
+def test_a_converted_file_keeps_each_rows_side(registry, tmp_path):
+    path = write(
+        tmp_path / "a.csv", table(["text", "label", "set"], [(PAID, "a", "train"), (FROZE, "b", "test")])
+    )
+    assert [row["split"] for row in convert_data(path, registry=registry)] == ["train", "test"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "cells", "options"),
+    [
+        ("labels", lambda n: {"labels": [n % 2, 1 - n % 2, int(n % 3 == 0)]}, {}),
+        ("labels", lambda n: {"label": ["billing#bug", "bug", "access"][n % 3]}, {}),
+        ("labels", lambda n: {"bug": n % 2, "access": n // 2 % 2}, {"target": "bug,access"}),
+        ("json", lambda n: {"desk": "ab"[n % 2], "urgency": "xyz"[n % 3]}, {"target": "desk,urgency"}),
+        ("entities", lambda n: {"label": [[0, 3, "WORD"]] * (n % 3 == 1)}, {}),
+    ],
+)
+def test_the_shape_of_a_made_target_is_found(registry, tmp_path, shape, cells, options):
+    path = write(tmp_path / "a.csv", [{"text": text} | cells(n) for n, (text, _) in enumerate(ROWS)])
+    assert check_data(path, options=options, registry=registry)["shape"] == shape
 
 
 def test_a_held_out_row_that_is_too_long_is_counted(cli, tiny_models, tmp_path):
