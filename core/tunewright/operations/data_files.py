@@ -246,7 +246,8 @@ def _provenance(example: Example, file: ExampleFile) -> dict[str, Any]:
     """What the split and the report need of a row: its ids and side, who labelled it, and any audit."""
     marks = ("label_source", "judged_by", "metadata") if "label_source" in example.row else ()
     kept = {key: example.row[key] for key in marks if key in example.row}
-    kept |= {"split": example.row.get(name) for name, role in file.columns.items() if role == SPLIT_ROLE}
+    if column := next((name for name, role in file.columns.items() if role == SPLIT_ROLE), None):
+        kept["split"] = example.row.get(column)
     return dict(example.group_ids or {}) | kept
 
 
