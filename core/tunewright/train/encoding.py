@@ -20,7 +20,7 @@ from tunewright.train.options import TrainOptions
 log = logging.getLogger(__name__)
 
 LONGEST_MEASURED = 64  # examples that are tokenised at once in any case, for the estimate of memory
-MOST_TOO_LONG = 0.1  # the share of the examples that the model's context may cost
+MOST_TOO_LONG = 0.25  # the share of the examples that the model's context may cost
 
 
 def weighted_rows(

@@ -188,8 +188,8 @@ def test_the_shape_of_a_made_target_is_found(registry, tmp_path, shape, cells, o
 
 def test_a_held_out_row_that_is_too_long_is_counted(cli, tiny_models, tmp_path):
     rows = [{"text": f"row {n}", "label": "ab"[n % 2], "split": ["train", "test"][n > 19]} for n in range(24)]
-    rows[0]["text"] = "long " * 600
-    rows[-1]["text"] = "longer " * 600
+    for row in (*rows[:3], rows[-1]):
+        row["text"] += " long" * 600
     data, model = write(tmp_path / "a.csv", rows), tiny_models(max_position_embeddings=512)
     assert cli("train", "--data", data, "--model", model, "--steps", 5, "--out", tmp_path / "run").code == 0
     result = cli("eval", "--adapter", tmp_path / "run", "--rival", "none", "--json").json
