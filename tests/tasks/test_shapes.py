@@ -349,6 +349,12 @@ def test_scores_are_graded_by_their_distance(context):
     assert metrics["spearman"] == pytest.approx(1) and job.task.shape.grade_text("?", "2").metrics["mae"] == 3
 
 
+def test_a_shape_can_be_mixed_with_other_rewards(context):
+    job = Job(context.with_settings(test_data=str(FILES["labels"]), rewards=["labels", "length@0.5"]))
+    metrics = figures(job, lambda example: example.target)["metrics"]
+    assert (job.task.metric, metrics["micro_f1"], metrics["reward"]) == ("micro_f1", 1, 1.5)
+
+
 def test_label_sets_are_graded_label_by_label(context):
     job = job_of(context, FILES["labels"])
     model = figures(job, lambda example: dumps(json.loads(example.target)[:1]))

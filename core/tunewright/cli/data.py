@@ -90,7 +90,7 @@ def _print_report(report: Mapping[str, Any]) -> None:
     if report["shape"]:
         facts["Shape"] = "{shape}, as {shape_reason}".format(**report)
     if report["labels"]:
-        facts["Labels"] = _balance(report["labels"])
+        facts["Labels"] = _balance(report["labels"], report["usable"])
     if "overlap" in report:
         facts["Overlap"] = "{overlap:,} of the {overlap_of:,} rows of {overlap_in}".format(**report)
     if tokens := report.get("tokens"):
@@ -114,9 +114,8 @@ def _print_report(report: Mapping[str, Any]) -> None:
         print_line(f"And {report['bad_rows'] - SHOWN_PROBLEMS:,} more; --json lists up to 1,000.", "red")
 
 
-def _balance(labels: Mapping[str, int]) -> str:
-    total = sum(labels.values())
-    shares = [f"{label} {count:,} ({count / total:.1%})" for label, count in labels.items()]
+def _balance(labels: Mapping[str, int], rows: int) -> str:
+    shares = [f"{label} {count:,} ({count / rows:.1%})" for label, count in labels.items()]
     if len(shares) > SHOWN_LABELS:
         shares[3:-3] = ["..."]
     return f"\n{'':<14}".join([f"{len(labels):,}", *shares])

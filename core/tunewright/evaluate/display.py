@@ -252,6 +252,8 @@ def calibration_sentence(calibration: Calibration) -> str:
     """What a threshold accepts and what it guarantees, in two sentences."""
     unfit = f", {calibration.out_of_scope:,} of which fit no label" if calibration.out_of_scope else ""
     wrong, were = ("differ from the teacher's", "did") if calibration.teacher else ("are wrong", "were")
+    if (tolerance := calibration.shape_options.get("tolerance")) is not None:
+        wrong += f" by more than {tolerance:g}"
     return (
         f"The threshold {calibration.threshold:.6g} accepts {calibration.coverage:.1%} of "
         f"{calibration.rows:,} calibration rows{unfit}. With 95% confidence, under "

@@ -166,7 +166,7 @@ def _marked(episode: Episode, task: Task | None) -> list[tuple[str, bool, str]]:
         (
             clip(text[left:right]),
             any(start <= left < end for start, end, _ in marks),
-            ", ".join(note for _, end, note in marks if end == right),
+            ", ".join(dict.fromkeys(note for _, end, note in marks if end == right)),
         )
         for left, right in pairwise(edges if marks else ())
     ]

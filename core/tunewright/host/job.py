@@ -21,7 +21,7 @@ from tunewright.data.splits import split_sources
 from tunewright.host.context import Context, default_backend
 from tunewright.play.groups import play_groups
 from tunewright.play.player import Player
-from tunewright.play.rewards import RewardMix, Weighted
+from tunewright.play.rewards import RewardMix, Weighted, split_weight
 from tunewright.play.task import Task
 
 EXAMPLES_ASKED = 200  # enough to tell what all of a task's examples have in common
@@ -54,7 +54,7 @@ class Job:
     def rewards(self) -> RewardMix:
         """The weighted mix of the user's rewards or, if there are none, of the task's own."""
         parts = [
-            self.context.reward(reward, self.task.reward_options)
+            self._named_reward(reward)
             if isinstance(reward, str)
             else Weighted(getattr(reward, "name", type(reward).__name__), reward)
             for reward in self.settings.rewards or self.task.rewards()
@@ -66,6 +66,16 @@ class Job:
             if (name := key.split(".")[0]) not in in_use:
                 raise InputError(f"The option 'reward.{key}' names no reward in use. {suggest(name, in_use)}")
         return RewardMix(parts)
+
+    def _named_reward(self, spec: str) -> Weighted:
+        name, weight = split_weight(spec)
+        if (
+            name not in self.context.registry.names("reward")
+            and (shape := self.task.shape)
+            and shape.name == name
+        ):
+            return Weighted(name, shape, weight)
+        return self.context.reward(spec, self.task.reward_options)
 
     def prepare(self) -> None:
         """Check that the rewards and whatever the task needs are ready. Call it before loading weights."""

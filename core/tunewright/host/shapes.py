@@ -35,8 +35,8 @@ def _recognize(context: Context, sample: Targets, names: Sequence[str]) -> tuple
     ]
     kinds: dict[str, type[Shape]] = {name: registry.get("shape", name).load() for name in names or installed}
     if names:
-        fitting = ((name, match) for name in names[:-1] if (match := kinds[name].recognize(sample)))
-        return next(fitting, (names[-1], Match("no other was asked for")))
+        fitting = ((name, match) for name in names if (match := kinds[name].recognize(sample)))
+        return next(fitting, (names[-1], Match("the options or the adapter say so")))
     found: dict[str, Match] = {}
     for name, kind in sorted(kinds.items(), key=lambda entry: -entry[1].precedence):
         if any(match.sure and kinds[other].precedence > kind.precedence for other, match in found.items()):

@@ -117,7 +117,7 @@ def _examples(tuned: TunedModel, job: Job, options: CalibrateOptions) -> list[Ex
             "Calibration needs rows that are answered in one reply and have a right answer. "
             "Give such rows with --data."
         )
-    if job.task.shape and not job.settings.rewards:
+    if job.task.shape and job.task.metric == job.task.shape.metric:
         job.task.shape.check_right_answers()
     job.prepare()
     # Where the larger model's answer fitted no label, `serve --record` marked the row as not to be learned.
@@ -247,7 +247,11 @@ def _measure(
     # Leaving such rows out could hide errors, so none is allowed.
     check_ungraded(failures(graded), len(graded), 0, "rows", "Fix that, and calibrate again.")
     metric, _ = choose_headline(job.task, graded, None, {})
-    if job.task.shape and not job.settings.rewards and headline(graded[0], "accuracy") is not None:
+    if (
+        job.task.shape
+        and job.task.metric == job.task.shape.metric
+        and headline(graded[0], "accuracy") is not None
+    ):
         metric = "accuracy"  # the headline may be an error, or no mean over rows
     scores = [headline(episode, metric) or 0 for episode in episodes]
     if not all(0 <= score <= 1 for score in scores):

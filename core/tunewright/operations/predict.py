@@ -29,7 +29,15 @@ from tunewright.tuned.settings import in_calibrated_precision
 log = logging.getLogger(__name__)
 
 # The other fields imply them.
-NOT_OF_THE_METHOD = {"groups", "forms", "base_revision", "base_fingerprint", "teacher", "without_vectors"}
+NOT_OF_THE_METHOD = {
+    "groups",
+    "forms",
+    "base_revision",
+    "base_fingerprint",
+    "teacher",
+    "without_vectors",
+    "shape_options",
+}
 
 
 class AnswerOptions(Options):

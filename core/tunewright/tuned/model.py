@@ -181,11 +181,13 @@ class TunedModel:
 
     @cached_property
     def shape(self) -> Shape | None:
-        """The shape of its answers, with the tolerance of its calibration."""
+        """The shape of its answers, with its calibration's tolerance and its training's database."""
         if not (self.record.shape and self.on_own_task):
             return None
-        calibration = self.record.calibration
-        return stored_shape(self.context, self.record.shape, calibration.shape_options if calibration else {})
+        options = dict(self.record.calibration.shape_options) if self.record.calibration else {}
+        if (database := self.record.settings.get("options", {}).get("database")) and Path(database).is_file():
+            options["database"] = database
+        return stored_shape(self.context, self.record.shape, options)
 
     @cached_property
     def trained_on(self) -> frozenset[str]:

@@ -114,7 +114,7 @@ class Dataset(Task):
             return "logprob"
         if not self.settings.rewards and self._format == "preference" and rewards == ["f1"]:
             return "preferred"
-        if self.shape and rewards[:1] == [self.shape.reward or self.shape.name]:
+        if self.shape and rewards[:1] in ([self.shape.reward], [self.shape.name]):
             return self.shape.metric
         return "f1" if rewards[:1] == ["f1"] else "accuracy"
 
@@ -247,7 +247,10 @@ class Dataset(Task):
         if not names and settings.trained_shape and not settings.data:
             names = [settings.trained_shape]
         elif not names and settings.rewards:
-            names = PLAIN_SHAPES
+            shapes = self.context.registry.names("shape")
+            names = [
+                name for spec in settings.rewards if (name := spec.partition("@")[0]) in shapes
+            ] or PLAIN_SHAPES
         if file.format == "preference" and len(names) != 1:
             names = PLAIN_SHAPES[1:]
         options = self.options.model_dump(include={"tolerance", "database"}, exclude_none=True)
@@ -298,7 +301,7 @@ class Dataset(Task):
     def _target_reward(self) -> TargetReward | None:
         """The first reward, if it compares texts. No other is built, as a judge would ask for its key."""
         name = next(iter(self._reward_names), "") if self._format != "text" else ""
-        if self.shape and name == self.shape.name and not self.shape.reward:
+        if self.shape and name == self.shape.name:
             return self.shape
         plugins = (e.plugin for e in self.context.registry.entries if e.kind == "reward")
         plugin = next((plugin for plugin in plugins if plugin.name == name), None)
