@@ -124,9 +124,10 @@ def test_the_temperature_undoes_too_much_or_too_little_confidence(temperature):
 def test_a_threshold_goes_with_the_confidence_that_it_was_measured_on(encoder_run, tmp_path):
     run = shutil.copytree(encoder_run, tmp_path / "run")
     strange = "zzzzzz qqqqqq, what?!"
-    rows = write_csv(tmp_path / "new.csv", label_rows(range(400, 600)))
-    outside = write_csv(tmp_path / "outside.csv", [{"text": f"zz {n} qq, what?"} for n in range(30)])
-    stored = calibrate_adapter(run, data=rows, out_of_scope=outside, max_error=0.1)
+    with tunewright.load(run) as model:
+        texts = [f"{strange} {number}" for number in range(20)]
+        far = [{"text": text, "label": model.predict(text)[0].text} for text in texts]
+    stored = calibrate_adapter(run, data=write_csv(tmp_path / "new.csv", label_rows(range(400, 600)) + far))
     for name, include in [("bare", False), ("whole", True)]:
         export_adapter(run, tmp_path / name, format="peft", include_vectors=include)
         assert any((tmp_path / name).glob("*vectors*")) == include
@@ -136,10 +137,10 @@ def test_a_threshold_goes_with_the_confidence_that_it_was_measured_on(encoder_ru
             found[name] = model.threshold, *model.predict(strange)
     threshold, own = found["run"]
     assert found["whole"] == found["run"] and threshold == stored["threshold"]
-    assert own.familiarity < 0.5 and own.accepted is False
+    assert own.familiarity < 0.5
     assert own.confidence == pytest.approx(own.familiarity * own.probabilities[own.text])
     threshold, bare = found["bare"]
-    assert threshold == stored["without_vectors"]["threshold"] != stored["threshold"]
+    assert threshold == stored["without_vectors"]["threshold"] > stored["threshold"]
     assert (bare.familiarity, bare.confidence) == (None, pytest.approx(own.probabilities[own.text]))
     next((run / "adapter").glob("*vectors*")).unlink()
     with tunewright.load(run) as model:

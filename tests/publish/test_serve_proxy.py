@@ -1,7 +1,10 @@
 """The server in place of a large model: as a recording proxy, and with an adapter that replaces a prompt."""
 
 import json
+import os
 import socket
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,10 +14,10 @@ import openai
 import pytest
 
 from tests.judge_server import Answer, error, every_provider_on, judge_server
-from tests.label_files import with_threshold
+from tests.label_files import label_rows, with_threshold
 from tests.publish.calls import asking, eventually, streamed, whole
 from tests.publish.test_serve_cascade import COUNT, LARGE, TOOLS, figures, schema_format
-from tunewright import calibrate_adapter, load_adapter
+from tunewright import InputError, calibrate_adapter, distill, load_adapter
 from tunewright.base.journal import Journal
 from tunewright.records.adapter import ReplacedPrompt
 from tunewright_publish import serve_adapters
@@ -289,3 +292,54 @@ def test_calibrating_on_the_record_puts_the_bound_on_the_fallback(start, distill
     assert load_adapter(adapter).record.calibration.teacher == LARGE
     with start(adapter) as (_, client):
         assert whole(client, prompted("601 b")).accepted
+
+
+PROGRAM = """
+import json, sys
+from openai import OpenAI
+
+client = OpenAI()
+
+def ask(prompt, text, stream):
+    messages = [{"role": "system", "content": prompt}, {"role": "user", "content": text}]
+    reply = client.chat.completions.create(model="large", messages=messages, max_tokens=5, stream=stream)
+    if stream:
+        return "".join(chunk.choices[0].delta.content or "" for chunk in reply)
+    return reply.choices[0].message.content
+
+texts = json.load(sys.stdin)
+labels = [ask("Say first for a, and second for b.", text, at % 3 == 0) for at, text in enumerate(texts)]
+print(json.dumps([*labels, ask("Sum this up.", texts[0], False)]))
+"""
+
+
+def test_an_unchanged_program_goes_from_its_teacher_to_a_distilled_model(
+    start, large, tiny_encoder, tmp_path
+):
+    def teacher(body):
+        prompt, text = (message["content"] for message in body["messages"])
+        return "In short." if prompt != PROMPT else "second" if text.endswith("b") else "first"
+
+    def run_program(url, texts):
+        variables = os.environ | {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": "the-programs-key"}
+        large.requests.clear()
+        output = subprocess.check_output(
+            [sys.executable, "-c", PROGRAM], input=json.dumps(texts), env=variables, text=True
+        )
+        return json.loads(output), [request["body"]["messages"][1]["content"] for request in large.requests]
+
+    large.script, traffic = teacher, label_rows(range(100, 400))
+    with start() as (server, _):
+        answers, asked = run_program(server.url, [row["text"] for row in traffic])
+    assert (answers, len(asked)) == ([*(row["label"] for row in traffic), "In short."], 301)
+
+    training = {"model": tiny_encoder, "options": {"train.steps": 40, "train.lr": 0.01}, "max_error": 0.2}
+    with pytest.raises(InputError, match="Sum this up"):
+        distill(tmp_path / "record.jsonl", tmp_path / "sorter", **training)
+    assert distill(tmp_path / "record.jsonl", tmp_path / "sorter", prompt=1, **training)["teacher_calls"] == 0
+
+    rows, strange = label_rows(range(400, 460)), "zzzzzz qqqqqq, what?!"
+    with start(tmp_path / "sorter", record=None) as (server, _):
+        answers, asked = run_program(server.url, [*(row["text"] for row in rows), strange])
+    assert answers == [*(row["label"] for row in rows), "first", "In short."]
+    assert asked[-2:] == [strange, rows[0]["text"]] and len(asked) < 15

@@ -23,6 +23,7 @@ TEMPERATURES = np.geomspace(1 / 4, 4, 81)
 FEWEST_ROWS, MOST_ROWS, MOST_DECODED = 30, 1000, 200  # of the validation rows
 MOST_VECTORS = 20_000
 USUAL_SHARE = 0.9  # of the inputs, whose confidence is their probability. A lower one defers no better.
+NEAR = 0.05  # a mere rewording is this close, and is not new even where the rows follow a template
 
 
 def with_confidence(training: Training, adapter: Adapter) -> Adapter:
@@ -69,7 +70,7 @@ def _for_encoder(training: Training, adapter: Adapter, model: EncoderModel) -> A
             head.scale /= fit_temperature(reading.logits, _right(training, examples, head.labels))
     else:  # each training row's distance from the others
         apart = 1 - np.sort(vectors[:MOST_ROWS] @ vectors.T)[:, -min(2, len(vectors))]
-    head.usual_distance = max(float(np.quantile(apart, USUAL_SHARE)), 1e-3)
+    head.usual_distance = max(float(np.quantile(apart, USUAL_SHARE)), NEAR)
     changes = {"head": head, "selected": adapter.record.selected or is_validated}
     return replace(adapter, record=adapter.record.model_copy(update=changes), vectors=vectors)
 
