@@ -83,11 +83,13 @@ def _lines(label: str, total: int | None, first: int) -> Callable[..., None]:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
-    """Log no warnings, as when a file is read again of which all has been said."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
+def quietly(module: str | None = None) -> Iterator[None]:
+    """Log no warnings, or none of one module, as when a file is read again of which all has been said."""
+    logger = logging.getLogger(module)
+    before = logger.level if module else logger.manager.disable
+    mute = logger.setLevel if module else logging.disable
+    mute(logging.ERROR if module else logging.WARNING)
     try:
         yield
     finally:
-        logging.disable(before)
+        mute(before)

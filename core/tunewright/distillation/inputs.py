@@ -29,7 +29,7 @@ from tunewright.evaluate.held_out import labeller
 from tunewright.host.context import Context
 from tunewright.records.adapter import ReplacedPrompt
 from tunewright.tuned.model import TunedModel
-from tunewright.tuned.replaced import prompt_of
+from tunewright.tuned.replaced import is_same_prompt, prompt_of
 
 log = logging.getLogger(__name__)
 
@@ -144,7 +144,7 @@ def of_one_prompt(inputs: Sequence[Input], given: ReplacedPrompt, number: int | 
     meant = [
         rows
         for at, rows in numbered.items()
-        if number in (None, at) and all(getattr(rows[0].prompt, key) == parts[key] for key in parts)
+        if number in (None, at) and is_same_prompt(rows[0].prompt, rows[0].prompt.model_copy(update=parts))
     ]
     if len(meant) == 1:
         if others := len(inputs) - len(meant[0]):

@@ -37,12 +37,18 @@ class Price:
 
 
 def journal_of(run: Path) -> Journal:
-    """After its header, it has the keys of the `inputs`, each `answer` with its key, and each `round`."""
+    """After its header, come the `inputs` with the `earlier` answers, each `answer`, and each `round`."""
     return Journal(run / DISTILLED / "answers.jsonl")
 
 
 def paid_answers(journal: Journal) -> dict[str, Answer]:
     return {line["key"]: Answer(**line["answer"]) for line in journal.entries() if "answer" in line}
+
+
+def kept_answers(journal: Journal) -> dict[str, Answer]:
+    """The answers that a run paid for, and those that it took over from earlier runs."""
+    earlier = next(journal.entries(), {}).get("earlier", {})
+    return {key: Answer(**answer) for key, answer in earlier.items()} | paid_answers(journal)
 
 
 class Teacher:

@@ -6,7 +6,7 @@ import math
 import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from tunewright.base.secrets import without_secrets
 from tunewright.base.settings import Settings
 from tunewright.base.terminal import quietly
 from tunewright.base.text import as_text, short_hash
+from tunewright.chat.chat import with_system_prompt
 from tunewright.data.text import read_text
 from tunewright.distillation.answers import SHAPE_OPTIONS, Answers, reply_for, target_of
 from tunewright.distillation.inputs import (
@@ -40,7 +41,7 @@ from tunewright.distillation.inputs import (
     unrelated,
 )
 from tunewright.distillation.rounds import run_rounds, stored_rounds
-from tunewright.distillation.teacher import Price, Teacher, journal_of, paid_answers
+from tunewright.distillation.teacher import Price, Teacher, journal_of, kept_answers
 from tunewright.evaluate.statistics import mean_interval
 from tunewright.evaluate.threshold import next_risk, rows_needed
 from tunewright.host.context import Context
@@ -56,7 +57,7 @@ from tunewright.records.adapter import AdapterRecord, ReplacedPrompt
 from tunewright.records.run import RUN_FILE, kept_evaluations
 from tunewright.run.folder import DISTILLED, earlier_run
 from tunewright.tuned.model import TunedModel
-from tunewright.tuned.replaced import prompt_of
+from tunewright.tuned.replaced import is_same_prompt, prompt_of
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +125,9 @@ def distill(
         work = Distillation(str(source), Path(out).expanduser(), own, context)
         with locked(work.journal.path):
             try:
-                return work.finish(work.collect())
+                answers = work.collect()
+                with quietly("tunewright.data.examples"):  # each stage would describe our own files
+                    return work.finish(answers)
             except KeyboardInterrupt:
                 log.warning("The teacher's answers are kept. To go on, run the same command again.")
                 raise
@@ -149,6 +152,9 @@ class Distillation:
         before = journal_of(Path(options.start).expanduser()) if options.start else None
         inputs = of_one_prompt(rows, self._given_prompt(before), options.prompt)
         self.prompt = inputs[0].prompt
+        # The fallback of an adapter that was not distilled is told more than the record shows.
+        was_distilled = self.live.record.replaces if self.live else self.prompt != ReplacedPrompt()
+        self.replaces = self.prompt if was_distilled or inputs[0].audit is None else None
         with quietly():
             self.old = trained_inputs(self.live, self.prompt) if self.live else []
         self.gold = self._read_gold(reading)
@@ -185,6 +191,10 @@ class Distillation:
             return None
         live = TunedModel.open(start, registry=self.context.registry)
         self.context.owned(live.context)
+        if live.record.task != "dataset":
+            raise InputError(
+                f"{start} was not trained on a file of rows. Use `train --from`, or leave it out."
+            )
         return live
 
     def _given_prompt(self, before: Journal | None) -> ReplacedPrompt:
@@ -214,13 +224,13 @@ class Distillation:
     def _known_answers(self, before: Journal | None, inputs: Sequence[Input]) -> dict[str, Any]:
         """The answers that cost no call: those of other rows, and those that earlier runs paid for."""
         header = next(before.stream(), None) if before else None
-        if header and header["prompt"] != self.prompt.model_dump():
+        if header and not is_same_prompt(ReplacedPrompt(**header["prompt"]), self.prompt):
             raise InputError(
                 f"{self.options.start} replaces another prompt, so its answers do not hold for this one. "
                 "Leave out --from, or leave out the prompt."
             )
-        known = paid_answers(before) if before else {}
-        known |= {each.key: each.answer for each in inputs if each.answer}
+        self.earlier_answers = kept_answers(before) if before else {}
+        known = self.earlier_answers | {each.key: each.answer for each in inputs if each.answer}
         named = self.options.teacher
         return {k: a for k, a in known.items() if not named or a.teacher in (None, named)}
 
@@ -289,7 +299,8 @@ class Distillation:
         remedy = f"Go on with the same ones, or keep its answers with --from {self.out} and another --out."
         self.journal.begin(self.header, remedy)
         if next(self.journal.entries(), None) is None:
-            self.journal.append({"inputs": [each.key for each in distinct(self.inputs)]})
+            earlier = {key: asdict(answer) for key, answer in self.earlier_answers.items()}
+            self.journal.append({"inputs": [each.key for each in distinct(self.inputs)], "earlier": earlier})
         if (tested := len(sides["test"])) < (needed := rows_needed(options.max_error, next_risk([]))):
             log.warning(
                 f"Only {tested:,} rows are held out for the test, and a bound of {options.max_error:.0%} "
@@ -339,12 +350,13 @@ class Distillation:
     def _row(self, each: Input, answer: Answer, target: Any) -> dict[str, Any]:
         """A row as `serve --record` writes it, without the prompt: the student need not read that."""
         asked = [m | {"weight": 0} if m["role"] == "assistant" else m for m in each.example.messages]
+        own_prompt = self.live.record.system_prompt if self.live and not self.replaces else None
         said = (answer.message.get("content") or "").strip() or "(none)" if target is None else target
         teacher = self.name if answer.teacher in (None, "a model") else answer.teacher
         # `calibrate` counts a drawn row whose answer does not fit as a disagreement.
         drawn = {"audit": True} if target is None else {}
         return {
-            "messages": [*asked, reply_for(said)],
+            "messages": [*with_system_prompt(asked, own_prompt), reply_for(said)],
             **({"tools": self.prompt.tools} if self.prompt.tools else {}),
             **dict.fromkeys(set(self.training["options"]["group"]) - {"none"}),
             **(each.example.group_ids or {}),
@@ -363,7 +375,7 @@ class Distillation:
         machine: dict[str, Any] = {"backend": self.training.get("backend"), "registry": registry}
         given = self.training["options"].items()
         machine["options"] = {key: value for key, value in given if key.startswith("backend.")}
-        calibration = calibrate_adapter(out, max_error=options.max_error, **machine)
+        calibration = calibrate_adapter(out, data=self._file("test"), max_error=options.max_error, **machine)
         machine["options"] |= {key: value for key, value in given if key.startswith("rival.")}
         adapters = ({"live": options.start} if self.live else {}) | {"student": out}
         evaluation = evaluate_models(adapters, data=self._file("test"), **machine)
@@ -406,7 +418,7 @@ class Distillation:
             raise InputError(f"{error}{again * had_begun}") from error
         for path in [self.out / "adapter" / RECORD, *self.out.glob(f"stages/*/adapter/{RECORD}")]:
             record = AdapterRecord.read(path)
-            record.replaces, record.teacher = self.prompt, self.name
+            record.replaces, record.teacher = self.replaces, self.name
             record.write(path)
         return run
 

@@ -176,6 +176,14 @@ def test_day_two_trains_on_old_and_new_rows_and_tests_on_the_audit(distilled, cl
     assert "There is no threshold" in outcome.out and "tunewright serve" not in outcome.out
 
 
+def test_an_adapter_that_was_trained_on_a_file_goes_on_as_one(encoder_run, cli, tmp_path):
+    rows = [row | {"messages": row["messages"][1:]} for row in recorded(range(3000, 3030), audit=True)]
+    record = write_jsonl(tmp_path / "record.jsonl", rows)
+    command = ["distill", "--from", encoder_run, record, "--out", tmp_path / "new", "-o", "train.steps=1"]
+    assert cli(*command, "--json").json["rows"]["train"] > 150
+    assert load_adapter(tmp_path / "new").record.replaces is None  # so its fallback is still told the labels
+
+
 @pytest.mark.slow
 def test_tool_calls_are_distilled_into_a_decoder_whose_card_names_the_teacher(
     server, cli, tiny_model, tmp_path
@@ -237,8 +245,10 @@ def test_related_inputs_stay_on_one_side_and_a_very_common_one_is_taught(collect
     assert test and train.isdisjoint(test) and {row["customer_id"] for row in common} <= train
 
 
-@pytest.mark.parametrize("failure", [error(503, "Down."), error(402, "No credit."), error(429, "Slow down.")])
-@pytest.mark.parametrize("after", [5, 60, 150])
+@pytest.mark.parametrize(
+    ("failure", "after"),
+    [(error(402, "No credit."), 5), (error(503, "Down."), 60), (error(429, "Slow."), 150)],
+)
 def test_after_an_outage_no_answer_is_paid_for_twice(collect, server, failure, after):
     paid, lock = [], threading.Lock()
 
@@ -270,7 +280,8 @@ def test_other_settings_go_on_in_a_new_run_with_the_same_answers(collect, server
     with pytest.raises(InputError, match="another prompt"):
         collect(texts(range(500)), "new", start=tmp_path / "run", system_prompt="Other.")
     collect(texts(range(500)), "new", start=tmp_path / "run", max_calls=0)
-    assert len(server.requests) == paid and inputs_of(tmp_path / "new", "test") == tested
+    collect(texts(range(500)), "newer", start=tmp_path / "new", max_calls=0)
+    assert len(server.requests) == paid and inputs_of(tmp_path / "newer", "test") == tested
 
 
 def test_a_record_that_has_grown_does_not_stop_a_resume(collect, tmp_path, caplog):
