@@ -5,7 +5,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_XET"] = "1"
-os.environ["TUNEWRIGHT_ENCODER"] = "/no/default/encoder"  # a test that wants one sets it
+os.environ["TUNEWRIGHT_ENCODER"] = "none"  # a test that wants one sets it
 
 import json
 import tempfile

@@ -76,6 +76,12 @@ def export(registry: Registry, /, adapter: str, out: str, as_json: bool, **value
         return
     check = result["check"]
     click.echo(printable("\n".join(result["files"])))
+    if result["format"] == "onnx":
+        click.echo(
+            f"Checked on {check['texts']} texts: no probability differs from the adapter's by more than "
+            f"{check['difference']:.1g}. It reads texts of up to {check['most_tokens']} tokens."
+        )
+        return
     if check.get("identical"):
         click.echo("Checked: it reads back as the same adapter.")
     elif score := check["score"]:

@@ -132,7 +132,7 @@ def public_base(name: str | None) -> str | None:
 
 def _is_interface(key: str, value: Any) -> bool:
     """An adapter needs its prompt and its constraint whole, even where they look like paths."""
-    is_schema = key in ("constraint", "head") and isinstance(value, Mapping)
+    is_schema = key in ("constraint", "head", "shape") and isinstance(value, Mapping)
     return is_schema or key in ("system_prompt", "chat_template", "replaces")
 
 

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -14,6 +14,7 @@ from typing import Any
 
 from tunewright.adapters.tensors import tensor_samples
 from tunewright.base.errors import InputError
+from tunewright.base.seeds import seeded_sample
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +22,11 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 """The default base model on a CPU."""
 ACCELERATED_MODEL = "Qwen/Qwen2.5-1.5B-Instruct"
 """The default base model on a GPU or on Apple Silicon."""
+ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+"""The default sentence encoder."""
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 """The default sentence encoder for texts that are not in English."""
+ENGLISH_TOKENS = 1.5  # for a word, at most
 ENCODER_TYPES = ("bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm-roberta")
 CONVERTED_FROM = re.compile(r"converted\s+to\s+MLX\s+format\s+from\s+\[`?([\w.-]+/[\w.-]+)`?\]")
 QUANTISED_SUFFIX = re.compile(
@@ -87,9 +91,26 @@ class ModelInfo:
         return digest.hexdigest()[:16] if files else None
 
 
-def default_encoder() -> str:
-    """The sentence encoder of the student and of the rival `embeddings`, unless the user names another."""
-    return os.environ.get("TUNEWRIGHT_ENCODER") or "sentence-transformers/all-MiniLM-L6-v2"
+def default_encoder(texts: Sequence[str] = ()) -> str | None:
+    """The sentence encoder for these texts: of the student, and of the rival `embeddings`.
+
+    $TUNEWRIGHT_ENCODER names another, or is `none` where no encoder is to be used.
+    """
+    if named := os.environ.get("TUNEWRIGHT_ENCODER"):
+        return None if named == "none" else named
+    return ENGLISH_ENCODER if not texts or _are_english(texts) else MULTILINGUAL_ENCODER
+
+
+def _are_english(texts: Sequence[str]) -> bool:
+    """An English vocabulary cuts the words of other languages into many tokens."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(find_model(ENGLISH_ENCODER).name)
+    samples = [" ".join(re.findall(r"[^\W\d_]+", text[:500])) for text in seeded_sample(texts, 500, 0)]
+    foreign = [
+        len(tokenizer.tokenize(s)) > ENGLISH_TOKENS * len(s.split()) or not s.isascii() for s in samples
+    ]
+    return sum(foreign) <= len(samples) / 5
 
 
 def find_model(name: str) -> ModelInfo:

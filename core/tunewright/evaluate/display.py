@@ -126,6 +126,11 @@ def advice(result: Result) -> str | None:
 def cautions(result: Result) -> list[str]:
     """Reasons to distrust the figures."""
     notes = [f"No verdict holds, as {reason}." for reason in result.get("withheld", ())]
+    if folds := result.get("folds"):
+        notes.append(
+            f"These figures come from cross-validation: {folds} trainings, each without the rows that it "
+            "answered. The adapter learned from all rows, and is untested until you give --data new ones."
+        )
     for reason, count in result.get("left_out", {}).items():
         notes.append(f"{count:,} rows are left out: {LEFT_OUT[reason]}.")
     if agreement := result.get("agreement"):

@@ -18,8 +18,9 @@ from tunewright.chat.constraints import write_constraint
 from tunewright.compute.world import WorkerLost
 from tunewright.evaluate.arms import BASE, Arm, list_arms, open_adapters
 from tunewright.evaluate.display import LEFT_OUT
+from tunewright.evaluate.folds import allow_for_folds, lacks_test_rows, play_folds
 from tunewright.evaluate.held_out import HeldOut, find_agreement, find_held_out
-from tunewright.evaluate.metrics import with_shape_metrics
+from tunewright.evaluate.metrics import Metric, with_shape_metrics
 from tunewright.evaluate.predictions import Predictions
 from tunewright.evaluate.report import write_report
 from tunewright.evaluate.results import choose_headline, summarize_evaluation
@@ -68,12 +69,13 @@ class EvalStage:
         self._rivals: dict[str, Rival] = {}
         self._predictions: dict[str, Predictions] = {}
         self._held_out: HeldOut | None = None
+        self._has_folds = False
 
     def check(self, run: Run, name: str) -> None:
         options, context = self.options, self.context
         names = [BASE, *options.candidates, *options.adapters, *run.planned_adapters(before=name)]
         names += options.predictions
-        suited = shape.rivals if (shape := run.job.task.shape) else ["tfidf"]
+        suited = shape.rivals if (shape := run.job.task.shape) else ["tfidf", "embeddings"]
         # An encoder cannot be prompted. As the base model it is told the labels' names anyway.
         defaults = [] if "none" in options.rivals else [*suited, *["prompted"] * (not context.is_encoder())]
         rival_names = [rival for rival in dict.fromkeys([*defaults, *options.rivals]) if rival != "none"]
@@ -82,6 +84,10 @@ class EvalStage:
         for repeated in {name for name in names if names.count(name) > 1}:
             raise InputError(f"Two models are called '{repeated}'. Name them apart, as NAME=PATH.")
         trains = bool(run.planned_adapters(before=name))
+        self._has_folds = len(names) == 2 and not (options.candidates or options.predictions)
+        self._has_folds &= options.split == "test" and run.world.size == 1 and lacks_test_rows(run.job)
+        if self._has_folds:
+            return
         models = open_adapters(
             options.adapters, context, None if trains else next(reversed(options.adapters), None)
         )
@@ -128,6 +134,8 @@ class EvalStage:
         options, job, context = self.options, run.job, self.context
         sources = options.adapters | {stage: str(path) for stage, path in run.adapters().items()}
         models = open_adapters(sources, context, next(reversed(sources), None))
+        if self._has_folds:
+            return self._cross_validate(run, run.stage_folder(name), models)
         held_out = self._held_out or self._find_held_out(job, models)
         examples = held_out.examples
         for reason, count in held_out.left_out.items():
@@ -135,8 +143,7 @@ class EvalStage:
         final = next(reversed(models.values()), TunedModel.open(None, context))
         training, derived = read_training_data(job, final, options.train_data, examples)
         arms = list_arms(run, models, options.candidates, held_out, derived)
-        metrics = {metric: context.build("metric", metric, {}) for metric in context.registry.names("metric")}
-        metrics = with_shape_metrics(metrics, job.task)
+        metrics = _metrics(job)
         runner = EvalRunner(run, options, Journal(run.stage_folder(name) / "unfinished.jsonl"), options.cache)
 
         if final.record.head:
@@ -193,6 +200,24 @@ class EvalStage:
         shutil.rmtree(runner.journal.path.parent)
         return StageResult(details={"examples": len(examples)})
 
+    def _cross_validate(self, run: Run, folder: Path, models: Mapping[str, TunedModel]) -> StageResult:
+        [(name, tuned)], job, options = models.items(), run.job, self.options
+        assert tuned.adapter
+        given = options.model_dump(mode="json", exclude_unset=True, exclude={"adapters"})
+        played, rivals, last = play_folds(job, tuned, name, given, folder)
+        how = {"rivals": rivals, "failed_rivals": last["failed_rivals"], "metric": options.metric}
+        result = summarize_evaluation(job.name, job.task, played, **how, metrics=_metrics(job))
+        allow_for_folds(result)
+        result |= {key: last[key] for key in ("base_model", "seed", "samples", "sampling", "rival_rows")}
+        result["agreement"] = find_agreement(job, tuned, [episode.example for episode in played[name]])
+        result["models"][-1] |= {"adapter": tuned.source, "adapter_hash": tuned.adapter.digest()}
+        _write_episodes(run.folder / "episodes.jsonl", played)
+        _write_episodes(run.folder / "rivals.jsonl", rivals)
+        write_json(run.folder / "eval.json", result)
+        write_report(run.folder, result, played, job.task, rivals)
+        shutil.rmtree(folder)
+        return StageResult(details={"examples": result["models"][0]["n"]})
+
     def _play_rivals(
         self, runner: EvalRunner, base: Arm, training: TrainingData
     ) -> tuple[dict[str, list[Episode]], dict[str, str], Sequence[tuple[Example, str]]]:
@@ -214,6 +239,11 @@ class EvalStage:
                 failed[name] = str(error).rstrip(".") if known else f"{type(error).__name__}: {error}"
                 log.debug(f"The rival '{name}' failed.", exc_info=True)
         return played, failed, suspects
+
+
+def _metrics(job: Job) -> Mapping[str, Metric]:
+    built = {name: job.context.build("metric", name, {}) for name in job.context.registry.names("metric")}
+    return with_shape_metrics(built, job.task)
 
 
 def _provenance(arm: Arm, played: Mapping[str, Sequence[Episode]]) -> dict[str, Any]:

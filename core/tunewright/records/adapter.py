@@ -96,6 +96,8 @@ class Head(BaseModel):
     """The name of each output. For a score they are points on its scale, in rising order."""
     scale: float = 20
     """For a label or a score, a logit is this times the cosine of the text's vector and the label's."""
+    window: int = 512
+    """The most tokens that the encoder reads at once. A longer text is read in several windows."""
     interpolates: bool = False
     """Whether a score is the mean under the points' probabilities. Otherwise it is their median point."""
     usual_distance: float | None = None

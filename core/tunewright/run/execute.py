@@ -35,7 +35,7 @@ from tunewright.records.trust import mark_as_own
 from tunewright.run.folder import LOCK, check_same_run, earlier_run, save_split, split_to_extend
 from tunewright.run.processes import check_same_inputs, connect, own_folder, run_stage
 from tunewright.run.run import Run, RunResult
-from tunewright.run.student import choose_student
+from tunewright.run.student import choose_student, with_all_rows
 from tunewright.tuned.model import TunedModel
 
 log = logging.getLogger(__name__)
@@ -153,6 +153,7 @@ def _plan(recipe: Recipe, out: Path, context: Context, world: World, earlier: Ru
     options = {s.name: context.options("stage", s.kind, given[s.name]) for s in recipe.stages}
     job = Job(context)
     reason = choose_student(job, given, earlier)
+    job = with_all_rows(job, given)
     stages = {s.name: context.build("stage", s.kind, given[s.name]) for s in recipe.stages}
     data_hashes, trackers = job.data_hashes(), Trackers() if world.rank else _trackers(context)
     backend = context.backend()

@@ -148,8 +148,9 @@ def split_to_extend(settings: Settings, out: Path) -> EarlierSplit | None:
         data = settings.locate(settings.data)
         for folder, record in _runs_near(out, Path(data)):
             learned = any(stage.adapter or stage.system_prompt is not None for stage in record.stages)
-            if learned and record.config.data == data and (found := _split_of(folder, record, settings)):
-                return replace(found, grows=True, learned=False)
+            split = _split_of(folder, record, settings) if learned and record.config.data == data else None
+            if split and set(split.sides.values()) != {"train"}:  # a run on few rows holds none out
+                return replace(split, grows=True, learned=False)
     return found and replace(found, grows=True)
 
 

@@ -1,18 +1,21 @@
 """Choosing the student: a sentence encoder or a language model, and which encoder."""
 
 import logging
-import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, cast
 
 import numpy as np
 
 from tunewright.adapters.models import MULTILINGUAL_ENCODER, default_encoder, find_model
-from tunewright.base.episodes import Example
+from tunewright.base.earlier_split import EarlierSplit, row_keys
+from tunewright.base.episodes import Example, Split
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import seeded_sample
+from tunewright.base.terminal import quietly
 from tunewright.chat.encoder import EncoderModel, prompt_text
+from tunewright.data.reader import own_splits
 from tunewright.host.context import Context
 from tunewright.host.job import Job
 from tunewright.records.run import Recipe, RunRecord
@@ -26,8 +29,8 @@ DECODER_SETTINGS = ("system_prompt", "constraint", "thinking", "template_argumen
 ENCODER_BACKEND_OPTIONS = ("device", "dtype", "timeout_minutes")
 SPEAKER_LINES = re.compile(r"^\S[^:\n]{0,30}: .*\n\S[^:\n]{0,30}: .*\n\S[^:\n]{0,30}: ", re.MULTILINE)
 TRIAL_ROWS, TRIAL_CHARACTERS = 800, 1000
+NEED_HELD_OUT_ROWS = {"test_share", "validation_share", "validate_every", "validation_limit", "split"}
 FEW_ROWS = 20  # for each label
-ENGLISH_TOKENS = 1.5  # for a word, at most. English takes about 1.1, and Spanish or German about 1.9.
 # The share of a constant answer's errors that a frozen encoder must avoid. It sees little of who said what.
 LEAST_SKILL, LEAST_SKILL_IN_CHATS = 0.1, 0.9
 
@@ -96,12 +99,11 @@ def _trial(job: Job, must: bool) -> tuple[str | None, str]:
         if must:
             raise
         return None, str(error).partition(". ")[0].replace("The ", "the ", 1)
-    foreign = len(encoders) > 1
     is_chat = sum(map(_is_chat, sample)) > len(sample) / 2
     if has_few_rows(answers, examples):  # a trial would be mostly noise
         if is_chat and not must:
             return None, "the inputs are conversations"
-        return next(iter(encoders)), f"the rows are few{', and not in English' * foreign}"
+        return next(iter(encoders)), f"the rows are few{', and not in English' * (len(encoders) > 1)}"
     expected = answers.expected(sample)
     skills = {name: _skill(encoder.vectors(texts), expected) for name, encoder in encoders.items()}
     best = max(skills, key=lambda name: skills[name] + 0.05 * (name == MULTILINGUAL_ENCODER))
@@ -114,6 +116,36 @@ def _trial(job: Job, must: bool) -> tuple[str | None, str]:
         return None, f"{'the inputs are conversations, and ' * is_chat}a frozen encoder {found}"
     language = "the rows are not in English, " * (best == MULTILINGUAL_ENCODER)
     return best, f"{language}the shape is {answers.head.shape}, and untrained it {found}"
+
+
+def with_all_rows(job: Job, given: Mapping[str, Mapping[str, Any]]) -> Job:
+    """The job or, where a new encoder has too few rows to hold any out, one that trains on them all."""
+    recipe = cast(Recipe, job.settings)
+    kinds, asked = [stage.kind for stage in recipe.stages], {key for each in given.values() for key in each}
+    asked |= {key for key in recipe.options if key.endswith("_share")}
+    if (
+        recipe.student != "encoder"
+        or recipe.earlier_split
+        or kinds.count("sft") != 1
+        or not recipe.data
+        or own_splits(recipe.locate(recipe.data))
+        or any(options.get("from", "base") != "base" for options in given.values())
+        or asked & NEED_HELD_OUT_ROWS
+    ):
+        return job
+    examples = job.examples("train")
+    if not has_few_rows(read_answers(job.task, examples), examples):
+        return job
+    for side in ("validation",) if recipe.test_data else ("validation", "test"):
+        with suppress(InputError):
+            examples += job.examples(cast(Split, side))
+    recipe.earlier_split = EarlierSplit("this run", dict.fromkeys(row_keys(examples), "train"))
+    verdict = "" if recipe.test_data else " `eval` takes its verdict from cross-validation, or from new rows."
+    log.info(f"The rows are too few to hold any out, so all {len(examples):,} are trained on.{verdict}")
+    with quietly():
+        whole = Job(job.context)
+        whole.examples("train")
+    return whole
 
 
 def has_few_rows(answers: Answers, examples: Sequence[Example]) -> bool:
@@ -131,10 +163,9 @@ def frozen_encoder(context: Context, texts: Sequence[str]) -> EncoderModel:
 
 def _fitting_encoders(context: Context, texts: Sequence[str]) -> dict[str, EncoderModel]:
     """The default encoder, after the multilingual one if the texts are not in English."""
-    usual = _load(context, name := default_encoder())
-    if os.environ.get("TUNEWRIGHT_ENCODER") or _is_english(usual, texts):
-        return {name: usual}
-    return {MULTILINGUAL_ENCODER: _load(context, MULTILINGUAL_ENCODER), name: usual}
+    if not (names := list(filter(None, dict.fromkeys([default_encoder(texts), default_encoder()])))):
+        raise InputError("TUNEWRIGHT_ENCODER is none. Name an encoder with --model.")
+    return {name: _load(context, name) for name in names}
 
 
 def _load(context: Context, name: str) -> EncoderModel:
@@ -143,15 +174,6 @@ def _load(context: Context, name: str) -> EncoderModel:
     model = context.load_model(name, "torch")
     assert isinstance(model, EncoderModel)
     return model
-
-
-def _is_english(encoder: EncoderModel, texts: Sequence[str]) -> bool:
-    """An English vocabulary cuts the words of other languages into many tokens."""
-    words = [re.findall(r"[^\W\d_]+", text) for text in texts]
-    tokens = encoder.policy.tokenize([" ".join(each) for each in words])
-    pairs = zip(words, tokens, strict=True)
-    foreign = [len(cut) > ENGLISH_TOKENS * len(each) or not "".join(each).isascii() for each, cut in pairs]
-    return sum(foreign) <= len(texts) / 5
 
 
 def _is_chat(example: Example) -> bool:

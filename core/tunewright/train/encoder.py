@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -59,6 +59,13 @@ class EncoderTraining(Training):
         return [*self.examples, *added]
 
     @property
+    def steps(self) -> int:
+        options = self.options
+        epochs = options.epochs or EPOCHS[self.answers.head.shape]
+        steps = math.ceil(epochs * math.ceil(len(self.pool) / options.batch_size))
+        return options.steps or (steps if options.epochs else max(steps, FEWEST_STEPS))
+
+    @property
     def did_only_harm(self) -> bool:
         """A new head has learned from the rows before the first step."""
         return self.start is not None and super().did_only_harm
@@ -83,7 +90,11 @@ class EncoderTraining(Training):
 
     @cached_property
     def _record(self) -> AdapterRecord:
-        return super()._record.model_copy(update={"student": "encoder", "head": self.answers.head})
+        record, window = super()._record, find_model(self.job.context.pinned_model()).window
+        record.student, record.head = "encoder", self.answers.head.model_copy(update={"window": window})
+        if self.start is None:  # such a training can be repeated on folds
+            record.train["from"] = "base"
+        return record
 
 
 class EncoderSft(Sft):
@@ -117,12 +128,7 @@ class EncoderStage(TrainStage[SftOptions]):
 
     def fitted_options(self, run: Run, name: str) -> SftOptions:
         if (entry := run.record.stage(name)).chosen is None:
-            chosen: dict[str, Any] = {k: v for k, v in SETTINGS.items() if k not in entry.given}
-            if not (self.options.steps or self.options.epochs):
-                size = chosen.get("batch_size", self.options.batch_size)
-                passes = EPOCHS[self._answers(run).head.shape] * len(self.gather(run)[0])
-                chosen["steps"] = max(math.ceil(passes / size), FEWEST_STEPS)
-            entry.chosen = chosen
+            entry.chosen = {key: value for key, value in SETTINGS.items() if key not in entry.given}
         return self.options.model_copy(update=entry.chosen)
 
     def plan(self, run: Run, name: str, start: Adapter | None = None) -> EncoderTraining:

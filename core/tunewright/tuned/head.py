@@ -44,8 +44,8 @@ class Answers:
 def read_answers(task: Task, examples: Sequence[Example], known: Head | None = None) -> Answers:
     """The head for these training examples, with the labels of the `known` head. Raises InputError."""
     values = [_value(task, example) for example in examples]
-    shape = getattr(getattr(task, "shape", None), "name", "label")
-    if None in values or (known and known.shape != shape):
+    shape = task.shape.name if task.shape else "label"
+    if None in values or (known and known.shape != shape) or shape not in ("label", "labels", "score"):
         raise InputError(NOT_FOR_ENCODERS)
     if shape == "score":
         points = np.unique(values)
@@ -72,5 +72,5 @@ def _value(task: Task, example: Example) -> Any:
     reply: Mapping[str, Any] = shown.messages[-1]
     if reply.get("tool_calls") or reply.get("reasoning_content"):
         return None
-    shape = getattr(task, "shape", None)
+    shape = task.shape
     return shape.value(reply["content"]) if shape and shape.name in ("labels", "score") else reply["content"]

@@ -1,5 +1,6 @@
 """One adapter on its base model: how it is asked, what it replies, and whether that can be relied on."""
 
+import json
 import logging
 import math
 from collections.abc import AsyncGenerator, Mapping, Sequence
@@ -141,7 +142,10 @@ class TunedModel:
         """Load the base model, and offer the adapter on it under the name `slot`."""
         self.model = model = self.context.load_model()
         if self.source and slot != self.slot:
-            if self.adapter and isinstance(model, LocalModel | EncoderModel):
+            if self.adapter and isinstance(model, EncoderModel):
+                shape = self.record.shape and stored_shape(self.context, self.record.shape, {})
+                model.attach(slot, self.adapter, self.source, shape.write if shape else json.dumps)
+            elif self.adapter and isinstance(model, LocalModel):
                 model.attach(slot, self.adapter, self.source)
             else:
                 model.add_adapter(slot, self.source)

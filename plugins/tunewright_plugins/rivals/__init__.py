@@ -22,8 +22,6 @@ def register_rivals() -> list[Plugin]:
             "embeddings",
             f"{__name__}.classifiers:Embeddings",
             f"{__name__}.classifiers:EmbeddingsOptions",
-            "A sentence encoder with logistic regression.",
-            requires=("sentence_transformers",),
-            extra="embeddings",
+            "A sentence encoder with a linear model.",
         ),
     ]

@@ -1,21 +1,25 @@
 """The rivals `tfidf` and `embeddings`: linear classifiers over the features of a prompt."""
 
+import asyncio
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tunewright import Context, Example, Options, Shape
+from tunewright import Context, Example, InputError, Options, Shape
+from tunewright.adapters.models import default_encoder
 from tunewright.base.terminal import progress_bar
+from tunewright.chat.batcher import SETTLE
+from tunewright.chat.model import ChatRequest, Completion
 from tunewright.evaluate import TextClassifier, TrainingData, prompt_text
 
 Features = Callable[[Sequence[str]], Any]
 Predict = Callable[[Any], Sequence[Any]]  # the value for each row of features
 SVM_STRENGTHS = (1.0, 0.25, 4.0)
 LOGISTIC_STRENGTHS = (30.0, 3.0, 300.0)  # vectors of length 1 need little regularisation
+VECTOR_STRENGTHS = (4.0, 1.0, 16.0)
 FEWEST_VALIDATION_ROWS = 50
 MOST_WEIGHTS = 12_000_000  # labels times features, in one fit and in the finished model
 FOLDS = 3
@@ -102,7 +106,8 @@ class Tfidf:
     def fit(self, training: TrainingData) -> TextClassifier | None:
         if (shape := training.shape) and shape.name in ("labels", "score"):
             training.require_rows()
-            return _fit_values(shape, training) if training.examples else None
+            texts = _columns(training.examples)[0]
+            return _fit_values(shape, training, *tfidf_features(texts), SVM_STRENGTHS) if texts else None
         if not _can_classify(training):
             return None
         texts, replies = _columns(training.examples)
@@ -113,13 +118,14 @@ class Tfidf:
         return LinearClassifier(features, svm, [(training.examples[at][0], to) for at, to in doubted])
 
 
-def _fit_values(shape: Shape, training: TrainingData) -> ShapedModel:
+def _fit_values(
+    shape: Shape, training: TrainingData, features: Features, inputs: Any, strengths: Sequence[float]
+) -> ShapedModel:
     """A model of label sets or of scores, with that value of C which does best on the validation rows."""
-    texts, replies = _columns(training.examples)
-    features, inputs = tfidf_features(texts)
+    replies = _columns(training.examples)[1]
     values, fit = list(map(shape.value, replies)), _fit_labels if shape.name == "labels" else _fit_score
     with warnings.catch_warnings(action="ignore"):
-        models = (fit(strength, inputs, values) for strength in SVM_STRENGTHS)
+        models = (fit(strength, inputs, values) for strength in strengths)
         if len(training.validation) < FEWEST_VALIDATION_ROWS:
             best = next(models)
         else:
@@ -140,7 +146,7 @@ def _fit_labels(strength: float, inputs: Any, sets: Sequence[Any]) -> Predict:
     from sklearn.svm import LinearSVC
 
     labels, weights, biases = np.array(sorted({label for each in sets for label in each})), [], []
-    with progress_bar(f"tfidf with C={strength:g} on {len(sets):,} rows", len(labels)) as advance:
+    with progress_bar(f"SVMs with C={strength:g} on {len(sets):,} rows", len(labels)) as advance:
         for label in labels:
             row, bias, marks = np.zeros(inputs.shape[1]), 1.0, [label in each for each in sets]
             if not all(marks):
@@ -150,7 +156,9 @@ def _fit_labels(strength: float, inputs: Any, sets: Sequence[Any]) -> Predict:
             biases.append(bias)
             advance()
     matrix = vstack(weights).T.tocsr()
-    return lambda rows: [labels[margins > 0].tolist() for margins in (rows @ matrix).toarray() + biases]
+    return lambda rows: [
+        labels[margins > 0].tolist() for margins in (csr_array(rows) @ matrix).toarray() + biases
+    ]
 
 
 def _fit_score(strength: float, inputs: Any, scores: Sequence[Any]) -> Predict:
@@ -167,28 +175,73 @@ def _largest(row: Any, kept: int) -> Any:
 
 
 class EmbeddingsOptions(Options):
-    model: str = "sentence-transformers/all-MiniLM-L6-v2"
-    """The sentence encoder: a Hub id or a folder."""
+    model: str | None = None
+    """The sentence encoder: a Hub id or a folder. By default all-MiniLM-L6-v2, or a multilingual one."""
 
 
 class Embeddings:
     def __init__(self, options: EmbeddingsOptions, context: Context) -> None:
-        self.model = context.settings.locate(options.model)
+        self.model = options.model and context.settings.locate(options.model)
 
-    def fit(self, training: TrainingData) -> LinearClassifier | None:
-        if not _can_classify(training):
+    def fit(self, training: TrainingData) -> "Embedded | None":
+        shape = training.shape if training.shape and training.shape.name in ("labels", "score") else None
+        if not ((self.model or default_encoder()) and (shape or _can_classify(training))):
             return None
-        from sentence_transformers import SentenceTransformer
+        training.require_rows()
         from sklearn.linear_model import LogisticRegression
 
-        encoder = SentenceTransformer(self.model)
-        encode = partial(encoder.encode, normalize_embeddings=True, show_progress_bar=False)
-        inputs = encode(_columns(training.examples)[0])
+        if not (texts := _columns(training.examples)[0]):
+            return None
+        rival = Embedded(self._load(texts))
+        inputs = rival.vectors(texts)
+        if shape:
+            rival.classifier = _fit_values(shape, training, rival.vectors, inputs, VECTOR_STRENGTHS)
+            return rival
         with warnings.catch_warnings(action="ignore"):
-            model = _tuned(
-                lambda c: LogisticRegression(C=c, max_iter=1000), LOGISTIC_STRENGTHS, inputs, encode, training
-            )
-        return LinearClassifier(encode, model)
+            make = lambda strength: LogisticRegression(C=strength, max_iter=1000)  # noqa: E731
+            model = _tuned(make, LOGISTIC_STRENGTHS, inputs, rival.vectors, training)
+        rival.classifier = LinearClassifier(rival.vectors, model)
+        return rival
+
+    def _load(self, texts: Sequence[str]) -> Any:
+        from sentence_transformers import SentenceTransformer
+        from transformers.utils import logging
+
+        logging.disable_progress_bar()
+        try:
+            return SentenceTransformer(self.model or default_encoder(texts))
+        except (OSError, ValueError, InputError) as error:
+            raise InputError(
+                "It is usually the strongest rival, and its sentence encoder could not be loaded. Check your "
+                "connection, name a folder with -o rival.embeddings.model=FOLDER"
+            ) from error
+
+
+class Embedded(TextClassifier):
+    """A classifier over sentence vectors. The prompts of concurrent requests are encoded in one batch."""
+
+    classifier: TextClassifier
+
+    def __init__(self, encoder: Any) -> None:
+        self.encoder = encoder
+        self._vectors: dict[str, Any] = {}
+        self._waiting: list[str] = []
+
+    def vectors(self, texts: Sequence[str]) -> Any:
+        new, self._waiting = list(dict.fromkeys([*texts, *self._waiting])), []
+        if new := [text for text in new if text not in self._vectors]:
+            found = self.encoder.encode(new, normalize_embeddings=True, show_progress_bar=False)
+            self._vectors.update(zip(new, found, strict=True))
+        return np.stack([self._vectors[text] for text in texts])
+
+    def predict(self, text: str) -> str:
+        return self.classifier.predict(text)
+
+    async def complete(self, request: ChatRequest) -> Completion:
+        self._waiting.append(prompt_text(request.messages))
+        for _ in range(SETTLE):
+            await asyncio.sleep(0)
+        return await super().complete(request)
 
 
 def _can_classify(training: TrainingData) -> bool:

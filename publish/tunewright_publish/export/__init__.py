@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tunewright import Context, InputError, Registry, Settings, load_adapter
-from tunewright.adapters.checks import check_complete
+from tunewright.adapters.checks import check_complete, refuse_encoder
 from tunewright.adapters.store import read_adapter_record
 from tunewright.base.errors import require, suggest
 from tunewright.base.files import atomic_folder
@@ -17,7 +17,7 @@ from tunewright.tuned.settings import trained_settings
 from tunewright_publish.privacy import adapter_parts, check_clean, public_base, save_shareable, shareable
 from tunewright_publish.release.evidence import run_folder
 
-DTYPES = {"peft": (), "mlx": (), "merged": ("f32", "bf16", "f16"), "gguf": ("f16", "q8_0", "f32")}
+DTYPES = {"peft": (), "mlx": (), "onnx": (), "merged": ("f32", "bf16", "f16"), "gguf": ("f16", "q8_0", "f32")}
 
 
 def export_adapter(
@@ -55,7 +55,16 @@ def export_adapter(
             check_clean(adapter_parts(shared), run_folder(source), allow_personal_data)
             save_shareable(shared, trained.base_model, folder, "mlx" if format == "mlx" else "peft")
             details: dict[str, Any] = {"dtype": "f32", "check": {"kept": 1.0, "identical": True}}
+        elif format == "onnx":
+            from tunewright_publish.export.onnx_file import write_onnx
+
+            head = read_adapter_record(source).model_dump(include={"head"})
+            check_clean({"labels.json": head}, run_folder(source), allow_personal_data)
+            with _tuned_model(source, model, data, registry) as tuned:
+                tuned.context.settings.options |= {"backend.device": "cpu", "backend.dtype": "float32"}
+                details = write_onnx(tuned, folder)
         else:
+            refuse_encoder(read_adapter_record(source), f"the format {format}")
             prompt = {"system_prompt": read_adapter_record(source).system_prompt}
             check_clean({"the chat template": prompt}, run_folder(source), allow_personal_data)
             from tunewright_publish.export.merge import Merge
@@ -79,6 +88,8 @@ def _check_format(format: str, dtype: str | None) -> None:
         raise InputError(f"The format {format} cannot be written as {dtype}. {remedy}")
     if format == "gguf":
         require("gguf", "gguf", "A GGUF export")
+    for module in ("onnxscript", "onnxruntime") if format == "onnx" else ():
+        require(module, "onnx", "An ONNX export")
 
 
 def _modelfile_beside(gguf: Path) -> Path:

@@ -9,7 +9,7 @@ from typing import Any
 import tomli_w
 
 from tunewright.adapters.adapter import Adapter
-from tunewright.adapters.store import RECORD, TOKENIZER_FILES, VECTORS
+from tunewright.adapters.store import HEAD, RECORD, TOKENIZER_FILES, VECTORS
 from tunewright.base.files import write_atomic, write_json
 from tunewright.chat.template import load_template
 from tunewright.records.adapter import AdapterRecord
@@ -21,9 +21,9 @@ from tunewright_publish.release.evidence import run_folder
 CARD, EVALUATION, CHART = "README.md", "eval.json", "chart.png"
 RECIPE = "recipe.toml"
 MLX_FILES = ("mlx/adapter_config.json", "mlx/adapters.safetensors")
-ALWAYS = (CARD, "adapter_config.json", "adapter_model.safetensors", *MLX_FILES)
+ALWAYS = (CARD, "adapter_config.json", "adapter_model.safetensors")
 # An earlier release's copies of these must go when the new one has none: they describe other weights.
-SOMETIMES = (VECTORS, EVALUATION, CHART, RECIPE, RECORD, PROMPT_TEMPLATE, *TOKENIZER_FILES)
+SOMETIMES = (*MLX_FILES, HEAD, VECTORS, EVALUATION, CHART, RECIPE, RECORD, PROMPT_TEMPLATE, *TOKENIZER_FILES)
 
 
 def write_bundle(folder: Path, source: str, trained: Adapter, card: Card, allow_personal_data: bool) -> None:
@@ -35,8 +35,9 @@ def write_bundle(folder: Path, source: str, trained: Adapter, card: Card, allow_
     parts[CARD] = {"examples": card.examples, "prompt": card.messages}
     check_clean(parts, run, allow_personal_data)
     save_shareable(adapter, trained.base_model, folder, "peft")
-    bare = replace(adapter, record=AdapterRecord(), tokenizer=None)
-    save_shareable(bare, trained.base_model, folder / "mlx", "mlx")
+    if not adapter.record.head:
+        bare = replace(adapter, record=AdapterRecord(), tokenizer=None)
+        save_shareable(bare, trained.base_model, folder / "mlx", "mlx")
     if trained.base_model and (trained.record.template_arguments or trained.tokenizer):
         template = load_template(trained.base_model).of_adapter(trained)
         write_atomic(folder / PROMPT_TEMPLATE, template.tokenizer.get_chat_template())

@@ -153,6 +153,8 @@ class Card:
 
     def _answers(self) -> dict[str, Any]:
         """What the adapter may answer: `labels`, a `schema` or a `pattern`, as far as it recorded that."""
+        if head := self.adapter.record.head:
+            return {} if head.shape == "score" else {"labels": head.labels}
         match read_constraint(self.adapter.record.constraint):
             case Choices(labels):
                 return {"labels": labels}
@@ -174,9 +176,10 @@ class Card:
 
     def _metadata(self) -> ModelCardData:
         agreement = scrub(self.evidence.result.get("agreement"))
+        task = "text-classification" if (head := self.adapter.record.head) else "text-generation"
         results = [
             EvalResult(
-                task_type="text-generation",
+                task_type=task,
                 **_dataset(self.evidence),
                 metric_type=metric,
                 metric_name=f"{metric} (agreement with {agreement['with']})" if agreement else None,
@@ -190,8 +193,8 @@ class Card:
             about_base |= {"base_model": self.base.name, "base_model_relation": "adapter"}
         return ModelCardData(
             library_name="peft",
-            pipeline_tag="text-generation",
-            tags=["lora", "mlx", "tunewright", *(["unproven"] if self.evidence.flaw else [])],
+            pipeline_tag=task,
+            tags=["lora", *["mlx"] * (not head), "tunewright", *(["unproven"] if self.evidence.flaw else [])],
             model_name=self.repo.rpartition("/")[2] if results else None,
             eval_results=results or None,
             **about_base,

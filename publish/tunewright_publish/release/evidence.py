@@ -26,7 +26,7 @@ FLAWS = {
 RESULT_KEYS = (
     *("format_version", "task", "metric", "base_model", "split", "seed", "samples", "sampling"),
     *("comparisons", "baselines", "baseline_comparisons", "conclusion", "example_metric", "rival_rows"),
-    *("left_out", "lower_is_better", "agreement", "shape", "item_name"),
+    *("left_out", "lower_is_better", "agreement", "shape", "item_name", "folds"),
 )
 MODEL_KEYS = (
     *("name", "n", "graded", "metrics", "ci95", "episodes", "ungraded_rate", "truncated_rate"),

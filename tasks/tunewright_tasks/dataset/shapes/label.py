@@ -61,7 +61,7 @@ def repeated_answers(targets: Targets) -> Sequence[str]:
 
 class Label(Shape):
     name, precedence, reward = "label", 30, "exact"
-    rivals = ("tfidf",)
+    rivals = ("tfidf", "embeddings")
     stratified = True
     spellings = Spellings()
 

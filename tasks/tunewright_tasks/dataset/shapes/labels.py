@@ -53,7 +53,7 @@ def _split(text: Any, separator: str | None) -> list[str] | None:
 
 class Labels(ItemShape):
     name, precedence, metric = "labels", 50, "micro_f1"
-    rivals = ("tfidf", "commonest")
+    rivals = ("tfidf", "embeddings", "commonest")
     item_name = "label"
 
     @classmethod

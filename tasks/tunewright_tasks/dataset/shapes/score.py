@@ -47,7 +47,7 @@ def _are_class_ids(numbers: Collection[float], column: str) -> bool:
 class Scale(Shape):
     name, precedence, metric = "score", 45, "mae"
     lower_is_better = ("mae",)
-    rivals = ("tfidf", "commonest")
+    rivals = ("tfidf", "embeddings", "commonest")
 
     @classmethod
     def recognize(cls, targets: Targets) -> Match | None:
