@@ -13,11 +13,13 @@ from tunewright.base.errors import InputError
 from tunewright.compute.encoder import LabelledRow
 from tunewright.compute.policy import Event, Row
 from tunewright.records.adapter import Head
+from tunewright_backends.torch.fast.heap import reuse_freed_memory
 from tunewright_backends.torch.policy import TorchPolicy
 
 Tensor = torch.Tensor
 Texts = Sequence[Sequence[int]]
 LINE_TOKENS = 64  # attention's work grows with the square of a line, and longer ones pack hardly better
+MARGIN = 0.1  # in training, the cosine by which the right label must lead
 PASS_TOKENS = {"cpu": 1024}  # a CPU is fastest while the activations fit in its cache
 
 
@@ -54,6 +56,7 @@ class EncoderEngine:
     checkpointing = False
 
     def __init__(self, network: Any, tokenizer: Any, window: int) -> None:
+        reuse_freed_memory()
         self.network, self.tokenizer, self.window = network, tokenizer, window
         self.device: torch.device = network.device
         # RoBERTa and its kin count positions from after the padding token.
@@ -123,8 +126,10 @@ class EncoderEngine:
     def target_logprobs(self, rows: Sequence[Row], adapter: str | None, temperature: float) -> Tensor:
         logits = self.forward([row.tokens for row in rows], adapter)[0]
         expected = torch.tensor(np.stack([cast(LabelledRow, row).expected for row in rows])).to(logits)
-        if self._adapters[adapter][2].shape == "labels":
+        if (head := self._adapters[adapter][2]).shape == "labels":
             return -functional.binary_cross_entropy_with_logits(logits, expected, reduction="none").sum(1)
+        if head.shape == "label" and torch.is_grad_enabled():
+            logits = logits - MARGIN * head.scale * expected
         return -functional.cross_entropy(logits, expected, reduction="none")
 
     def step(self, replies: Sequence[Any]) -> list[Event]:

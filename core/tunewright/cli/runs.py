@@ -30,7 +30,7 @@ from tunewright.operations.run_list import list_runs
 from tunewright.operations.runs import optimize_prompt, run_recipe, train_adapter
 from tunewright.prompts.search import PromptOptions
 from tunewright.prompts.stage import HISTORY_FILE, PROMPT_FILE
-from tunewright.train.options import GrpoOptions, TrainOptions
+from tunewright.train.options import GrpoOptions, SftOptions, TrainOptions
 
 LONGEST_VALUE = 40
 
@@ -77,6 +77,7 @@ def run_command(
 @click.command()
 @settings_flags
 @option_flags(Settings, "--student")
+@option_flags(SftOptions, "--unlabelled FILE")
 @click.option(
     "--method", metavar="NAME", help="The training method: sft (the default), grpo, dpo or one from a plugin."
 )

@@ -18,7 +18,7 @@ from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.models import find_model
 from tunewright.base.earlier_split import EarlierSplit
 from tunewright.base.errors import DiskFull, InputError, RunError, is_disk_full, suggest
-from tunewright.base.files import atomic_folder, locked, private_outputs
+from tunewright.base.files import atomic_folder, file_hash, locked, private_outputs
 from tunewright.base.options import parse_options
 from tunewright.base.process import sigterm_as_ctrl_c, uninterrupted
 from tunewright.base.terminal import duration
@@ -156,6 +156,8 @@ def _plan(recipe: Recipe, out: Path, context: Context, world: World, earlier: Ru
     job = with_all_rows(job, given)
     stages = {s.name: context.build("stage", s.kind, given[s.name]) for s in recipe.stages}
     data_hashes, trackers = job.data_hashes(), Trackers() if world.rank else _trackers(context)
+    inputs = (getattr(each, "unlabelled", None) for each in options.values())
+    data_hashes |= {str(path): file_hash(path) for path in inputs if path and path.is_file()}
     backend = context.backend()
     specs, entries = [], []
     for spec in recipe.stages:

@@ -47,6 +47,8 @@ def choose_student(job: Job, given: Mapping[str, Mapping[str, Any]], earlier: Ru
         recipe.student = earlier.student
         recipe.model = earlier.base_model if earlier.student == "encoder" else None
     obstacle, reason = _obstacle(recipe, given), earlier.student_reason if earlier else None
+    if (unlabelled := any(options.get("unlabelled") for options in given.values())) and not recipe.model:
+        recipe.student = "encoder" if recipe.student == "auto" else recipe.student
     if recipe.model:
         kind: Any = "encoder" if context.is_encoder() else "decoder"
         if recipe.student not in ("auto", kind):
@@ -55,6 +57,10 @@ def choose_student(job: Job, given: Mapping[str, Mapping[str, Any]], earlier: Ru
                 "Leave out one of the two. --from also sets the model."
             )
         recipe.student = kind
+    if unlabelled and recipe.student == "decoder":
+        raise InputError(
+            "Only an encoder learns from --unlabelled. Leave that out, or use --student encoder."
+        )
     if recipe.student == "encoder" and obstacle and any(stage.kind != "eval" for stage in recipe.stages):
         raise InputError(f"The student is an encoder, but {obstacle}. Train with --student decoder.")
     if not recipe.model and recipe.student != "decoder":

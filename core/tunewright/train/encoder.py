@@ -2,10 +2,11 @@
 
 import logging
 import math
-from collections.abc import Mapping
+import random
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from tunewright.adapters.models import find_model
 from tunewright.base.arrays import Floats
 from tunewright.base.episodes import Example, Split
 from tunewright.base.errors import InputError
+from tunewright.base.related import related_keys
+from tunewright.base.seeds import derive_seed
 from tunewright.chat.encoder import MOST_CHARACTERS, EncoderModel, label_words, prompt_text
 from tunewright.chat.local import LocalModel
 from tunewright.compute.encoder import LabelledRow
@@ -27,43 +30,70 @@ from tunewright.train.options import SftOptions
 from tunewright.train.sft import Sft, SftStage
 from tunewright.train.stage import Gathered, TrainStage
 from tunewright.train.training import Training, epoch_order
+from tunewright.train.unlabelled import guess_labels, read_unlabelled
 from tunewright.tuned.head import Answers, read_answers
 
 log = logging.getLogger(__name__)
 
-SETTINGS = {"batch_size": 32, "lr": 1e-3, "warmup": 0.1}
+SETTINGS = {"batch_size": 32, "lr": 2e-3, "warmup": 0.1}
 EPOCHS, FEWEST_STEPS = {"label": 4, "score": 4, "labels": 12}, 150
+DROPOUT = 0.1  # the share of a row's tokens that a step leaves out
+GUESSED_EPOCHS = 1.5
 ROWS_FOR_A_MEAN = 30  # of each label, whose vectors start the head
 
 
 @dataclass
 class EncoderTraining(Training):
     answers: Answers = field(kw_only=True)
+    unlabelled: Sequence[Example] = ()
 
     @cached_property
     def model(self) -> EncoderModel:
         return cast(EncoderModel, self.job.context.load_model())
 
     @cached_property
-    def pool(self) -> list[Example]:
+    def named(self) -> list[Example]:
         """The examples, and each label's name as one more."""
         head = self.answers.head
         names = {label: label_words(label) for label in head.labels if head.shape != "score"}
-        names = {label: words for label, words in names.items() if len(words) > 2 and not words.isdigit()}
-        rows, added = dict(self.rows), []
-        for label, tokens in zip(names, self.model.policy.tokenize([*names.values()]), strict=True):
-            added.append(Example(f"\0{label}", target=label))
-            expected = np.array([label == other for other in head.labels], np.float32)
-            rows[added[-1].id] = [LabelledRow(tokens, [0], expected=expected)]
-        self.rows = rows
-        return [*self.examples, *added]
+        worded = {label: words for label, words in names.items() if len(words) > 2 and not words.isdigit()}
+        added = [
+            Example(f"\0{label}", [{"role": "user", "content": worded[label]}], label) for label in worded
+        ]
+        return [*self.examples, *self._with_rows(added)]
+
+    @cached_property
+    def guessed(self) -> list[Example]:
+        """The unlabelled examples that are trained on, each with the label that it is guessed to have."""
+        if not self.unlabelled:
+            return []
+        rows = [cast(LabelledRow, self.rows[example.id][0]) for example in self.named]
+        policy, labels = self.model.policy, np.array([row.expected.argmax() for row in rows])
+        tokens = policy.tokenize([prompt_text(example.messages) for example in self.unlabelled])
+        vectors = policy.read([*(row.tokens for row in rows), *tokens], None)[1]
+        guesses, names = guess_labels(vectors, labels, len(self.examples)), self.answers.head.labels
+        return self._with_rows([replace(self.unlabelled[at], target=names[guesses[at]]) for at in guesses])
+
+    @cached_property
+    def pool(self) -> list[Example]:
+        return [*self.named, *self.guessed]
+
+    def _with_rows(self, examples: list[Example]) -> list[Example]:
+        labels = np.array(self.answers.head.labels)
+        tokens = self.model.policy.tokenize([prompt_text(example.messages) for example in examples])
+        self.rows = dict(self.rows) | {
+            example.id: [LabelledRow(each, [0], expected=(labels == example.target).astype(np.float32))]
+            for example, each in zip(examples, tokens, strict=True)
+        }
+        return examples
 
     @property
     def steps(self) -> int:
         options = self.options
-        epochs = options.epochs or EPOCHS[self.answers.head.shape]
-        steps = math.ceil(epochs * math.ceil(len(self.pool) / options.batch_size))
-        return options.steps or (steps if options.epochs else max(steps, FEWEST_STEPS))
+        if options.epochs:
+            return math.ceil(options.epochs * math.ceil(len(self.pool) / options.batch_size))
+        seen = EPOCHS[self.answers.head.shape] * len(self.named) + GUESSED_EPOCHS * len(self.guessed)
+        return options.steps or max(math.ceil(seen / options.batch_size), FEWEST_STEPS)
 
     @property
     def did_only_harm(self) -> bool:
@@ -73,7 +103,7 @@ class EncoderTraining(Training):
     def first_adapter(self, shapes: Mapping[str, tuple[int, int]]) -> Adapter:
         """With a head that starts at the mean of each label's rows. Labels that it has learned stay."""
         adapter, head = super().first_adapter(shapes), self.answers.head
-        pool = epoch_order(self.pool, self.seed)
+        pool = epoch_order(self.named, self.seed)
         rows = [cast(LabelledRow, self.rows[example.id][0]) for example in pool]
         expected = np.stack([row.expected for row in rows])
         used = np.flatnonzero(((expected > 0) & ((expected > 0).cumsum(0) <= ROWS_FOR_A_MEAN)).any(1))
@@ -96,19 +126,38 @@ class EncoderTraining(Training):
             record.train["from"] = "base"
         return record
 
+    @cached_property
+    def _seen(self) -> dict[str, Any]:
+        """No later evaluation or calibration may count the unlabelled rows that it learned from."""
+        seen = super()._seen
+        return seen | {"trained_keys": seen["trained_keys"] | related_keys(self.guessed)}
+
 
 class EncoderSft(Sft):
     training: EncoderTraining
 
     def batch(self, step: int) -> Batch:
         examples = self.training.batch(step, self.training.pool)
-        return self.prepare([self.training.rows[example.id] for example in examples])
+        rows = [self.training.rows[example.id][0] for example in examples]
+        if self.training.answers.head.shape == "label":  # elsewhere a single word may be a part of the answer
+            draw = random.Random(derive_seed(self.training.seed, "dropout", step))
+            kept = ([token for token in row.tokens if draw.random() >= DROPOUT] for row in rows)
+            rows = [replace(row, tokens=tokens or row.tokens) for row, tokens in zip(rows, kept, strict=True)]
+        return self.prepare([rows])
 
 
 class EncoderStage(TrainStage[SftOptions]):
     name, method = "sft", EncoderSft
     _start_head: Head | None = None
     _read: Answers | None = None
+    _unlabelled: Sequence[Example] = ()
+
+    def check(self, run: Run, name: str) -> None:
+        super().check(run, name)
+        if source := self.options.unlabelled:
+            if (shape := self._answers(run).head.shape) != "label":
+                raise InputError(f"--unlabelled needs one label a row, not the shape {shape}. Leave it out.")
+            self._unlabelled = read_unlabelled(run.job, source)
 
     def gather(self, run: Run, split: Split = "train") -> Gathered:
         if split not in self._gathered:
@@ -135,7 +184,7 @@ class EncoderStage(TrainStage[SftOptions]):
         self._start_head, self._gathered, self._read = start and start.record.head, {}, None
         planned = super().plan(run, name, start)
         values = {each.name: getattr(planned, each.name) for each in fields(planned) if each.init}
-        return EncoderTraining(**values, answers=self._answers(run))
+        return EncoderTraining(**values, answers=self._answers(run), unlabelled=self._unlabelled)
 
     def _train(self, training: Training) -> Adapter:
         assert isinstance(training, EncoderTraining)

@@ -1,5 +1,6 @@
 """The settings of a training stage."""
 
+from pathlib import Path
 from typing import ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
@@ -80,6 +81,8 @@ class SftOptions(TrainOptions):
 
     lr: PositiveFloat = 1e-3
     """The peak learning rate. Unless you set it, it is lowered for a base model with small weights."""
+    unlabelled: Path | None = None
+    """A file of inputs without answers. An encoder also learns its surest guesses for them, if that helps."""
     episodes: str | None = None
     """An earlier `rank` or `rollout` stage, whose best episodes take the place of the task's answers."""
     min_score: float = 0.7
