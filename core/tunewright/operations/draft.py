@@ -6,6 +6,7 @@ from typing import Any
 
 import tomli_w
 
+from tunewright.adapters.models import default_encoder
 from tunewright.base.errors import InputError
 from tunewright.data.examples import ExampleFile
 from tunewright.data.splits import TEST_SHARE, VALIDATION_SHARE
@@ -36,18 +37,32 @@ def draft_recipe(
         if not len(found.survey):
             raise InputError(f"{source} has no row to use. {' '.join(found.notes)}")
         device = str(job.context.backend().describe().get("device", "cpu"))
+        is_open = _may_be_encoder(job)
         sections = [
-            _settings(job, file, found, Path(folder), device),
+            _settings(job, file, found, Path(folder), None if is_open else device),
             _options(job),
-            *_training(file, len(found.survey), on_cpu="cpu" in device),
+            *_training(file, len(found.survey), on_cpu="cpu" in device, is_open=is_open),
             _evaluation(len(found.survey)),
         ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
 
 
-def _settings(job: Job, file: ExampleFile, found: Findings, folder: Path, device: str) -> list[str]:
+def _may_be_encoder(job: Job) -> bool:
+    suits = job.task.shape and job.task.shape.name in ("label", "labels", "score")
+    return bool(suits and default_encoder() and not (job.settings.model or job.settings.backend))
+
+
+def _settings(job: Job, file: ExampleFile, found: Findings, folder: Path, device: str | None) -> list[str]:
     settings = job.settings
     labels = f", with {len(found.labels):,} labels" if found.labels else ""
+    model = [_entry("model", _relative(job.context.model_name(), folder))]
+    if device is None:
+        model = [
+            "# The data picks an encoder or a language model, unless you name a `model`.",
+            'student = "auto"',
+        ]
+    elif not settings.model:
+        model.insert(0, f"# Chosen for this machine ({device}). Any chat model can take its place.")
     lines = [
         f"# For {len(found.survey):,} rows in the format '{file.format}'{labels}.",
         "# `tunewright plugins NAME` lists the options of a task, a stage or a reward.",
@@ -57,12 +72,7 @@ def _settings(job: Job, file: ExampleFile, found: Findings, folder: Path, device
         _entry("data", _relative(file.source, folder)),
         *([_entry("skip_bad_rows", True)] if settings.skip_bad_rows else []),
         "",
-        *(
-            []
-            if settings.model
-            else [f"# Chosen for this machine ({device}). Any chat model can take its place."]
-        ),
-        _entry("model", _relative(job.context.model_name(), folder)),
+        *model,
         *([_entry("backend", settings.backend)] if settings.backend else []),
         "",
     ]
@@ -81,10 +91,10 @@ def _options(job: Job) -> list[str]:
     return [tomli_w.dumps({"options": options}).strip()] if options else []
 
 
-def _training(file: ExampleFile, rows: int, on_cpu: bool) -> list[list[str]]:
+def _training(file: ExampleFile, rows: int, on_cpu: bool, is_open: bool) -> list[list[str]]:
     rows = max(1, round(rows * (1 - TEST_SHARE - VALIDATION_SHARE)))
     limit = []
-    if on_cpu and rows > MOST_CPU_ROWS:
+    if on_cpu and not is_open and rows > MOST_CPU_ROWS:
         limit = [f"limit = {MOST_CPU_ROWS}  # a sample, as a CPU is slow; remove this line to use every row"]
     grpo = ["[[stages]]", 'kind = "grpo"', f"steps = {20 if on_cpu else 200}", "group_size = 8"]
     if file.format == "prompts":
