@@ -137,6 +137,10 @@ class Context:
     def template(self, model: str | None = None) -> Template:
         """The model's tokenizer and chat template. Loads no weights."""
         name = model or self.model_name()
+        if self.is_encoder(model):
+            raise InputError(
+                f"'{name}' is an encoder, and this needs a language model. Name one with --model."
+            )
         is_base = self.settings.model is None or name == self.model_name()
         defaults, settings, name = self.template_defaults, self.settings, self.pinned_model(name)
         return self.shared(("template", name), lambda: defaults.apply(load_template(name), settings, is_base))

@@ -163,6 +163,7 @@ def _findings(context: Context) -> Iterator[dict[str, Any]]:
 
 
 def _model(context: Context) -> LocalModel:
+    context.template()  # refuses an encoder
     model = context.load_model()
     assert isinstance(model, LocalModel)
     return model

@@ -80,7 +80,8 @@ class Rollout:
         """Check what playing needs, before any weights load. `source` is an adapter, if any."""
         job, context = self.job, self.context
         examples, options = job.examples(self.options.split), self.options
-        if context.backend().local and options.limit is None:  # a sample is drawn only when it is played
+        # A sample is drawn only when it is played.
+        if context.backend().local and options.limit is None and not context.is_encoder():
             prompt = job.settings.system_prompt
             check_prompt_lengths(context.template(), examples, prompt, options.max_ungraded)
         TunedModel.open(source, context)
