@@ -209,7 +209,9 @@ class EvalStage:
         result = summarize_evaluation(job.name, job.task, played, **how, metrics=_metrics(job))
         allow_for_folds(result)
         result |= {key: last[key] for key in ("base_model", "seed", "samples", "sampling", "rival_rows")}
-        result["agreement"] = find_agreement(job, tuned, [episode.example for episode in played[name]])
+        result["agreement"] = find_agreement(
+            job, tuned, [episode.example for episode in played[name]], "test"
+        )
         result["models"][-1] |= {"adapter": tuned.source, "adapter_hash": tuned.adapter.digest()}
         _write_episodes(run.folder / "episodes.jsonl", played)
         _write_episodes(run.folder / "rivals.jsonl", rivals)
