@@ -81,6 +81,13 @@ def test_a_shape_is_evaluated_calibrated_and_predicted(cli, runs, tmp_path, shap
         assert answer.value == values[shape]
 
 
+def test_offsets_are_those_of_the_cell_whose_accents_are_saved_apart(runs):
+    with tunewright.load(runs("entities")) as model:
+        [answer] = model.predict([{"text": (text := "4e\u03012 a")}])
+    [span] = answer.value
+    assert text[span["start"] : span["end"]] == span["text"]
+
+
 def test_the_report_marks_wrong_spans_as_text(cli, runs, tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", [{"text": "<i> 402 a", "output": {"k": ["<i>"]}}])
     assert cli("eval", "--adapter", runs("entities"), "--data", data, "--out", tmp_path / "eval").code == 0

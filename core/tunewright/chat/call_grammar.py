@@ -4,9 +4,11 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tunewright.base.errors import InputError
+from tunewright.chat.calls import tool_call
 from tunewright.chat.constraints import JsonSchema, ToolCalls
 from tunewright.chat.dialect import TOOLS, USER, calling
 from tunewright.chat.grammar import JSON_DEFAULTS, schema_grammar, supported
@@ -27,6 +29,7 @@ class CallForm:
     after: str
     separator: str | None  # from one call's arguments to the next one's name
     is_xml: bool
+    is_python: bool  # whether a list or an object is written as Python prints it, which no schema can hold
 
 
 def call_form(template: Template, opening: str) -> CallForm | None:
@@ -39,13 +42,18 @@ def call_form(template: Template, opening: str) -> CallForm | None:
         return re.split(rf"probe\b|{JSON_ARGUMENTS}|{XML_ARGUMENTS}", text)
 
     one = parts(1)
+    one[0] = one[0].rpartition("</think>")[2]
     if len(one) != 3 or not one[0].strip() or "probe" in one[2].lower():
         return None
     try:
         two = parts(2)
     except InputError:
         two = []
-    return CallForm(one[0], one[1], one[2], two[2] if len(two) == 5 else None, "<function=" in one[0])
+    listing = {"role": "assistant", "tool_calls": [tool_call("probe", {"word": ["a"]}, "probe0000")]}
+    is_python = "['a']" in template.reply_text([USER, listing], TOOLS)
+    return CallForm(
+        one[0], one[1], one[2], two[2] if len(two) == 5 else None, "<function=" in one[0], is_python
+    )
 
 
 def call_grammar(constraint: ToolCalls, form: CallForm | None, template: Template, vocabulary: Any) -> str:
@@ -59,12 +67,13 @@ def call_grammar(constraint: ToolCalls, form: CallForm | None, template: Templat
         pieces = re.split(f"({'|'.join(map(re.escape, special))})", text) if special else [text]
         return " ".join(f"<[{special[p]}]>" if p in special else json.dumps(p) for p in pieces if p)
 
-    rules, calls = [], []
+    rules: list[str] = []
+    calls, arguments_of = [], partial(_xml, is_python=form.is_python) if form.is_xml else _json
     for index, (name, schema) in enumerate(constraint.functions.items()):
-        arguments = _xml(schema, f"f{index}", rules) if form.is_xml else _json(schema, f"f{index}", rules)
+        arguments = arguments_of(schema, f"f{index}", rules)
         calls.append(f"{json.dumps(name)} {literal(form.between)} {arguments}")
     if not calls:  # a log may hold calls and no list of tools
-        arguments = _xml(ANY_OBJECT, "any", rules) if form.is_xml else _json(ANY_OBJECT, "any", rules)
+        arguments = arguments_of(ANY_OBJECT, "any", rules)
         calls = [f"/[A-Za-z0-9_.-]{{1,64}}/ {literal(form.between)} {arguments}"]
     found = FIRST_MARK.match(form.before)
     assert found is not None
@@ -99,7 +108,7 @@ def _json(schema: Mapping[str, Any], name: str, rules: list[str]) -> str:
     return name
 
 
-def _xml(schema: Mapping[str, Any], name: str, rules: list[str]) -> str:
+def _xml(schema: Mapping[str, Any], name: str, rules: list[str], is_python: bool) -> str:
     """A string stands bare between its tags, and any other value is JSON or, for a constant, Python."""
     if not (properties := schema.get("properties")):
         return '("<parameter=" /[^>\\n]+/ ">\\n" parameter_text)*'
@@ -111,7 +120,7 @@ def _xml(schema: Mapping[str, Any], name: str, rules: list[str]) -> str:
         kinds = {kind for each in options for kind in re.findall(r"\w+", str(each.get("type", "")))}
         if "enum" in inner:
             values = [json.dumps(str(value)) for value in inner["enum"]]
-        elif "string" in kinds or not kinds:
+        elif "string" in kinds or not kinds or (is_python and kinds & {"array", "object"}):
             values = []
         else:
             values = [_json({**inner, **definitions}, f"{name}_{index}", rules)]

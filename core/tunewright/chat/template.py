@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -149,7 +150,10 @@ class Template:
         end = self._end_text
         [said] = self.control.escape_messages(messages[-1:])
         thought, answer = thought_and_answer(said)
-        reply = whole[len(os.path.commonprefix([prompt, whole])) :]
+        shared = os.path.commonprefix([prompt, whole])
+        if shared != prompt:  # they may part within a tag, as <think> and <tool_call> do
+            shared = re.sub(r"<\w{0,20}\Z", "", shared)
+        reply = whole[len(shared) :]
         if not whole.startswith(prompt):
             # The generation prompt differs from how a past turn looks, and the model will see the former.
             if not said.get("tool_calls"):

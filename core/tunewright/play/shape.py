@@ -44,7 +44,8 @@ class Match(NamedTuple):
     sure: bool = True
 
 
-class Tally(NamedTuple):
+@dataclass(frozen=True)
+class Tally:
     """A metric that is no mean over rows: what a reply adds to some totals, and the figure for those."""
 
     count: Callable[[str, str], Totals]  # of a reply and its target

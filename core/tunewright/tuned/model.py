@@ -35,6 +35,7 @@ from tunewright.chat.local import LocalModel
 from tunewright.chat.model import ChatModel, ChatRequest, Sampling
 from tunewright.chat.quotes import quoted_text
 from tunewright.compute.policy import Event, Request
+from tunewright.data.cells import cell_text
 from tunewright.data.rows import BadRow, Fields, check_characters
 from tunewright.host.context import Context
 from tunewright.host.job import Job
@@ -259,7 +260,8 @@ class TunedModel:
         if isinstance(asked := reader(row), Example):
             return asked
         if len(asked.prompt) == 1 and not asked.tools and not reader.reads_chats:
-            return self.pose(asked.prompt[0]["content"])
+            example = self.pose(asked.prompt[0]["content"])
+            return replace(example, row=example.row or row)
         return replace(self.pose_chat(asked.prompt, asked.tools), row=row)
 
     def pose_chat(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()) -> Example:
@@ -457,7 +459,7 @@ class TunedModel:
 
     def _value(self, text: str, example: Example) -> Any:
         shape = self.shape if self.constraint == self._own_constraint else None
-        if shape and (value := shape.value(text, quoted_text(example.messages))) is not None:
+        if shape and (value := shape.value(text, _as_given(example))) is not None:
             return value
         if self.task and (value := self.task.reply_value(text)) is not None:
             return value
@@ -469,3 +471,9 @@ class TunedModel:
 
 def _standard(schema: JsonSchema) -> Mapping[str, Any]:
     return schema.rewritten(lambda node: {k: v for k, v in node.items() if not k.startswith("x-")}).schema
+
+
+def _as_given(example: Example) -> str:
+    """The input as its cell has it, for offsets. The prompt's accents may have been composed."""
+    prompt, cells = quoted_text(example.messages), example.row.values()
+    return next((cell for cell in cells if isinstance(cell, str) and cell_text(cell) == prompt), prompt)

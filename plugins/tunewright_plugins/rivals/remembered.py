@@ -65,13 +65,13 @@ class SeenSpans:
             words: max(n, key=n.__getitem__) for words, n in types.items() if 2 * n.total() >= seen[words]
         }
 
-        def reply(text: str) -> str:
+        def marked(text: str) -> str:
             found = _matches(text, known, longest)
             return shape.write(
                 [{"type": known[words], "text": text[start:end]} for words, start, end in found]
             )
 
-        return Rule(reply)
+        return Rule(marked)
 
 
 def _matches(text: str, known: Container[Words], longest: int) -> Iterator[tuple[Words, int, int]]:

@@ -14,7 +14,7 @@ from referencing import Registry
 
 from tunewright import Choices, InputError, JsonSchema, Regex, Reply, Shape
 from tunewright.base.text import fold_answer, fold_label
-from tunewright.chat.constraints import Constraint
+from tunewright.chat.constraints import Constraint, ToolCalls
 from tunewright.chat.grammar import compile_matcher
 from tunewright.play.json_values import read_json
 from tunewright_publish.serve.structure import Structure
@@ -58,7 +58,7 @@ def respelled(reply: Reply, shape: Shape) -> Reply:
 
 
 def _fitted_text(text: str, constraint: Constraint | None) -> str | None:
-    if constraint is None:
+    if constraint is None or isinstance(constraint, ToolCalls):
         return text
     if isinstance(constraint, Choices):
         labels = {fold_label(label): label for label in constraint.labels}

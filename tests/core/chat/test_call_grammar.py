@@ -19,7 +19,9 @@ USER = {"role": "user", "content": "Hi"}
 
 
 @pytest.mark.parametrize(
-    "name", [PLAIN, "qwen2_5", "qwen3", "llama3_1", "qwen3_5_nothink"], ids=lambda name: name[:9]
+    "name",
+    [PLAIN, "qwen2_5", "qwen3", "llama3_1", "qwen3_5_nothink", "olmo3_think"],
+    ids=lambda name: name[:9],
 )
 def test_a_reply_is_text_or_calls_that_fit_their_tools(template_of, name):
     guides = Guides(template := template_of(name))

@@ -55,6 +55,8 @@ def locate(entities: Sequence[Item], text: str) -> list[dict[str, Any]]:
     spans: list[dict[str, Any]] = []
     taken: set[int] = set()
     for kind, words in sorted(entities, key=lambda entity: -len(entity[1])):
+        if words not in text and (apart := unicodedata.normalize("NFD", words)) in text:
+            words = apart
         starts = [found.start() for found in re.finditer(f"(?={re.escape(words)})", text)] if words else []
 
         def fault(start: int, size: int = len(words)) -> tuple[bool, bool]:

@@ -134,7 +134,7 @@ class Scale(Shape):
 
     def commonest(self, targets: Sequence[str]) -> str:
         """The median, which has the least absolute error."""
-        return median_low((self.value(target) or 0.0, target) for target in targets)[1]  # type: ignore[type-var]
+        return median_low((self.value(target) or 0.0, target) for target in targets)[1]
 
 
 def _spearman(pairs: Totals) -> float:
