@@ -105,7 +105,7 @@ def _documents(root: Path) -> Dataset | None:
     folders = {file.parts[0] for file in files if file.parts[1:]}
     if not files or any(not name.endswith(".txt") for name in known) or (known and len(folders) < 2):
         return None
-    if _card_text(root.as_posix()).startswith("---"):
+    if "\nconfigs:" in _card_text(root.as_posix()):  # its card says which files make up which split
         return None
     if not folders or all(split_named(file.name) for file in files):
         return Dataset(_with_unplaced(str(root), str(root), {}, [str(root / file) for file in files]), {})
