@@ -67,7 +67,7 @@ def ours(setup: Setup, name: str, work: Work) -> Result:
     registry = Registry.discover()
     registry.add("task", Plugin("rows", lambda *_: Rows(work)))
     with run_folder() as folder:
-        sizes = {"batch_size": work.examples, "rank": 16, "steps": work.steps}
+        sizes = {"batch_size": work.examples, "rank": 16, "steps": work.steps, "safeguard": False}
         train_adapter(folder, task="rows", registry=registry, **sizes, **settings)
         return step_times([line["seconds"] for line in logged_steps(folder)])
 

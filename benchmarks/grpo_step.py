@@ -78,6 +78,7 @@ def time_steps(
             batch_size=examples,
             group_size=group,
             max_tokens=reply,
+            safeguard=False,  # there is nothing to validate in a reward of noise
             registry=registry,
             **settings,
         )
@@ -100,7 +101,14 @@ def long_run(setup: Setup) -> Result:
         model = make_tiny_model(folder.with_name("model"))
         settings = {"task": "echo", "model": model, "backend": "torch", "options": setup.backend_options()}
         train_adapter(
-            folder, method="grpo", steps=500, batch_size=2, rewards=["noise"], registry=registry, **settings
+            folder,
+            method="grpo",
+            steps=500,
+            batch_size=2,
+            rewards=["noise"],
+            safeguard=False,
+            registry=registry,
+            **settings,
         )
         seconds = [line["seconds"] for line in logged_steps(folder)]
     memory = {f"mb_at_{step}": resident[len(resident) * step // 500 - 1] for step in (50, 150, 250, 350, 500)}

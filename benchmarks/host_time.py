@@ -1,6 +1,7 @@
 """The host's part of a GPU's decoding step, beside that of an earlier commit. It needs no GPU.
 
-The network is left out, and the vocabulary is tiny, since their work is the device's.
+The network is left out, and the vocabulary is tiny, since their work is the device's. The commit bfa7fd9
+needs `pip install ijson`.
 """
 
 import json

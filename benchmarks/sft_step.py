@@ -19,6 +19,7 @@ def ours(setup: Setup) -> Result:
             epochs=1,
             batch_size=8,
             rank=16,
+            safeguard=False,  # only the steps are timed
             options=options,
         )
         return step_times([line["seconds"] for line in logged_steps(folder)])
