@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from statistics import median
 from typing import Any
 
@@ -16,14 +17,16 @@ from tunewright.base.errors import InputError
 from tunewright.base.related import find_groups, is_related, related_keys
 from tunewright.base.text import short_hash
 from tunewright.chat.chat import SYSTEM_ROLES
+from tunewright.data.advice import UnknownFormat, check_header
 from tunewright.data.cells import cell, is_blank
-from tunewright.data.detection import open_format
+from tunewright.data.detection import SAMPLE_ROWS, open_format
 from tunewright.data.examples import describe_reading
 from tunewright.data.formats import ParsedRow, RowFormat
 from tunewright.data.messages import read_messages, without_weights
 from tunewright.data.options import NONE, ColumnOptions
 from tunewright.data.reader import read_rows, sound_rows
 from tunewright.data.rows import BadRow, LeftOutRow, ReadOptions
+from tunewright.data.sample import Sample
 from tunewright.data.splits import Splitter, is_audited
 from tunewright.evaluate.held_out import labeller
 from tunewright.host.context import Context
@@ -97,12 +100,17 @@ def read_inputs(source: str, options: InputOptions, context: Context) -> list[In
 
 
 def _find_format(source: str, options: InputOptions, context: Context) -> RowFormat:
-    """A lone column, or plain text, is the input."""
+    """Plain text is the input, and so is a lone column of any name."""
     reading = ReadOptions(options.encoding, options.sheet, options.header)
-    first: dict[str, Any] = next(sound_rows(source, lambda row, _: row, reading), {})
-    if [type(value) for value in first.values()] == [str] and not (options.input or options.text):
-        options = options.model_copy(update={"input": list(first), "target": NONE})
-    form = open_format(source, options, reading, context.layouts())
+    try:
+        form = open_format(source, options, reading, context.layouts())
+    except UnknownFormat as error:
+        rows = list(islice(sound_rows(source, lambda row, _: row, reading), SAMPLE_ROWS))
+        if len(names := {name for row in rows for name in row}) != 1 or options.input:
+            raise InputError(f"{error} For inputs without answers, the target is `none`.") from error
+        if options.header is None:
+            check_header(Sample(source, rows, (), strict=True), answered=False)
+        form = RowFormat("text", list(names))
     if form.format == "text":
         plain = options.model_copy(update={"text": None, "input": list(form.inputs), "target": NONE})
         form = open_format(source, plain, reading, context.layouts())
@@ -116,7 +124,7 @@ def _has_answer(form: RowFormat, row: Mapping[str, Any]) -> bool:
         except BadRow:
             return False
     if form.answered and form.conversation:
-        return read_messages(cell(row, form.conversation), form.conversation, {})[-1]["role"] != "user"
+        return bool(read_messages(cell(row, form.conversation), form.conversation, {})[-1]["role"] != "user")
     return form.answered
 
 

@@ -47,8 +47,8 @@ def paid_answers(journal: Journal) -> dict[str, Answer]:
 
 def kept_answers(journal: Journal) -> dict[str, Answer]:
     """The answers that a run paid for, and those that it took over from earlier runs."""
-    earlier = next(journal.entries(), {}).get("earlier", {})
-    return {key: Answer(**answer) for key, answer in earlier.items()} | paid_answers(journal)
+    earlier = (pair for line in journal.entries() for pair in line.get("earlier", {}).items())
+    return {key: Answer(**answer) for key, answer in earlier} | paid_answers(journal)
 
 
 class Teacher:

@@ -26,6 +26,7 @@ from tunewright.base.settings import Settings
 from tunewright.base.terminal import quietly
 from tunewright.base.text import as_text, short_hash
 from tunewright.chat.chat import with_system_prompt
+from tunewright.data.splits import SIDES
 from tunewright.data.text import read_text
 from tunewright.distillation.answers import SHAPE_OPTIONS, Answers, reply_for, target_of
 from tunewright.distillation.inputs import (
@@ -138,7 +139,7 @@ class Distillation:
 
     def __init__(self, source: str, out: Path, options: DistillOptions, context: Context) -> None:
         self.out, self.options, self.context, self.journal = out, options, context, journal_of(out)
-        settings, stored = context.settings, next(self.journal.stream(), {})
+        settings, stored = context.settings, _header(self.journal)
         if not stored:
             earlier_run(out, resume=False)
         reading = {key: value for key, value in settings.options.items() if key in InputOptions.model_fields}
@@ -206,7 +207,7 @@ class Distillation:
             form = {"type": "json_schema", "json_schema": named}
         messages = [{"role": "system", "content": text}] if text else []
         if before and not (text or form or tools or options.prompt):
-            return ReplacedPrompt(**next(before.stream(), {}).get("prompt", {}))
+            return ReplacedPrompt(**_header(before).get("prompt", {}))
         return prompt_of({"messages": messages, "response_format": form, "tools": tools})
 
     def _read_gold(self, reading: Mapping[str, Any]) -> list[Input]:
@@ -223,7 +224,7 @@ class Distillation:
 
     def _known_answers(self, before: Journal | None, inputs: Sequence[Input]) -> dict[str, Any]:
         """The answers that cost no call: those of other rows, and those that earlier runs paid for."""
-        header = next(before.stream(), None) if before else None
+        header = _header(before) if before else {}
         if header and not is_same_prompt(ReplacedPrompt(**header["prompt"]), self.prompt):
             raise InputError(
                 f"{self.options.start} replaces another prompt, so its answers do not hold for this one. "
@@ -250,7 +251,8 @@ class Distillation:
         options, values = self.options, self.context.settings.section("teacher")
         unanswered = distinct(each for each in (*self.inputs, *self.asked_gold) if each.answer is None)
         if answered := sum(each.answer is not None for each in self.inputs):
-            log.info(f"{answered:,} of the {len(self.inputs):,} rows have an answer, and cost no call.")
+            said = f"{answered:,} of the {len(self.inputs):,} rows have an answer, and cost no call."
+            log.info(f"{said} If those are not the teacher's, add -o target=none.")
         if not (unanswered and options.max_calls):
             return None
         if not options.teacher:
@@ -265,10 +267,9 @@ class Distillation:
         if not (self.live and before):
             return Earlier({})
         with quietly():
-            held_out: dict[Split, Any] = {side: self.live.examples(side) for side in ("validation", "test")}
-        sides = {"train": [each.example for each in self.old]} | held_out
+            sides = {side: related_keys(self.live.examples(side)) for side in SIDES}
         had = {key for line in before.entries() for key in line.get("inputs", ())}
-        return Earlier({side: related_keys(examples) for side, examples in sides.items()}, had)
+        return Earlier(sides, had)
 
     def _training_keywords(self) -> dict[str, Any]:
         """The keywords of `train_adapter`. They are checked now, before any call is paid for."""
@@ -377,7 +378,7 @@ class Distillation:
         machine["options"] = {key: value for key, value in given if key.startswith("backend.")}
         calibration = calibrate_adapter(out, data=self._file("test"), max_error=options.max_error, **machine)
         machine["options"] |= {key: value for key, value in given if key.startswith("rival.")}
-        adapters = ({"live": options.start} if self.live else {}) | {"student": out}
+        adapters = ({"live": str(options.start)} if self.live else {}) | {"student": str(out)}
         evaluation = evaluate_models(adapters, data=self._file("test"), **machine)
         metrics = evaluation["models"][-1]["metrics"]
         fitting = 1 - self.unfit["test"] / self.rows["test"]
@@ -457,6 +458,10 @@ class Distillation:
                 wrong[name].append(target is None or not shape.agree(shape.target_text(target), due))
         errors = {f"{name}_error": sum(flags) / len(flags) for name, flags in wrong.items()}
         return {"rows": len(self.gold), **errors, "ci95": {n: mean_interval(f) for n, f in wrong.items()}}
+
+
+def _header(journal: Journal) -> dict[str, Any]:
+    return next(journal.stream(), {})
 
 
 def _read_json(given: Any, kind: type) -> Any:

@@ -237,6 +237,16 @@ def test_answered_and_repeated_inputs_cost_no_call(collect, server, tmp_path):
     assert sorted(asked(server)) == sorted(row["text"] for row in texts(range(100, 130)))
 
 
+def test_a_lone_column_is_the_input_unless_its_header_is_one(collect, server, tmp_path):
+    sentences = [f"Where is my parcel number {n} a" for n in range(20)]
+    collect(write_csv(tmp_path / "named.csv", [{"ticket": text} for text in sentences]))
+    assert sorted(asked(server)) == sorted(sentences)
+    (tmp_path / "bare.csv").write_text("\n".join(sentences))
+    with pytest.raises(InputError, match="header=false"):
+        collect(tmp_path / "bare.csv", "other")
+    assert sum(collect(tmp_path / "bare.csv", "other", options={"header": False}).rows.values()) == 20
+
+
 def test_related_inputs_stay_on_one_side_and_a_very_common_one_is_taught(collect, tmp_path):
     rows = [row | {"customer_id": f"c{at // 3}"} for at, row in enumerate(texts(range(150)))]
     common = [{"text": f"hello {n} a", "customer_id": f"d{n}"} for n in range(8)]
