@@ -189,8 +189,9 @@ def _is_chat(example: Example) -> bool:
 def _skill(vectors: Any, expected: Any) -> float:
     """The share of a constant answer's errors that a linear model avoids, each row held out in its turn."""
     from sklearn.linear_model import Ridge
-    from sklearn.model_selection import cross_val_predict
+    from sklearn.model_selection import KFold, cross_val_predict
 
-    guesses = cross_val_predict(Ridge(0.3), vectors, expected, cv=min(5, len(vectors))).argmax(1)
+    folds = KFold(min(5, len(vectors)), shuffle=True, random_state=0)  # a file may be sorted by label
+    guesses = cross_val_predict(Ridge(0.3), vectors, expected, cv=folds).argmax(1)
     right, constant = expected[range(len(expected)), guesses].mean(), expected.mean(0).max()
     return float((right - constant) / max(expected.max(1).mean() - constant, 1e-9))

@@ -9,6 +9,7 @@ import threading
 import time
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from tests.judge_server import Answer, error, judge_server
@@ -20,6 +21,7 @@ from tunewright.distillation.answers import Answers
 from tunewright.distillation.rounds import has_stalled
 from tunewright.operations.distill import Distillation
 from tunewright.records.adapter import ReplacedPrompt
+from tunewright.run.student import _skill
 
 PROMPT = "Sort {it}.\n\n  Say first or second."
 TEACHER = "openai-compatible:big"
@@ -417,3 +419,8 @@ def test_a_kill_in_each_phase_repeats_no_call_but_those_in_flight(server, tiny_e
     assert len(calls) == result["teacher_calls"] <= 250
     assert calls.total() - len(calls) <= 4 * in_flight
     assert result["threshold"] is not None and result["agreement"] == 1
+
+
+def test_the_trial_for_a_student_is_fair_to_rows_that_are_sorted_by_label():
+    labels = np.eye(10).repeat(8, axis=0)
+    assert _skill(labels, labels) == 1
