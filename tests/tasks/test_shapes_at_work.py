@@ -180,3 +180,16 @@ def test_an_outside_package_adds_a_shape(tiny_model, tmp_path, monkeypatch):
     assert {"nearest", "commonest"} <= {entry["name"] for entry in result["baselines"]}
     with tunewright.load(run) as model:
         assert re.fullmatch(r"20\d\d", str(model.predict("row")[0].value.year))
+
+
+@pytest.mark.parametrize(
+    ("shape", "new"), [("labels", (["r", "s"], ["s"])), ("entities", ({"m": ["a"]}, {"n": ["b"]}))]
+)
+def test_training_on_with_other_rows_rules_out_no_reply_that_the_adapter_knew(runs, tmp_path, shape, new):
+    data = write_jsonl(
+        tmp_path / "new.jsonl",
+        ({"text": f"{n} {'ab'[n % 2]}", "output": new[n % 2]} for n in range(300, 340)),
+    )
+    run = train_adapter(tmp_path / "run", data=data, start=runs(shape), steps=1, lr=1e-9)
+    with tunewright.load(runs(shape)) as before, tunewright.load(run) as after:
+        assert after.predict(["999 b"])[0].value == before.predict(["999 b"])[0].value

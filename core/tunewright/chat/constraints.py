@@ -128,6 +128,21 @@ ConstraintSetting = Constraint | Literal["auto"] | None  # "auto" is whichever t
 FORMS = "Give auto, none, choices:A,B,C, regex:PATTERN, or the name of a file with a JSON schema."
 
 
+def either(one: ConstraintSetting, other: ConstraintSetting) -> Constraint | None:
+    """The constraint that allows the replies of both, where they are of a kind that can be joined."""
+    if isinstance(one, Choices) and isinstance(other, Choices):
+        return Choices([*one.labels, *other.labels])
+    if isinstance(one, Regex) and isinstance(other, Regex):
+        return one if one == other else Regex(f"({one.pattern})|({other.pattern})")
+    if isinstance(one, JsonSchema) and isinstance(other, JsonSchema) and one != other:
+        schemas = [one.schema, other.schema]
+        # A reference starts at the top of its schema, and would lead astray inside another.
+        if '"$ref"' not in json.dumps(schemas):
+            spacing = {key: value for key, value in other.schema.items() if key == "x-guidance"}
+            return JsonSchema({"anyOf": schemas, **spacing})
+    return None
+
+
 def read_constraint(spec: str | Mapping[str, Any], locate: Callable[[str], str] = str) -> ConstraintSetting:
     """Read the setting `constraint`: what `--constraint` takes, or what `to_json` gives."""
     match spec:

@@ -13,7 +13,7 @@ from tunewright.base.episodes import Demonstration, Example, Split
 from tunewright.base.errors import InputError
 from tunewright.base.process import collector_paused
 from tunewright.base.seeds import seeded_sample
-from tunewright.chat.constraints import Choices, ConstraintSetting
+from tunewright.chat.constraints import Choices, ConstraintSetting, either
 from tunewright.chat.local import LocalModel
 from tunewright.compute.policy import Row, State
 from tunewright.host.context import Context
@@ -224,13 +224,13 @@ class TrainStage(Generic[OptionsT]):
         return adapter
 
     def _constraint(self, job: Job, examples: Sequence[Example]) -> ConstraintSetting:
-        """An adapter that goes on with other rows keeps the labels that it knew, and gains the new ones."""
+        """An adapter that goes on with other rows keeps the replies that it knew, and gains the new ones."""
         known = self._tuned.constraint
         if known is None or job.settings.constraint != "auto":
             return known
         derived = settled("auto", job.task, examples)
-        if isinstance(known, Choices) and isinstance(derived, Choices):
-            return Choices([*known.labels, *derived.labels])
+        if both := either(known, derived):
+            return both
         return known if derived == "auto" and not job.settings.rewards else derived
 
 

@@ -302,7 +302,7 @@ class TunedModel:
         if (
             isinstance(own, JsonSchema)
             and isinstance(asked, JsonSchema)
-            and _standard(own) == _standard(asked)
+            and own.standard() == asked.standard()
         ):
             return own
         return asked
@@ -467,10 +467,6 @@ class TunedModel:
             if not isinstance(self.constraint, Choices) and isinstance(value := read_json(text), dict | list):
                 return value
         return text
-
-
-def _standard(schema: JsonSchema) -> Mapping[str, Any]:
-    return schema.rewritten(lambda node: {k: v for k, v in node.items() if not k.startswith("x-")}).schema
 
 
 def _as_given(example: Example) -> str:
