@@ -37,7 +37,7 @@ class LoraLinear(torch.nn.Module):
         if self.update:
             a, b, scale = self.update
             outputs.addmm_(flat @ a.T.to(flat.dtype), b.T.to(flat.dtype), alpha=scale)
-        return outputs.unflatten(0, inputs.shape[:-1])
+        return outputs.view(*inputs.shape[:-1], -1)
 
 
 def pack(lengths: Sequence[int]) -> list[list[int]]:

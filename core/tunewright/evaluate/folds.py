@@ -62,7 +62,7 @@ def play_folds(
         raise InputError(f"No rows are held out from '{name}'. Evaluate it on new rows, with --data FILE.")
     log.info(f"No rows were held out, so the training is repeated {FOLDS} times, each without a fifth.")
     stages = [{**tuned.record.train, "kind": "sft", "name": "fold"}, {**options, "kind": "eval"}]
-    settings = job.resolved_settings() | {"stages": stages, "trackers": []}
+    settings: dict[str, Any] = job.resolved_settings() | {"stages": stages, "trackers": []}
     settings["options"] = {k: v for k, v in settings["options"].items() if not k.endswith("_share")}
     sides: dict[str, Split] = dict.fromkeys(row_keys(job.examples("train")), "train")
     played: dict[str, Played] = {"episodes": defaultdict(list), "rivals": defaultdict(list)}

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any, cast
 
 import numpy as np
@@ -27,7 +28,7 @@ ENCODER_STAGES = ("sft", "eval", "learning-curve")
 DECODER_OPTIONS = ("max_tokens", "too_long", "episodes", "scaled_lr")
 DECODER_SETTINGS = ("system_prompt", "constraint", "thinking", "template_arguments", "rewards")
 ENCODER_BACKEND_OPTIONS = ("device", "dtype", "timeout_minutes")
-SPEAKER_LINES = re.compile(r"^\S[^:\n]{0,30}: .*\n\S[^:\n]{0,30}: .*\n\S[^:\n]{0,30}: ", re.MULTILINE)
+SPEAKER = re.compile(r"^(\S[^:\n]{0,30}): ", re.MULTILINE)
 TRIAL_ROWS, TRIAL_CHARACTERS = 800, 1000
 NEED_HELD_OUT_ROWS = {"test_share", "validation_share", "validate_every", "validation_limit", "split"}
 FEW_ROWS = 20  # for each label
@@ -105,7 +106,7 @@ def _trial(job: Job, must: bool) -> tuple[str | None, str]:
         if must:
             raise
         return None, str(error).partition(". ")[0].replace("The ", "the ", 1)
-    is_chat = sum(map(_is_chat, sample)) > len(sample) / 2
+    is_chat = _are_chats(sample)
     if has_few_rows(answers, examples):  # a trial would be mostly noise
         if is_chat and not must:
             return None, "the inputs are conversations"
@@ -182,8 +183,13 @@ def _load(context: Context, name: str) -> EncoderModel:
     return model
 
 
-def _is_chat(example: Example) -> bool:
-    return len(example.asked()) > 1 or bool(SPEAKER_LINES.search(prompt_text(example.messages)))
+def _are_chats(examples: Sequence[Example]) -> bool:
+    """Whether many inputs have several turns. Speakers repeat or change places, and columns' names do not."""
+    named = [tuple(SPEAKER.findall(prompt_text(example.messages))) for example in examples]
+    pairs = {pair for names in named for pair in pairwise(names)}
+    take_turns = any((second, first) in pairs for first, second in pairs)
+    chats = [len(e.asked()) > 1 or (take_turns and len(n) > 1) for e, n in zip(examples, named, strict=True)]
+    return sum(chats) > len(examples) / 4
 
 
 def _skill(vectors: Any, expected: Any) -> float:

@@ -109,7 +109,9 @@ class EncoderTraining(Training):
         used = np.flatnonzero(((expected > 0) & ((expected > 0).cumsum(0) <= ROWS_FOR_A_MEAN)).any(1))
         if self.start:
             self.model.policy.add_adapter("<start>", self.start)
-        vectors = self.model.policy.read([rows[at].tokens for at in used], self.start and "<start>")[1]
+        vectors = self.model.policy.read([rows[at].tokens for at in used], "<start>" if self.start else None)[
+            1
+        ]
         weights = {HEAD_WEIGHT: _unit(expected[used].T @ vectors)}
         if head.shape == "labels":
             weights[HEAD_WEIGHT] = 0.3 * _unit(weights[HEAD_WEIGHT] - _unit(vectors.mean(0)))
@@ -181,7 +183,7 @@ class EncoderStage(TrainStage[SftOptions]):
         return self.options.model_copy(update=entry.chosen)
 
     def plan(self, run: Run, name: str, start: Adapter | None = None) -> EncoderTraining:
-        self._start_head, self._gathered, self._read = start and start.record.head, {}, None
+        self._start_head, self._gathered, self._read = start.record.head if start else None, {}, None
         planned = super().plan(run, name, start)
         values = {each.name: getattr(planned, each.name) for each in fields(planned) if each.init}
         return EncoderTraining(**values, answers=self._answers(run), unlabelled=self._unlabelled)

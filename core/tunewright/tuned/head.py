@@ -47,6 +47,8 @@ def read_answers(task: Task, examples: Sequence[Example], known: Head | None = N
     shape = task.shape.name if task.shape else "label"
     if None in values or (known and known.shape != shape) or shape not in ("label", "labels", "score"):
         raise InputError(NOT_FOR_ENCODERS)
+    if len({example.system_text() for example in examples} - {""}) > 1:
+        raise InputError("The rows' system prompts differ, and an encoder reads none. Use --student decoder.")
     if shape == "score":
         points = np.unique(values)
         if interpolates := len(points) > MOST_POINTS:

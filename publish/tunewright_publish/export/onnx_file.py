@@ -39,7 +39,7 @@ class Classifier(torch.nn.Module):
         self.bias = torch.nn.Parameter(torch.tensor(adapter.weights.get(HEAD_BIAS, 0.0)))
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        states = self.encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+        states: torch.Tensor = self.encoder(input_ids, attention_mask=attention_mask).last_hidden_state
         padding = attention_mask[..., None] == 0
         if self.head.shape == "labels":
             return (states @ self.weight.T + self.bias).masked_fill(padding, -1e9).amax(1).sigmoid()

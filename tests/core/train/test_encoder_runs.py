@@ -85,9 +85,20 @@ def test_an_encoder_that_goes_on_keeps_its_labels_and_gains_new_ones(encoder_run
     assert answers(run, ["777 a", "777 b", "777 zzz"]) == ["first", "second", "another"]
 
 
-CHAT = "ann: hello {n}\nbob: hi\n{who}: well?"
+CHAT = "ann: hello {n}\nbob: hi\nann: {who}, well?"
 CHATS = [
     {"text": CHAT.format(n=n // 2, who=["ab", "ba"][n % 2]), "label": "ab"[n % 4 // 2]} for n in range(120)
+]
+PROMPTED = [
+    {
+        "messages": [
+            {"role": role, "content": text}
+            for role, text in zip(
+                ("system", "user", "assistant"), (f"Rule {n % 2}", f"row {n}", "ab"[n % 2]), strict=True
+            )
+        ]
+    }
+    for n in range(30)
 ]
 FREE_TEXT = [{"prompt": f"say {n}", "completion": f"I have said the number {n} now"} for n in range(20)]
 
@@ -99,6 +110,7 @@ FREE_TEXT = [{"prompt": f"say {n}", "completion": f"I have said the number {n} n
         (label_rows(range(100, 200)), ["--max-tokens", "99"], "decoder", "max_tokens"),
         (label_rows(range(100, 200)), ["--student", "decoder"], "decoder", None),
         (CHATS, [], "decoder", "conversations"),
+        (PROMPTED, [], "decoder", "system prompts differ"),
         (FREE_TEXT, [], "decoder", "not a label"),
     ],
 )
@@ -107,6 +119,17 @@ def test_the_data_picks_the_student(rows, flags, student, reason, default_encode
     outcome = cli("train", "--data", data, "--steps", 1, "--out", tmp_path / "run", "--json", *flags)
     assert outcome.json["student"] == load_adapter(tmp_path / "run").record.student == student
     assert reason is None or reason in outcome.json["run"]["student_reason"] in outcome.err
+
+
+def test_who_spoke_keeps_should_respond_with_the_decoder(default_encoder, tmp_path):
+    run = train_adapter(
+        tmp_path / "run",
+        task="should-respond",
+        steps=1,
+        options={"train_rows": 100, "train.safeguard": False},
+    )
+    assert run.record["student"] == "decoder"
+    assert "conversations" in run.record["student_reason"]
 
 
 def test_texts_that_an_english_vocabulary_splits_get_the_multilingual_encoder(tiny_encoder, monkeypatch):
