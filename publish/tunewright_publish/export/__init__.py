@@ -62,7 +62,7 @@ def export_adapter(
             check_clean({"labels.json": head}, run_folder(source), allow_personal_data)
             with _tuned_model(source, model, data, registry) as tuned:
                 tuned.context.settings.options |= {"backend.device": "cpu", "backend.dtype": "float32"}
-                details = write_onnx(tuned, folder)
+                details = write_onnx(tuned, folder, needs_rows=data is not None)
         else:
             refuse_encoder(read_adapter_record(source), f"the format {format}")
             prompt = {"system_prompt": read_adapter_record(source).system_prompt}

@@ -2,7 +2,6 @@
 
 import logging
 import warnings
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from peft import PeftModel
 from torch.nn import functional
 from transformers import AutoModel, AutoTokenizer
+from transformers.utils import logging as transformers_logging
 
 from tunewright import InputError, RunError, TunewrightError
 from tunewright.adapters.adapter import HEAD_BIAS, HEAD_WEIGHT, Adapter
@@ -47,10 +47,17 @@ class Classifier(torch.nn.Module):
         return (self.head.scale * vectors @ functional.normalize(self.weight).T).softmax(-1)
 
 
-def write_onnx(tuned: TunedModel, folder: Path) -> dict[str, Any]:
+def write_onnx(tuned: TunedModel, folder: Path, needs_rows: bool) -> dict[str, Any]:
     """Write the model, its tokenizer and its labels. Raises RunError if the file answers otherwise."""
     if not (tuned.adapter and (head := tuned.record.head)):
         raise InputError("Only an encoder is exported as ONNX. Use --format merged or gguf.")
+    texts = list(map(label_words, head.labels))
+    try:
+        texts += [prompt_text(example.messages) for example in held_out_examples(tuned.context)[1]]
+    except (TunewrightError, OSError):  # the adapter's own rows may be on another machine
+        if needs_rows:
+            raise
+    transformers_logging.disable_progress_bar()
     base = find_model(tuned.checked().context.pinned_model())
     tokenizer = AutoTokenizer.from_pretrained(base.name, revision=base.revision, model_max_length=base.window)
     tokenizer.backend_tokenizer.no_truncation()  # a text that is too long must fail, not be cut
@@ -74,9 +81,6 @@ def write_onnx(tuned: TunedModel, folder: Path) -> dict[str, Any]:
             external_data=False,
             verbose=False,
         )
-    texts = list(map(label_words, head.labels))
-    with suppress(TunewrightError, OSError):  # the rows may be on another machine
-        texts += [prompt_text(example.messages) for example in held_out_examples(tuned.context)[1]]
     texts = [text for text in texts if len(tokenizer(text, verbose=False)["input_ids"]) <= base.window]
     return {"dtype": "f32", "check": _check(tuned, folder, texts) | {"most_tokens": base.window}}
 
