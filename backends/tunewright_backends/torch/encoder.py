@@ -14,6 +14,7 @@ from tunewright.compute.encoder import LabelledRow
 from tunewright.compute.policy import Event, Row
 from tunewright.records.adapter import Head
 from tunewright_backends.torch.fast.heap import reuse_freed_memory
+from tunewright_backends.torch.fast.matrix import Matrix, frozen
 from tunewright_backends.torch.policy import TorchPolicy
 
 Tensor = torch.Tensor
@@ -30,11 +31,12 @@ class LoraLinear(torch.nn.Module):
         super().__init__()
         self.base = base
         self.update: tuple[Tensor, Tensor, float] | None = None
+        self.merged: Matrix | None = None  # both in one, for an adapter that is not being trained
 
     def forward(self, inputs: Tensor) -> Tensor:
         flat = inputs.flatten(0, -2)
-        outputs: Tensor = self.base(flat)
-        if self.update:
+        outputs: Tensor = (self.merged or self.base)(flat)
+        if self.update and not self.merged:
             a, b, scale = self.update
             outputs.addmm_(flat @ a.T.to(flat.dtype), b.T.to(flat.dtype), alpha=scale)
         return outputs.view(*inputs.shape[:-1], -1)
@@ -67,6 +69,7 @@ class EncoderEngine:
         for path, layer in self._layers.items():
             network.set_submodule(path, layer)
         self._adapters: dict[str | None, tuple[dict[str, Tensor], float, Head]] = {}
+        self._merged: dict[str | None, dict[str, Matrix]] = {}
 
     def put_adapter(self, name: str, adapter: Adapter, trainable: bool) -> dict[str, Tensor]:
         assert adapter.record.head
@@ -75,6 +78,13 @@ class EncoderEngine:
             for key, values in adapter.weights.items()
         }
         self._adapters[name] = tensors, adapter.scale, adapter.record.head
+        self._merged[name] = {}
+        # In 16 bits the sum would round much of the update away.
+        for path in adapter.modules if not trainable and self.network.dtype == torch.float32 else ():
+            base, (a, b) = self._layers[path].base, lora_keys(path)
+            self._merged[name][path] = frozen(
+                base.weight + adapter.scale * tensors[b] @ tensors[a], base.bias
+            )
         return tensors
 
     def forward(self, texts: Texts, adapter: str | None) -> tuple[Tensor, Tensor]:
@@ -83,6 +93,7 @@ class EncoderEngine:
         for path, layer in self._layers.items():
             a, b = lora_keys(path)
             layer.update = (tensors[a], tensors[b], scale) if a in tensors else None
+            layer.merged = self._merged.get(adapter, {}).get(path)
         states, owners = self._token_states(texts)
         sums = states.new_zeros(len(texts), states.shape[1]).index_add(0, owners, states)
         vectors = functional.normalize(sums)

@@ -26,7 +26,7 @@ def calibration_fingerprint(adapter: Adapter) -> str:
     parts = [adapter.digest(), record.system_prompt, record.constraint]
     if record.head:
         vectors = None if adapter.vectors is None else hashlib.sha256(adapter.vectors.tobytes()).hexdigest()
-        parts += [record.head.model_dump(), vectors]
+        parts += [record.head.labels, record.head.scale, record.head.usual_distance, vectors]
     return short_hash(json.dumps(parts))
 
 

@@ -54,7 +54,7 @@ from tunewright.tuned.settings import trained_settings
 
 log = logging.getLogger(__name__)
 
-CONCURRENCY = 64
+CONCURRENCY, ENCODED_AT_ONCE = 64, 256
 MAX_TOKENS = 512
 
 
@@ -374,9 +374,8 @@ class TunedModel:
     def answer(self, examples: Sequence[Example], max_tokens: int | None = None) -> list[Prediction]:
         """Each example's greedy reply. One that fails has an `error`. Call it after `load`."""
         sampling = Sampling(max_tokens or max(MAX_TOKENS, self.record.max_tokens or 0))
-        return self.context.wait(
-            map_bounded(lambda each: self._answer(each, sampling), examples, CONCURRENCY)
-        )
+        at_once = ENCODED_AT_ONCE if self.record.head else CONCURRENCY
+        return self.context.wait(map_bounded(lambda each: self._answer(each, sampling), examples, at_once))
 
     def predict(
         self, items: Sequence[Any], max_tokens: int | None = None, reader: RowReader | None = None
