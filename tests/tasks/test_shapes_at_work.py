@@ -10,6 +10,7 @@ import tunewright
 from tests.judge_server import Answer, judge_server
 from tests.label_files import with_threshold, write_jsonl
 from tunewright import Registry, tool_call, train_adapter
+from tunewright.records.adapter import ReplacedPrompt
 from tunewright_publish import serve_adapters
 from tunewright_publish.serve.body import ChatBody
 from tunewright_publish.serve.structure import read_structure
@@ -94,8 +95,8 @@ def test_the_report_marks_wrong_spans_as_text(cli, runs, tmp_path):
     assert "<mark>&lt;i&gt;<small>missed k" in (tmp_path / "eval/report.html").read_text()
 
 
-def cascade(run, folder, threshold, large):
-    adapter = with_threshold(run, folder / "tuned", threshold)
+def cascade(run, folder, threshold, large, **record):
+    adapter = with_threshold(run, folder / "tuned", threshold, **record)
     record = json.loads((adapter / "tunewright.json").read_text())
     record["calibration"]["forms"] = {}
     (adapter / "tunewright.json").write_text(json.dumps(record))
@@ -114,6 +115,20 @@ def test_a_sure_call_stays_and_an_unsure_one_is_deferred(runs, tmp_path, thresho
         large.answers(Answer(calls=[("go", {"to": "y"})]))
         [call] = ask(server, tools=TOOLS).choices[0].message.tool_calls
     assert json.loads(call.function.arguments) == {"to": to}
+
+
+@pytest.mark.parametrize(
+    ("shape", "prompt"),
+    [
+        ("calls", {"tools": TOOLS, "tool_choice": "required"}),
+        ("entities", {"response_format": {"type": "json_object"}}),
+    ],
+)
+def test_a_distilled_adapter_answers_the_tools_or_format_that_it_replaces(runs, tmp_path, shape, prompt):
+    replaces = ReplacedPrompt(**prompt)
+    with judge_server() as large, cascade(runs(shape), tmp_path, 1e-9, large, replaces=replaces) as server:
+        large.answers("Hello.")
+        assert [ask(server, "large", **values).accepted for values in (prompt, {})] == [True, None]
 
 
 @pytest.mark.parametrize(

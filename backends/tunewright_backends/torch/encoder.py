@@ -70,6 +70,7 @@ class EncoderEngine:
             network.set_submodule(path, layer)
         self._adapters: dict[str | None, tuple[dict[str, Tensor], float, Head]] = {}
         self._merged: dict[str | None, dict[str, Matrix]] = {}
+        self._in_use: dict[str, Tensor] | None = None
 
     def put_adapter(self, name: str, adapter: Adapter, trainable: bool) -> dict[str, Tensor]:
         assert adapter.record.head
@@ -90,10 +91,11 @@ class EncoderEngine:
     def forward(self, texts: Texts, adapter: str | None) -> tuple[Tensor, Tensor]:
         """The head's logits and the vector of each text."""
         tensors, scale, head = self._adapters.get(adapter, ({}, 0.0, None))
-        for path, layer in self._layers.items():
+        for path, layer in self._layers.items() if tensors is not self._in_use else ():
             a, b = lora_keys(path)
             layer.update = (tensors[a], tensors[b], scale) if a in tensors else None
             layer.merged = self._merged.get(adapter, {}).get(path)
+        self._in_use = tensors
         states, owners = self._token_states(texts)
         sums = states.new_zeros(len(texts), states.shape[1]).index_add(0, owners, states)
         vectors = functional.normalize(sums)

@@ -85,7 +85,7 @@ def valid_threshold(adapter: Adapter, context: Context, source: str) -> float | 
 def request_form(example: Example, record: AdapterRecord) -> dict[str, str]:
     """What a request holds besides its input: a system prompt, tools and earlier turns."""
     system, tools = system_texts(example.messages), normalize_tools(example.tools)
-    usual = [], [record.system_prompt], [record.replaces and record.replaces.system_prompt]
+    usual: list[object] = [[], [record.system_prompt], [record.replaces and record.replaces.system_prompt]]
     return {
         "system": USUAL if system in usual else short_hash(json.dumps(system)),
         "tools": short_hash(json.dumps(tools, sort_keys=True)) if tools else USUAL,

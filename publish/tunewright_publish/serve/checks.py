@@ -61,8 +61,10 @@ def _fitted_text(text: str, constraint: Constraint | None) -> str | None:
     if constraint is None or isinstance(constraint, ToolCalls):
         return text
     if isinstance(constraint, Choices):
+        if text in constraint.labels:
+            return text
         labels = {fold_label(label): label for label in constraint.labels}
-        return text if text in constraint.labels else labels.get(fold_answer(text, labels))
+        return labels.get(fold_answer(text, labels))
     if isinstance(constraint, Regex):
         return text if _matches(constraint, text) else None
     with suppress(Exception):  # jsonschema raises all kinds of errors for a malformed schema

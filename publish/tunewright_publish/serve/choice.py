@@ -170,7 +170,8 @@ class WholeChoice:
 
     async def deltas(self, live: bool) -> AsyncGenerator[dict[str, Any], None]:
         """As `ChoiceSampler.deltas`."""
-        if self.example.tools or self.constraint != self.model.reply_constraint:
+        has_new_tools = self.example.tools and self.model.threshold_for(self.example, self.constraint) is None
+        if has_new_tools or self.constraint != self.model.constraint_for(self.example):
             raise InputError(
                 "An encoder gives only its own kind of answer. Leave out the tools and the format."
             )
@@ -194,7 +195,7 @@ class WholeChoice:
                 "logprob": math.log(share) if share else LOWEST_LOGPROB,
                 "bytes": [*text.encode()],
             }
-            for text, share in (found.probabilities or {found.text or "": found.confidence}).items()
+            for text, share in (found.probabilities or {found.text or "": found.confidence or 0}).items()
         ]
         return {
             "content": [tokens[0] | {"top_logprobs": tokens[: self.body.top_logprobs or 0]}],

@@ -47,6 +47,7 @@ class ResponsesBody(Open):
     tool_choice: FunctionTool | str | None = None
     text: Text = Field(default_factory=Text)
     max_output_tokens: Any = None
+    reasoning: dict[str, Any] | None = None
     include: list[str] | None = None  # all but the log-probabilities are parts of items that never occur here
 
 
@@ -97,7 +98,8 @@ def chat_request(sent: Json, recent: RecentItems) -> Json:
             messages[-1].setdefault("tool_calls", []).append(call)
     form, choice = body.text.format, body.tool_choice
     translated = {
-        "max_tokens": body.max_output_tokens,
+        "max_completion_tokens": body.max_output_tokens,
+        "reasoning_effort": (body.reasoning or {}).get("effort"),
         "logprobs": "message.output_text.logprobs" in (body.include or ()) or bool(sent.get("top_logprobs")),
         "stream_options": sent.get("stream") and {"include_usage": True},
         "tools": [_nested(tool) for tool in sent.get("tools") or ()],
