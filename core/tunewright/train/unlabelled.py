@@ -76,7 +76,8 @@ def guess_labels(vectors: Floats, labels: Any, rows: int) -> dict[int, int]:
         log.info(f"{found}, so they are not used.")
         return {}
     shares = _spread(graph, vectors, labels, known)[1][len(labels) :]
-    guessed, sureness, kept = shares.argmax(1), shares.max(1), {}
+    guessed, sureness = shares.argmax(1), shares.max(1)
+    kept: dict[int, int] = {}
     for label in np.unique(guessed).tolist():  # label by label, or the hard ones would get no rows
         places = np.flatnonzero(guessed == label)
         surest = places[np.argsort(-sureness[places])[: round(SUREST_SHARE * len(places))]]

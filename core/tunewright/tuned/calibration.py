@@ -23,7 +23,7 @@ MOST_FORMS = 100
 def calibration_fingerprint(adapter: Adapter) -> str:
     """A hash of all that decides an adapter's confidences and is stored with it."""
     record = adapter.record
-    parts = [adapter.digest(), record.system_prompt, record.constraint]
+    parts: list[object] = [adapter.digest(), record.system_prompt, record.constraint]
     if record.head:
         vectors = None if adapter.vectors is None else hashlib.sha256(adapter.vectors.tobytes()).hexdigest()
         parts += [record.head.labels, record.head.scale, record.head.usual_distance, vectors]

@@ -44,7 +44,7 @@ class Answers:
 def read_answers(task: Task, examples: Sequence[Example], known: Head | None = None) -> Answers:
     """The head for these training examples, with the labels of the `known` head. Raises InputError."""
     values = [_value(task, example) for example in examples]
-    shape = task.shape.name if task.shape else "label"
+    shape: Any = task.shape.name if task.shape else "label"
     if None in values or (known and known.shape != shape) or shape not in ("label", "labels", "score"):
         raise InputError(NOT_FOR_ENCODERS)
     if len({example.system_text() for example in examples} - {""}) > 1:
