@@ -60,7 +60,9 @@ def test_validation_is_of_all_rows(shared, tiny_model, tmp_path):
         json.loads((run / "validation.jsonl").read_text().splitlines()[-1])
         for run in (shared / "validated", alone)
     )
-    assert two == pytest.approx(one, abs=1e-3)
+    assert two["loss"] == pytest.approx(one["loss"], abs=1e-3)
+    for name, values in one["rows"].items():
+        assert two["rows"][name] == pytest.approx(values, abs=1e-3)
 
 
 def test_a_shared_evaluation_has_the_same_episodes(shared, tmp_path):
