@@ -20,6 +20,7 @@ import click
 import pytest
 from click.testing import CliRunner
 
+import tunewright
 from tests.doc_pages import BLOCK, PAGES, ROOT, anchors, blocks
 from tests.doc_reader import Reader, content_judge
 from tests.judge_server import every_provider_on
@@ -119,6 +120,10 @@ def test_the_readme_links_to_every_page():
 def test_the_manual_stays_short():
     pages = [page.read_text(encoding="utf-8") for page in ROOT.glob("docs/*.md")]
     assert len(pages) <= 18 and sum(len(page.split()) for page in pages) <= 20_000
+
+
+def test_the_top_level_stays_small():
+    assert len(tunewright.__all__) <= 80
 
 
 def test_every_note_of_the_reference_is_on_one_of_its_pages():

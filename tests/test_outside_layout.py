@@ -5,7 +5,8 @@ import json
 from tunewright import Registry, check_data, convert_data
 
 MODULE = """
-from tunewright import Layout, LayoutRow, Plugin, hookimpl
+from tunewright import Plugin, hookimpl
+from tunewright.dataset import Layout, LayoutRow
 
 
 class Arrows(Layout):

@@ -1,7 +1,7 @@
 """Tunewright teaches a small language model one job and shows whether it worked.
 
 Programs and plugins may rely on these names, and on those of `tunewright.train`, `tunewright.compute`,
-`tunewright.evaluate` and `tunewright.testing`.
+`tunewright.dataset`, `tunewright.evaluate` and `tunewright.testing`.
 """
 
 from tunewright.adapters.store import convert_adapter, load_adapter, save_adapter
@@ -17,8 +17,7 @@ from tunewright.chat.constraints import Choices, JsonSchema, Regex
 from tunewright.chat.model import ChatModel
 from tunewright.chat.tools import ToolError, tool_schema
 from tunewright.compute.policy import TRAINABLE, Array, ArrayOps, Group, Policy, Row
-from tunewright.data.layouts import Layout, LayoutRow
-from tunewright.data.reader import Source, read_rows
+from tunewright.data.reader import read_rows
 from tunewright.data.splits import file_splits
 from tunewright.evaluate.statistics import paired_test
 from tunewright.host.backend import Backend
@@ -48,7 +47,6 @@ from tunewright.operations.runs import (
 from tunewright.play.function_reward import per_episode
 from tunewright.play.rewards import Reward
 from tunewright.play.sandbox import Limits, Program, ProgramResult, Sandbox
-from tunewright.play.shape import Match, Shape, Tally, Targets
 from tunewright.play.task import Task
 from tunewright.providers.provider import Judge, JudgeOptions, JudgeUnavailable, Reply
 from tunewright.run.run import RunResult, Stage, StageResult
@@ -58,13 +56,13 @@ from tunewright.tuned.model import Prediction
 __all__ = [
     "Array", "ArrayOps", "Backend", "Chat", "ChatModel", "Choices", "Context", "Demonstration", "Episode",
     "Example", "Grader", "Group", "InputError", "Job", "JsonSchema", "Judge", "JudgeClient", "JudgeOptions",
-    "JudgeUnavailable", "Layout", "LayoutRow", "Limits", "Match", "Message", "Options", "Plugin", "Policy",
-    "Prediction", "Predictor", "Preference", "Program", "ProgramResult", "Publisher", "Regex", "Registry",
-    "Reply", "Reward", "Row", "RunError", "RunResult", "Sandbox", "Score", "Settings", "Shape", "Source",
-    "Split", "Stage", "StageResult", "TRAINABLE", "Tally", "Targets", "Task", "ToolError", "Tracker",
-    "TrainOptions", "TunewrightError", "Ungraded", "calibrate_adapter", "check_data", "convert_adapter",
-    "convert_data", "derive_seed", "distill", "draft_recipe", "evaluate_models", "file_splits",
-    "generate_replies", "hookimpl", "label_file", "learning_curve", "list_runs", "load", "load_adapter",
-    "load_rubric", "optimize_prompt", "paired_test", "per_episode", "predict_file", "rank_file", "read_rows",
-    "roll_out", "run_recipe", "save_adapter", "split_thought", "tool_call", "tool_schema", "train_adapter",
+    "JudgeUnavailable", "Limits", "Message", "Options", "Plugin", "Policy", "Prediction", "Predictor",
+    "Preference", "Program", "ProgramResult", "Publisher", "Regex", "Registry", "Reply", "Reward", "Row",
+    "RunError", "RunResult", "Sandbox", "Score", "Settings", "Split", "Stage", "StageResult", "TRAINABLE",
+    "Task", "ToolError", "Tracker", "TrainOptions", "TunewrightError", "Ungraded", "calibrate_adapter",
+    "check_data", "convert_adapter", "convert_data", "derive_seed", "distill", "draft_recipe",
+    "evaluate_models", "file_splits", "generate_replies", "hookimpl", "label_file", "learning_curve",
+    "list_runs", "load", "load_adapter", "load_rubric", "optimize_prompt", "paired_test", "per_episode",
+    "predict_file", "rank_file", "read_rows", "roll_out", "run_recipe", "save_adapter", "split_thought",
+    "tool_call", "tool_schema", "train_adapter",
 ]  # fmt: skip

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from tests.data_files import FROZE, LOCKED, PAID, SEVERAL, TICKETS, write
-from tunewright import InputError, Layout, LayoutRow, Plugin, check_data
+from tunewright import InputError, Plugin, check_data
+from tunewright.dataset import Layout, LayoutRow
 
 TRIP, QUIET = "Fly to New York on Monday", "Nothing to see"
 SPANS = [[7, 15, "CITY"], [19, 25, "DAY"]]

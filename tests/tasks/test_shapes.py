@@ -14,10 +14,11 @@ from sklearn import metrics as reference
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from tests.label_files import write_csv, write_jsonl
-from tunewright import Context, Episode, InputError, Job, Targets, check_data, tool_call
+from tunewright import Context, Episode, InputError, Job, check_data, tool_call
 from tunewright.chat.guides import Guides
 from tunewright.chat.quotes import for_messages
 from tunewright.chat.template import load_template
+from tunewright.dataset import Targets
 from tunewright.evaluate.results import summarize_evaluation
 from tunewright.evaluate.rival import TrainingData, answered, prompt_text, reply_message
 from tunewright.host.shapes import find_shape

@@ -151,7 +151,8 @@ def test_a_strict_tool_is_held_to_its_schema_whatever_the_model_learned():
 OUTSIDE = """
 from datetime import date
 import re
-from tunewright import Match, Plugin, Regex, Score, Shape, hookimpl
+from tunewright import Plugin, Regex, Score, hookimpl
+from tunewright.dataset import Match, Shape
 
 DAY = r"20[0-9]{2}-0[1-9]-[12][0-8]"
 

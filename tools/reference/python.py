@@ -41,10 +41,8 @@ class Definition:
 
 
 def python_pages() -> list[Page]:
-    """A page for `tunewright`, for each of its packages that declares `__all__`, and for `OTHER_MODULES`."""
-    packages = [
-        f"tunewright.{found.name}" for found in pkgutil.iter_modules(tunewright.__path__) if found.ispkg
-    ]
+    """A page for `tunewright`, for each of its modules that declares `__all__`, and for `OTHER_MODULES`."""
+    packages = [f"tunewright.{found.name}" for found in pkgutil.iter_modules(tunewright.__path__)]
     modules = ["tunewright", *sorted(p for p in packages if _public_names(p)), *OTHER_MODULES]
     return [_module_page(module, modules) for module in modules]
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from tunewright import Layout, LayoutRow, Source
 from tunewright.data.cells import nested
 from tunewright.data.rows import Fields
+from tunewright.dataset import Layout, LayoutRow, Source
 from tunewright_plugins.layouts.annotations import agreed, marked_words
 
 OWN = ("status", "_server_id", "inserted_at", "updated_at", "external_id", "vectors")

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tunewright import Layout, LayoutRow, Source
 from tunewright.data.rows import Fields
 from tunewright.data.sources import DATA_FILE, split_named
+from tunewright.dataset import Layout, LayoutRow, Source
 
 FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+?),?(?:\s+,)?(?!\S)\s*")
 UNLABELLED = ("unsup", "unlabeled", "unlabelled")

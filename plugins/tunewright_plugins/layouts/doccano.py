@@ -7,10 +7,10 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from tunewright import Layout, LayoutRow, Source
 from tunewright.data.cells import nested
 from tunewright.data.rows import BadRow, Fields, TableRow, fold_name
 from tunewright.data.sample import reads_as_words
+from tunewright.dataset import Layout, LayoutRow, Source
 from tunewright_plugins.layouts.annotations import marked_words, span_of
 
 QUESTIONS = ("label", "labels", "cats", "entities", "spans")

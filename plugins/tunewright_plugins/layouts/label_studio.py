@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from tunewright import Layout, LayoutRow, Source
 from tunewright.data import columns
 from tunewright.data.cells import is_blank, nested
 from tunewright.data.rows import BadRow, Fields, TableRow, fold_name
+from tunewright.dataset import Layout, LayoutRow, Source
 from tunewright_plugins.layouts.annotations import agreed, marked_words
 
 UNANNOTATED = "they are cancelled, or have no annotation."

@@ -4,12 +4,12 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from tunewright import Layout, LayoutRow, Source
 from tunewright.base.text import as_text
 from tunewright.data.cells import is_blank
 from tunewright.data.json_rows import parse_json
 from tunewright.data.messages import is_message
 from tunewright.data.rows import BadRow, Fields, fold_name
+from tunewright.dataset import Layout, LayoutRow, Source
 
 EXPECTED = ("expectedOutput", "expected_output")
 LOGGED = ("traceid", "trace_id", "htmlpath", "bookmarked", "projectid", "project_id")

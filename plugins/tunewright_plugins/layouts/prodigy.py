@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from tunewright import Layout, LayoutRow, Source
 from tunewright.base.text import fold_label
 from tunewright.data.cells import nested
 from tunewright.data.rows import Fields
+from tunewright.dataset import Layout, LayoutRow, Source
 from tunewright_plugins.layouts.annotations import marked_words, span_of
 
 ANSWERS = ("accept", "reject", "ignore")

@@ -6,10 +6,10 @@ from typing import Any
 
 import regex
 
-from tunewright import Layout, LayoutRow, Source
 from tunewright.base.text import UNSPACED
 from tunewright.data.cells import nested
 from tunewright.data.rows import Fields
+from tunewright.dataset import Layout, LayoutRow, Source
 from tunewright_plugins.layouts.annotations import Entities, marked_words
 
 SUFFIXES = (".conll", ".conllu", ".conll2003", ".iob", ".iob2", ".bio", ".bioes", ".bmes")

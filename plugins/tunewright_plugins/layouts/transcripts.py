@@ -2,10 +2,10 @@
 
 import re
 
-from tunewright import Layout, LayoutRow, Source
 from tunewright.data import columns
 from tunewright.data.markup import START, without_end
 from tunewright.data.rows import Fields, fold_name
+from tunewright.dataset import Layout, LayoutRow, Source
 
 ROLES = {
     **dict.fromkeys(("human", "user", "question", "instruction", "input", "context"), "user"),

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tunewright import Context, Example, InputError, Options, Shape
+from tunewright import Context, Example, InputError, Options
 from tunewright.adapters.models import default_encoder
 from tunewright.base.terminal import progress_bar
 from tunewright.chat.batcher import SETTLE
 from tunewright.chat.model import ChatRequest, Completion
+from tunewright.dataset import Shape
 from tunewright.evaluate import TextClassifier, TrainingData, prompt_text
 
 Features = Callable[[Sequence[str]], Any]

@@ -12,10 +12,11 @@ import jsonschema
 from llguidance import LLTokenizer
 from referencing import Registry
 
-from tunewright import Choices, InputError, JsonSchema, Regex, Reply, Shape
+from tunewright import Choices, InputError, JsonSchema, Regex, Reply
 from tunewright.base.text import fold_answer, fold_label
 from tunewright.chat.constraints import Constraint, ToolCalls
 from tunewright.chat.grammar import compile_matcher
+from tunewright.dataset import Shape
 from tunewright.play.json_values import read_json
 from tunewright_publish.serve.structure import Structure
 

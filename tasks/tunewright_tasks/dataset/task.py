@@ -19,9 +19,7 @@ from tunewright import (
     Preference,
     Reward,
     Score,
-    Shape,
     Split,
-    Targets,
     Task,
     file_splits,
     per_episode,
@@ -37,6 +35,7 @@ from tunewright.data.examples import ExampleFile, LeftOut
 from tunewright.data.formats import RowFormat
 from tunewright.data.rows import fold_name
 from tunewright.data.splits import split_sources, stored_split
+from tunewright.dataset import Shape, Targets
 from tunewright.host.shapes import ROWS_THAT_SHOW_THE_SHAPE, find_shape
 from tunewright.play.json_values import filled, json_fields
 from tunewright.play.rewards import TargetReward

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tunewright import Episode, Example, Match, Score, Shape, Tally, Targets
+from tunewright import Episode, Example, Score
 from tunewright.base.text import split_thought
 from tunewright.chat.calls import Call, Tools, read_calls
 from tunewright.chat.constraints import ToolCalls
+from tunewright.dataset import Match, Shape, Tally, Targets
 from tunewright.play.json_values import json_fields
 from tunewright.play.replies import said
 from tunewright.play.shape import Item, Totals, count_items, f1

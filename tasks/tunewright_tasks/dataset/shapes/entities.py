@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tunewright import JsonSchema, Match, Targets
+from tunewright import JsonSchema
 from tunewright.base.text import split_thought
 from tunewright.chat.calls import Tools
 from tunewright.chat.quotes import QUOTE, WORD
+from tunewright.dataset import Match, Targets
 from tunewright.play.json_values import read_json
 from tunewright.play.shape import Item, ItemShape
 from tunewright_tasks.dataset.answers import mostly

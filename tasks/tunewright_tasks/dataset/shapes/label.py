@@ -5,9 +5,10 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from tunewright import Choices, Match, Shape, Targets
+from tunewright import Choices
 from tunewright.base.text import fold_answer, fold_items, fold_label, split_thought
 from tunewright.chat.calls import Tools
+from tunewright.dataset import Match, Shape, Targets
 from tunewright_tasks.dataset.answers import are_label_sets, are_labels, count_labels, is_short, mostly
 
 

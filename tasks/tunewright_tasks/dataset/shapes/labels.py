@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from tunewright import Match, Regex, Targets
+from tunewright import Regex
 from tunewright.base.numbers import find_decimal_mark
 from tunewright.base.text import fold_answer, fold_items, fold_label, split_thought
 from tunewright.chat.calls import Tools
 from tunewright.chat.quotes import escape_pattern
+from tunewright.dataset import Match, Targets
 from tunewright.play.json_values import read_json, unfenced
 from tunewright.play.shape import Item, ItemShape
 from tunewright_tasks.dataset.answers import are_label_sets, is_short, mostly

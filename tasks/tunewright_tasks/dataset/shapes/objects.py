@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tunewright import JsonSchema, Match, Shape, Targets
+from tunewright import JsonSchema
+from tunewright.dataset import Match, Shape, Targets
 from tunewright_tasks.dataset.schemas import Inference, are_objects, target_schema
 
 

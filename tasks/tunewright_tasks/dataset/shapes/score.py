@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from pydantic import NonNegativeFloat
 
-from tunewright import Choices, InputError, Match, Options, Regex, Score, Shape, Tally, Targets
+from tunewright import Choices, InputError, Options, Regex, Score
 from tunewright.base.final_answer import final_answer
 from tunewright.base.numbers import DecimalMark, find_decimal_mark, read_number
 from tunewright.base.text import split_thought
+from tunewright.dataset import Match, Shape, Tally, Targets
 from tunewright.play.shape import Totals
 from tunewright_tasks.dataset.answers import MOST_GRADES, is_answer_column, mostly
 

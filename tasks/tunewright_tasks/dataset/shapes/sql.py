@@ -12,8 +12,9 @@ from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 
-from tunewright import Context, InputError, Match, Options, Score, Shape, Targets
+from tunewright import Context, InputError, Options, Score
 from tunewright.base.text import split_thought
+from tunewright.dataset import Match, Shape, Targets
 from tunewright_tasks.dataset.answers import mostly
 
 # sqlglot warns of each statement that it does not know, and a model writes many.

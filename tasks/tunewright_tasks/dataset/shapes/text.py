@@ -4,10 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tunewright import Match, Score, Shape, Targets
+from tunewright import Score
 from tunewright.base.final_answer import final_answer, marked_answer
 from tunewright.base.numbers import read_number
 from tunewright.base.text import count_words, split_thought
+from tunewright.dataset import Match, Shape, Targets
 from tunewright.play.json_values import json_fields, unfenced
 from tunewright_tasks.dataset import answers
 from tunewright_tasks.dataset.answers import ROWS_THAT_SHOW_THE_KIND, mostly
