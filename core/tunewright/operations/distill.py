@@ -267,7 +267,10 @@ class Distillation:
         if not (self.live and before):
             return Earlier({})
         with quietly():
-            sides = {side: related_keys(self.live.examples(side)) for side in SIDES}
+            examples = {side: self.live.examples(side) for side in SIDES}
+            # The answers that did not fit are disagreements, so a test without them would flatter.
+            examples["test"] += self.live.job().task.counterexamples("test")
+        sides = {side: related_keys(rows) for side, rows in examples.items()}
         had = {key for line in before.entries() for key in line.get("inputs", ())}
         return Earlier(sides, had)
 

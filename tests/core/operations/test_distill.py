@@ -178,6 +178,13 @@ def test_day_two_trains_on_old_and_new_rows_and_tests_on_the_audit(distilled, cl
     assert "There is no threshold" in outcome.out and "tunewright serve" not in outcome.out
 
 
+def test_a_later_run_keeps_the_test_rows_whose_answers_did_not_fit(distilled, collect, tmp_path):
+    old, result, _ = distilled
+    work = collect(texts(range(100, 900)), start=old, max_calls=0)
+    assert inputs_of(tmp_path / "run", "test") == inputs_of(old, "test")
+    assert work.unfit["test"] == result["unfit"]["test"] > 0
+
+
 def test_an_adapter_that_was_trained_on_a_file_goes_on_as_one(encoder_run, cli, tmp_path):
     rows = [row | {"messages": row["messages"][1:]} for row in recorded(range(3000, 3030), audit=True)]
     record = write_jsonl(tmp_path / "record.jsonl", rows)
