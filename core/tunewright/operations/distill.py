@@ -18,6 +18,7 @@ from tunewright.base.episodes import Split
 from tunewright.base.errors import InputError, RunError
 from tunewright.base.files import locked
 from tunewright.base.journal import Journal
+from tunewright.base.moves import enclosing_run
 from tunewright.base.options import Options, parse_options
 from tunewright.base.process import sigterm_as_ctrl_c
 from tunewright.base.related import related_keys
@@ -149,8 +150,10 @@ class Distillation:
             log.warning(f"{len(added):,} rows came after this run began. To learn them, start one --from it.")
             del rows[-len(added) :]
 
-        self.live = self._open_live()
-        before = journal_of(Path(options.start).expanduser()) if options.start else None
+        # The prompt and the paid answers lie in the run, also where its adapter's folder is named.
+        start = Path(options.start).expanduser() if options.start else None
+        start = (enclosing_run(start) or start) if start else None
+        self.live, before = self._open_live(start), journal_of(start) if start else None
         inputs = of_one_prompt(rows, self._given_prompt(before), options.prompt)
         self.prompt = inputs[0].prompt
         # The fallback of an adapter that was not distilled is told more than the record shows.
@@ -181,11 +184,10 @@ class Distillation:
             "max_calls": options.max_calls,
         }
 
-    def _open_live(self) -> TunedModel | None:
+    def _open_live(self, folder: Path | None) -> TunedModel | None:
         """The adapter of `--from`. A distillation that never got to train has only its answers."""
-        if not (start := self.options.start):
+        if not (folder and (start := self.options.start)):
             return None
-        folder = Path(start).expanduser()
         if folder.resolve() == self.out.resolve():
             raise InputError("--from and --out are the same folder. Pick another --out.")
         if journal_of(folder).path.exists() and not (folder / "adapter").exists():

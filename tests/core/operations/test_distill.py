@@ -185,6 +185,13 @@ def test_a_later_run_keeps_the_test_rows_whose_answers_did_not_fit(distilled, co
     assert work.unfit["test"] == result["unfit"]["test"] > 0
 
 
+def test_an_adapters_own_folder_brings_its_runs_prompt_and_answers(distilled, collect, server):
+    old, _, earlier = distilled
+    work = collect(texts(range(100, 900)), start=old / "adapter", system_prompt=None, max_calls=100)
+    assert work.prompt.system_prompt == PROMPT
+    assert set(asked(server)).isdisjoint(asked(earlier))
+
+
 def test_an_adapter_that_was_trained_on_a_file_goes_on_as_one(encoder_run, cli, tmp_path):
     rows = [row | {"messages": row["messages"][1:]} for row in recorded(range(3000, 3030), audit=True)]
     record = write_jsonl(tmp_path / "record.jsonl", rows)
