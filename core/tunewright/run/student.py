@@ -24,7 +24,7 @@ from tunewright.tuned.head import Answers, read_answers
 
 log = logging.getLogger(__name__)
 
-ENCODER_STAGES = ("sft", "eval", "learning-curve")
+ENCODER_STAGES = ("sft", "eval", "learning-curve", "publish")
 DECODER_OPTIONS = ("max_tokens", "too_long", "episodes", "scaled_lr")
 DECODER_SETTINGS = ("system_prompt", "constraint", "thinking", "template_arguments", "rewards")
 ENCODER_BACKEND_OPTIONS = ("device", "dtype", "timeout_minutes")

@@ -121,6 +121,16 @@ def test_the_data_picks_the_student(rows, flags, student, reason, default_encode
     assert reason is None or reason in outcome.json["run"]["student_reason"] in outcome.err
 
 
+def test_a_recipe_that_publishes_still_gets_an_encoder(default_encoder, cli, tmp_path):
+    data = write_csv(tmp_path / "rows.csv", label_rows(range(100, 200)))
+    publish = f'repo = "{tmp_path}/release", publisher = "folder", allow_unproven = true'
+    stages = f'stages = [{{kind = "sft", steps = 1}}, {{kind = "publish", {publish}}}]'
+    (tmp_path / "recipe.toml").write_text(f'data = "{data}"\n{stages}')
+    outcome = cli("run", tmp_path / "recipe.toml", "--out", tmp_path / "run")
+    assert outcome.code == 0, outcome.err
+    assert load_adapter(tmp_path / "release").record.student == "encoder"
+
+
 def test_who_spoke_keeps_should_respond_with_the_decoder(default_encoder, tmp_path):
     run = train_adapter(
         tmp_path / "run",
