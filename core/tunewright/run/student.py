@@ -30,7 +30,10 @@ DECODER_SETTINGS = ("system_prompt", "constraint", "thinking", "template_argumen
 ENCODER_BACKEND_OPTIONS = ("device", "dtype", "timeout_minutes")
 SPEAKER = re.compile(r"^(\S[^:\n]{0,30}): ", re.MULTILINE)
 TRIAL_ROWS, TRIAL_CHARACTERS = 800, 1000
-NEED_HELD_OUT_ROWS = {"test_share", "validation_share", "validate_every", "validation_limit", "split"}
+NEED_HELD_OUT_ROWS = {
+    *("test_share", "validation_share", "validate_every", "validation_limit", "split"),
+    *("adapters", "candidates", "predictions"),  # these cannot be trained anew on each fold
+}
 FEW_ROWS = 20  # for each label
 # The share of a constant answer's errors that a frozen encoder must avoid. It sees little of who said what.
 LEAST_SKILL, LEAST_SKILL_IN_CHATS = 0.1, 0.9

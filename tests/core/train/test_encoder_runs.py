@@ -209,6 +209,16 @@ def test_few_rows_are_all_trained_on_and_judged_by_cross_validation(tiny_encoder
     assert len(load_adapter(decoder).trained_rows) < 30
 
 
+def test_few_rows_are_held_out_where_another_adapter_is_compared(encoder_run, tiny_encoder, cli, tmp_path):
+    data = write_csv(tmp_path / "rows.csv", label_rows(range(400, 430)))
+    compare = f'kind = "eval", adapters = {{old = "{encoder_run}"}}'
+    stages = f'stages = [{{kind = "sft", steps = 1}}, {{{compare}}}]'
+    (tmp_path / "recipe.toml").write_text(f'data = "{data}"\nmodel = "{tiny_encoder}"\n{stages}')
+    outcome = cli("run", tmp_path / "recipe.toml", "--out", tmp_path / "run")
+    assert outcome.code == 0, outcome.err
+    assert len(load_adapter(tmp_path / "run").trained_rows) < 30
+
+
 def test_unlabelled_rows_are_kept_only_where_they_help():
     random = np.random.default_rng(0)
 
