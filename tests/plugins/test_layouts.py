@@ -337,6 +337,11 @@ def test_a_path_into_the_tools_own_fields_still_works(learned):
     assert learned("a.jsonl", [argilla(PAID, "billing")], target="label.responses.0") == TICKETS[:1]
 
 
+def test_naming_one_of_the_tools_own_fields_does_not_drop_the_layout(learned):
+    with pytest.raises(InputError, match="no column 'comments'.*read as doccano"):
+        learned("a.jsonl", [{"text": TRIP, "label": SPANS, "Comments": []}], unused=["comments"])
+
+
 def test_a_layout_can_be_declined_or_named(learned):
     assert learned("a.txt", "__label__a b\n", layout="none") == [("__label__a b",)]
     assert learned("a.txt", "__label__a b\nc\nd\n", layout="fasttext") == [("b", "a")]

@@ -56,10 +56,13 @@ def open_format(
     through, laid = found.for_training(given, like.reading.layout if like else None)
     try:
         form = find_format(source, through, replace(reading, layout=laid))
-    except UnknownColumn:
-        with suppress(UnknownColumn):  # the user may have named paths into the tool's own fields
-            return find_format(source, given, reading)
-        raise
+    except UnknownColumn as error:
+        # The user may have named paths into the tool's own fields. Unnamed, the wrong one would be learned.
+        if (given.input and given.target) or not laid.targets:
+            with suppress(UnknownColumn):
+                return find_format(source, given, reading)
+        remedy = f"It is read as {laid.name}. For its own fields, name both -o input and -o target."
+        raise UnknownColumn(f"{error} {remedy}") from None
     form.notes.update(dict.fromkeys(laid.layout.notes))
     return form
 
