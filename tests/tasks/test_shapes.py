@@ -99,6 +99,14 @@ def test_two_plausible_shapes_are_asked_about(context, tmp_path):
     assert len(check_data(file, options={"shape": "labels"})["labels"]) == 7
 
 
+def test_class_ids_with_commas_between_are_not_taken_for_decimals(context):
+    values = ["27", "4", "6,22", "4,27"] * 10 + ["4,6,22"]
+    targets = Targets(values, ["Fly to Oslo"] * len(values), "labels")
+    with pytest.raises(InputError, match="(?s)-o shape=labels.*-o shape=score"):
+        find_shape(context, targets)
+    assert find_shape(context, targets, ["labels"]).value("6,22") == ["6", "22"]
+
+
 WORDS = st.sampled_from(["oslo", "lima", "São Paulo", 'a "b"', "c++", "1.5"])
 SETS = st.lists(WORDS, max_size=3, unique=True)
 SPANS = st.dictionaries(st.sampled_from(["city", "x.y", "who"]), st.lists(WORDS, max_size=2))

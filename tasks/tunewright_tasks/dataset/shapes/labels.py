@@ -18,6 +18,7 @@ from tunewright.play.shape import Item, ItemShape
 from tunewright_tasks.dataset.answers import are_label_sets, is_short, mostly
 
 SEPARATOR = re.compile(r"[,;|、，] ?")
+THREE_IDS = re.compile(r"\d+(,\d+)+,\d\d?")
 LIST_MARKS = "[]'\" "  # of a list as Python prints it
 
 
@@ -64,7 +65,9 @@ class Labels(ItemShape):
         if not mostly([items is not None and all(map(is_short, items)) for items in lists]):
             return None
         if separator and find_decimal_mark(map(str, targets.values)) == ",":
-            return None
+            # No number reads 1,4,7, so beside it 6,22 may be two class ids.
+            ids = any(THREE_IDS.fullmatch(str(target)) for target in targets.values)
+            return Match("they list class ids", False) if ids else None
         sets = [tuple(map(fold_label, items)) for items in lists if items is not None]
         counts = Counter(label for items in sets for label in items)
         repeat = len(counts) <= counts.total() * 2 / 3 and mostly([len(set(s)) == len(s) for s in sets])
