@@ -342,6 +342,15 @@ def test_naming_one_of_the_tools_own_fields_does_not_drop_the_layout(learned):
         learned("a.jsonl", [{"text": TRIP, "label": SPANS, "Comments": []}], unused=["comments"])
 
 
+def test_a_table_of_expected_outputs_keeps_its_system_prompt_and_ids(learned, registry, tmp_path):
+    rows = [
+        {"input": text, "expected_output": label, "system_prompt": "Sort it.", "conversation_id": f"c{n}"}
+        for n, (text, label) in enumerate(TICKETS)
+    ]
+    assert learned("a.csv", rows) == [("Sort it.", *ticket) for ticket in TICKETS]
+    assert "keeps rows in one split" in str(check_data(tmp_path / "a.csv", registry=registry))
+
+
 def test_a_layout_can_be_declined_or_named(learned):
     assert learned("a.txt", "__label__a b\n", layout="none") == [("__label__a b",)]
     assert learned("a.txt", "__label__a b\nc\nd\n", layout="fasttext") == [("b", "a")]

@@ -6,6 +6,7 @@ from typing import Any
 
 from tunewright.base.text import as_text
 from tunewright.data.cells import is_blank
+from tunewright.data.columns import CONTEXTS, EXTRAS, GROUP_ID, SPLITS
 from tunewright.data.json_rows import parse_json
 from tunewright.data.messages import is_message
 from tunewright.data.rows import BadRow, Fields, fold_name
@@ -15,8 +16,8 @@ EXPECTED = ("expectedOutput", "expected_output")
 LOGGED = ("traceid", "trace_id", "htmlpath", "bookmarked", "projectid", "project_id")
 STRAY_SHARE = 0.1  # a key that fewer inputs have is no part of the prompt
 KEPT = (
-    *("id", "name", "model", "metadata", "context", "split", "system"),
-    *("traceid", "trace_id", "sessionid", "session_id", "userid", "user_id"),
+    *("id", "name", "model", "metadata"),
+    *(*CONTEXTS, *EXTRAS, *SPLITS),  # any table with an expected output is read here, and may have these
 )
 
 
@@ -38,7 +39,7 @@ class Langfuse(Layout):
         return logged or bool(source.fields.intersection(map(fold_name, EXPECTED)))
 
     def read(self, record: Fields) -> LayoutRow:
-        columns = {key: value for key, value in record.items() if fold_name(key) in KEPT}
+        columns = {key: value for key, value in record.items() if _is_kept(fold_name(key))}
         columns |= (asked := _input(record.get("input")))
         if self.inputs == ["messages"] and list(asked) == ["input"]:
             columns["messages"] = [{"role": "user", "content": columns.pop("input")}]
@@ -50,6 +51,10 @@ class Langfuse(Layout):
         if str(row.get("level")).upper() == "ERROR" or str(row.get("status")).upper() == "ARCHIVED":
             return "they failed or are archived."
         return "they have no output." if _decoded(row.get(self.target)) in (None, "") else None
+
+
+def _is_kept(name: str) -> bool:
+    return name in KEPT or bool(GROUP_ID.fullmatch(name))
 
 
 def _decoded(value: Any) -> Any:
