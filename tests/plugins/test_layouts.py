@@ -66,6 +66,7 @@ def conllu(*words):
 BIO = ("O", "O", "B-CITY", "I-CITY", "O", "B-DAY")
 REGIONS = [{"start": a, "end": b, "text": TRIP[a:b], "labels": [kind]} for a, b, kind in SPANS]
 MARKED = [{"start": a, "end": b, "label": kind} for a, b, kind in SPANS]
+ASPECTS = [(f"About {a} {b}", f"{a}#{b}") for a in ("FOOD", "DRINKS") for b in ("PRICES", "QUALITY")]
 CANCELLED = {"result": [], "was_cancelled": True}
 FLAT = {
     "choices": (
@@ -135,6 +136,10 @@ EXPORTS = {
     "no doccano.csv": (
         [{"text": PAID, "label": "C#"}, {"text": FROZE, "label": "C"}],
         [(PAID, "C#"), (FROZE, "C")],
+    ),
+    "aspects.csv": (
+        [{"text": text, "label": label} for text, label in ASPECTS],
+        ASPECTS,
     ),
     "doccano spans.jsonl": (
         [{"text": TRIP, "label": SPANS[::-1], "Comments": []}, {"text": QUIET, "label": [], "Comments": []}],

@@ -88,7 +88,10 @@ def _are_joined(lists: list[list[str]]) -> bool:
     uses = Counter(part for each in distinct for part in each)
     joined = [part for each in distinct if each[1:] for part in each]
     alone, again = sum((part,) in distinct for part in joined), sum(uses[part] > 1 for part in joined)
-    return bool(joined) and (2 * alone >= len(joined) or 2 * again > len(joined))
+    # In classes such as FOOD#PRICES and DRINKS#QUALITY, each part keeps its place.
+    places = {(part, at, len(each)) for each in distinct for at, part in enumerate(each)}
+    moving = len(places) > len(uses)
+    return bool(joined) and (2 * alone >= len(joined) or (moving and 2 * again > len(joined)))
 
 
 def _are_spans(cells: list[Any], name: str) -> bool:
