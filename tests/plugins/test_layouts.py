@@ -356,6 +356,14 @@ def test_a_table_of_expected_outputs_keeps_its_system_prompt_and_ids(learned, re
     assert "keeps rows in one split" in str(check_data(tmp_path / "a.csv", registry=registry))
 
 
+def test_a_class_beside_spans_is_a_second_question(learned):
+    rows = [{"text": TRIP, "label": "travel", "entities": MARKED}]
+    with pytest.raises(InputError, match="-o target=entities, or -o target=label"):
+        learned("a.jsonl", rows)
+    assert learned("a.jsonl", rows, target="label") == [(TRIP, "travel")]
+    assert learned("a.jsonl", rows, target="entities") == ENTITIES[:1]
+
+
 def test_a_layout_can_be_declined_or_named(learned):
     assert learned("a.txt", "__label__a b\n", layout="none") == [("__label__a b",)]
     assert learned("a.txt", "__label__a b\nc\nd\n", layout="fasttext") == [("b", "a")]

@@ -74,6 +74,9 @@ def _kinds(source: Source) -> dict[str, str]:
             lists = list(map(_split, cells))
             if (joined := _are_joined(lists)) or signed:
                 kinds[name] = "texts" if _are_written(lists) and not joined else "labels"
+    classes = (row.get("label") for row in source.first_rows)
+    if kinds and any(isinstance(cell, str) and cell.strip("[] ") for cell in classes):
+        kinds.setdefault("label", "texts")  # a class beside the spans is a second question
     return kinds
 
 
