@@ -218,6 +218,13 @@ EXPORTS = {
         [prodigy(t, a, label="BILLING") for t, a in [(PAID, "accept"), (FROZE, "reject"), (TRIP, "ignore")]],
         [(PAID, "accept"), (FROZE, "reject")],
     ),
+    "prodigy highlighted.jsonl": (
+        [
+            prodigy(TRIP, label="TRAVEL", spans=MARKED, _view_id="classification"),
+            prodigy(FROZE, "reject", label="TRAVEL", _view_id="classification"),
+        ],
+        [(TRIP, "accept"), (FROZE, "reject")],
+    ),
     "prodigy respelled.jsonl": (
         [prodigy(PAID, label="BILLING"), prodigy(FROZE, "reject", label="Billing ")],
         [(PAID, "accept"), (FROZE, "reject")],

@@ -21,6 +21,8 @@ class Prodigy(Layout):
         rows = source.first_rows
         self.suggested = any(row.get("_view_id") in SUGGESTED_SPANS for row in rows)
         manual = "spans" in source.fields or any(str(row.get("_view_id")).endswith("manual") for row in rows)
+        # In a question about the whole text, spans only show which pattern matched.
+        manual &= not all(row.get("_view_id") == "classification" for row in rows)
         self.questions: list[str] = [name for name in ("accept", "user_input") if name in source.fields]
         self.questions += ["spans"] * (manual and not self.suggested)
         # Where the rows ask about different labels, the label is a part of the question.
