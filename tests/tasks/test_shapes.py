@@ -325,6 +325,8 @@ def test_sql_and_other_code_with_a_flipped_sign_is_wrong(context, database):
         ("SELECT a FROM t WHERE a OR b AND c", "SELECT a FROM t WHERE (a OR b) AND c", False),
         ("SELECT a - (b - c) FROM t", "SELECT a - b - c FROM t", False),
         ("SELECT a FROM t ORDER BY a DESC", "SELECT a FROM t ORDER BY a", False),
+        ("UPDATE t SET b = a", "UPDATE t SET a = b", False),
+        ("UPDATE t SET a = b WHERE 1 = c", "UPDATE t SET a = b WHERE c = 1", True),
         ("SELECT a FROM t; DROP TABLE t", "SELECT a FROM t", False),
         ("select Home team from 1-2 where No. = 3", "SELECT Home team FROM 1-2 WHERE No. = 3", True),
         ("SELECT Home team FROM 1-2 WHERE No. != 3", "SELECT Home team FROM 1-2 WHERE No. = 3", False),

@@ -90,6 +90,8 @@ def _normalized(tree: Any) -> Any:
             node.set("desc", None)
         elif isinstance(node, exp.Join) and node.kind in ("INNER", "OUTER"):
             node.set("kind", None)
+        elif isinstance(node.parent, exp.Update | exp.OnConflict):
+            continue  # SET a = b is no comparison, so its sides keep their order
         elif isinstance(node, exp.And | exp.Or | exp.EQ | exp.NEQ):
             sides = node.flatten() if isinstance(node, exp.Connector) else (node.this, node.expression)
             *others, last = sorted(sides, key=lambda side: side.sql())
