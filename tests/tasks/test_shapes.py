@@ -353,6 +353,12 @@ def test_queries_run_read_only_and_within_limits(context, database, tmp_path):
         context.build("shape", "sql", {"database": FILES["sql"]})
 
 
+def test_a_query_that_fails_on_the_database_is_wrong_whatever_its_form(context, database):
+    shape = context.build("shape", "sql", {"database": database})
+    query = "SELECT orders.id FROM orders {} JOIN sqlite_master"
+    assert not shape.agree(query.format("AS o"), query.format(""))
+
+
 def test_scores_are_graded_by_their_distance(context):
     job = job_of(context, FILES["score"], options={"tolerance": 1})
     metrics = figures(job, lambda example: str(int(example.target) + 1))["metrics"]

@@ -159,7 +159,7 @@ class Sql(Shape):
                     found and (rows == expected if ordered else Counter(rows) == Counter(expected))
                 )
             except sqlite3.Error as error:
-                valid, feedback = False, f"The query failed: {error}. {feedback}"
+                right, valid, feedback = False, False, f"The query failed: {error}. {feedback}"
         return Score(right, {"accuracy": right, "valid_sql": valid}, "" if right else feedback)
 
     def _run(self, query: str) -> Rows:
