@@ -59,8 +59,14 @@ def file_splits(
         return splits
     if len({marked(row) or "train" for row in splits["train"]}) > 1:
         for side in ("validation", "test"):
-            if side not in splits and (own := [row for row in splits["train"] if marked(row) == side]):
+            own = [row for row in splits["train"] if marked(row) == side]
+            if own and side not in splits:
                 splits[side], sources[side] = own, f"its {side} split"
+            elif own and not stored_split(settings):
+                log.warning(
+                    f"{len(own):,} {side} rows of {sources['train']} are left out, "
+                    f"as {sources[side]} takes their place."
+                )
         splits["train"] = [row for row in splits["train"] if marked(row) in (None, "train")]
         if not splits["train"]:
             raise InputError(f"{sources['train']} marks no row as train. Add -o split_column=none.")

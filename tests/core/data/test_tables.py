@@ -164,6 +164,15 @@ def test_a_column_gives_each_row_its_split(sides):
         sides([*every, "tset"])
 
 
+def test_marked_rows_that_another_file_replaces_are_counted(registry, tmp_path, caplog):
+    rows = [(*row, "test" if n < 3 else "train") for n, row in enumerate(ROWS)]
+    data = write(tmp_path / "a.csv", table(["text", "label", "split"], rows))
+    test = write(tmp_path / "b.csv", table(["text", "label"], [("Where is my refund", "billing")]))
+    with Context(Settings(data=str(data), test_data=str(test)), registry) as context:
+        assert len(Job(context).examples("test")) == 1
+    assert "3 test rows of" in caplog.text
+
+
 def test_a_converted_file_keeps_each_rows_side(registry, tmp_path):
     path = write(
         tmp_path / "a.csv", table(["text", "label", "set"], [(PAID, "a", "train"), (FROZE, "b", "test")])
