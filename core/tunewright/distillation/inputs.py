@@ -29,6 +29,7 @@ from tunewright.data.rows import BadRow, LeftOutRow, ReadOptions
 from tunewright.data.sample import Sample
 from tunewright.data.splits import Splitter, is_audited
 from tunewright.evaluate.held_out import labeller
+from tunewright.evaluate.threshold import Alarm
 from tunewright.host.context import Context
 from tunewright.records.adapter import ReplacedPrompt
 from tunewright.tuned.model import TunedModel
@@ -203,8 +204,29 @@ class Earlier:
         return next(related, None)
 
 
+def _with_latest_audits(inputs: Sequence[Input]) -> list[Input]:
+    """Only the latest audits, and none up to an alarm, are a fair sample of today's requests."""
+    audits = [at for at, each in enumerate(inputs) if each.audit]
+    first, alarms = min(audits[-(MOST_TESTED + MOST_VALIDATED) :], default=0), dict[str, Alarm]()
+    for at in audits:
+        facts = inputs[at].example.row["metadata"]
+        if not (bound := facts.get("bound")):
+            continue
+        if bound not in alarms:
+            alarms[bound] = Alarm(float(bound.split()[-1]))  # `serve` ends a bound's name with its error
+        if not (alarm := alarms[bound]).sounds:
+            alarm.observe(facts["disagrees"])
+            if alarm.sounds:
+                log.info(f"The alarm sounded at row {inputs[at].example.id}. Only later audits are held out.")
+                first = max(first, at + 1)
+    return [
+        replace(each, audit=False) if each.audit and at < first else each for at, each in enumerate(inputs)
+    ]
+
+
 def draw(inputs: Sequence[Input], calls: int, seed: int, earlier: Earlier) -> dict[Split, list[Input]]:
     """Hold out random groups of related rows, as many as suit these `calls`. `train` is all the others."""
+    inputs = _with_latest_audits(inputs)
     unique, rows = distinct(inputs), defaultdict(list)
     for each in inputs:
         rows[each.key].append(each)

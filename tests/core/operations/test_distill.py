@@ -316,6 +316,22 @@ def test_a_record_that_has_grown_does_not_stop_a_resume(collect, tmp_path, caplo
     assert "20 rows came after this run began" in caplog.text
 
 
+def test_after_an_alarm_only_the_later_audits_are_held_out(collect, tmp_path):
+    audit = {"audit": True, "bound": "abc 0.5 0.05"}
+    good = recorded(range(100, 200), **audit, disagrees=False)
+    drifted = recorded(range(200, 240), **audit, disagrees=True)
+    collect(write_jsonl(tmp_path / "record.jsonl", good + drifted + recorded(range(300, 340), audit=True)))
+    assert min(int(text.split()[0]) for text in inputs_of(tmp_path / "run", "test")) > 200
+    assert {row["text"] for row in texts(range(100, 200))} <= inputs_of(tmp_path / "run", "train")
+
+
+def test_of_many_audits_the_latest_are_held_out(collect, tmp_path, monkeypatch):
+    monkeypatch.setattr(inputs, "MOST_TESTED", 20)
+    monkeypatch.setattr(inputs, "MOST_VALIDATED", 5)
+    collect(write_jsonl(tmp_path / "record.jsonl", recorded(range(100, 200), audit=True)))
+    assert min(int(text.split()[0]) for text in inputs_of(tmp_path / "run", "test")) >= 175
+
+
 def test_several_prompts_are_listed_and_one_is_picked(collect, server, tmp_path):
     rows = recorded(range(40)) + recorded(range(100, 130), "Translate.")
     unnamed = {"teacher": None, "system_prompt": None}
