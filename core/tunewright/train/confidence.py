@@ -10,13 +10,14 @@ from tunewright.base.arrays import Floats
 from tunewright.base.episodes import Example
 from tunewright.base.process import map_bounded
 from tunewright.base.seeds import seeded_sample
+from tunewright.base.terminal import quietly
 from tunewright.chat.chat import with_system_prompt
 from tunewright.chat.constraints import Choices
 from tunewright.chat.encoder import EncoderModel, distances, prompt_text
 from tunewright.chat.local import LocalModel
 from tunewright.chat.model import ChatRequest, ContextFull
 from tunewright.train.training import Training
-from tunewright.tuned.model import CONCURRENCY
+from tunewright.tuned.model import CONCURRENCY, TunedModel
 
 SLOT = "<trained>"
 TEMPERATURES = np.geomspace(1 / 4, 4, 81)
@@ -60,7 +61,8 @@ def with_confidence(training: Training, adapter: Adapter) -> Adapter:
 def _for_encoder(training: Training, adapter: Adapter, model: EncoderModel) -> Adapter:
     assert adapter.record.head
     model.attach(SLOT, replace(adapter, vectors=None), training.name)
-    taught = seeded_sample(training.examples, MOST_VECTORS, training.seed)
+    earlier = _earlier_rows(training)
+    taught = seeded_sample([*training.examples, *earlier], MOST_VECTORS, training.seed)
     vectors = model.vectors(list(dict.fromkeys(prompt_text(example.messages) for example in taught)), SLOT)
     head, examples = adapter.record.head.model_copy(), _validation_rows(training, MOST_ROWS)
     if is_validated := len(examples) >= FEWEST_ROWS:
@@ -71,8 +73,21 @@ def _for_encoder(training: Training, adapter: Adapter, model: EncoderModel) -> A
     else:  # each training row's distance from the others
         apart = 1 - np.sort(vectors[:MOST_ROWS] @ vectors.T)[:, -min(2, len(vectors))]
     head.usual_distance = max(float(np.quantile(apart, USUAL_SHARE)), NEAR)
+    stored = training.start.vectors if training.start else None
+    if stored is not None and len({prompt_text(example.messages) for example in earlier}) < len(stored):
+        # Rows that are not at hand cannot be read anew, so their vectors from before this training stand in.
+        vectors = np.concatenate([vectors, stored])[:MOST_VECTORS]
     changes = {"head": head, "selected": adapter.record.selected or is_validated}
     return replace(adapter, record=adapter.record.model_copy(update=changes), vectors=vectors)
+
+
+def _earlier_rows(training: Training) -> list[Example]:
+    """The rows that the starting adapter learned, as far as its files are at hand."""
+    if not (start := training.start):
+        return []
+    tuned = TunedModel.open(training.run.find_adapter(training.options.start), training.job.context)
+    with quietly():
+        return [example for example in tuned.examples("train") if example.fingerprint() in start.trained_rows]
 
 
 def fit_temperature(logits: Floats, right: Floats) -> float:

@@ -85,6 +85,18 @@ def test_an_encoder_that_goes_on_keeps_its_labels_and_gains_new_ones(encoder_run
     assert answers(run, ["777 a", "777 b", "777 zzz"]) == ["first", "second", "another"]
 
 
+@pytest.mark.parametrize("at_hand", [True, False])
+def test_an_encoder_that_goes_on_keeps_the_vectors_of_its_earlier_rows(
+    at_hand, encoder_run, tmp_path, monkeypatch
+):
+    if not at_hand:
+        monkeypatch.setattr(TunedModel, "examples", lambda *_: [])
+    data = write_csv(tmp_path / "more.csv", label_rows(range(400, 460)))
+    adapter = load_adapter(train_adapter(tmp_path / "run", data=data, start=encoder_run, steps=1, lr=1e-5))
+    assert len(adapter.vectors) == len(adapter.trained_rows) > 170
+    assert (load_adapter(encoder_run).vectors @ adapter.vectors.T).max(1).min() > 0.99
+
+
 CHAT = "ann: hello {n}\nbob: hi\nann: {who}, well?"
 CHATS = [
     {"text": CHAT.format(n=n // 2, who=["ab", "ba"][n % 2]), "label": "ab"[n % 4 // 2]} for n in range(120)
