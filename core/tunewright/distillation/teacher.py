@@ -77,7 +77,7 @@ class Teacher:
 
     def ask(self, inputs: Sequence[Input], purpose: str) -> None:
         """Get the answers that are missing. A few calls may fail, and their inputs are then given up."""
-        if not (missing := self.unasked(inputs)):
+        if not (missing := self.unasked(inputs)[: self.calls_left]):
             return
         client, failures, stops = self.client, dict[str, str](), list[TunewrightError]()
         assert client is not None
@@ -110,7 +110,7 @@ class Teacher:
             )
             if len(failures) > max(MOST_FAILED * len(inputs), FEW_FAILED * bool(self.paid)):
                 raise RunError(said + kept * bool(self.paid))
-            log.warning(f"{said} Their inputs are left out.")
+            log.warning(f"{said} Their inputs are not learned, and in the test they are disagreements.")
             self._failed.update(failures)
 
     def mean_tokens(self, inputs: Sequence[Input]) -> tuple[float, float]:

@@ -65,6 +65,7 @@ log = logging.getLogger(__name__)
 
 SETTINGS = {"model", "student", "backend", "seed", "trackers", "options", "system_prompt", "skip_bad_rows"}
 LEAST_FITTING = 0.25  # of the first answers
+NO_ANSWER = Answer({"role": "assistant", "content": ""}, whole=False)
 
 
 class DistillOptions(Options):
@@ -327,6 +328,8 @@ class Distillation:
         self.rows, self.unfit = {}, {}
         for side, inputs in sides.items():
             answered = teacher.answered(distinct(inputs) if side == "train" else inputs)
+            if side == "test":  # calls may fail on the hard inputs, so a test without those would flatter
+                answered = [(each, teacher.answer_to(each) or NO_ANSWER) for each in inputs]
             rows = [self._row(each, answer, answers.target(answer)) for each, answer in answered]
             self.rows[side], self.unfit[side] = len(rows), sum(not row["score"] for row in rows)
             if is_new and self.rows[side] > self.unfit[side]:

@@ -293,9 +293,18 @@ def test_after_an_outage_no_answer_is_paid_for_twice(collect, server, failure, a
     assert len(paid) == len(set(paid)) == len(work.teacher.paid) <= 200
 
 
-def test_an_input_that_always_fails_stops_nothing(collect, server):
+def test_an_input_that_always_fails_stops_nothing(collect, server, tmp_path):
     server.script = lambda b: error(400, "No.") if b["messages"][-1]["content"] == "7 b" else sort(b)
-    assert sum(collect(texts(range(60))).rows.values()) == 59
+    rows = collect(texts(range(60))).rows
+    assert sum(rows.values()) == 59 + ("7 b" in inputs_of(tmp_path / "run", "test"))
+
+
+def test_a_failed_call_stays_in_the_test_as_a_disagreement(collect, server, tmp_path):
+    collect(texts(range(60)), "whole")
+    tested = inputs_of(tmp_path / "whole", "test")
+    server.script = lambda b: error(400, "No.") if b["messages"][-1]["content"] == min(tested) else sort(b)
+    assert collect(texts(range(60))).unfit["test"] == 1
+    assert inputs_of(tmp_path / "run", "test") == tested
 
 
 def test_other_settings_go_on_in_a_new_run_with_the_same_answers(collect, server, tmp_path):
