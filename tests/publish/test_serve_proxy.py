@@ -19,6 +19,7 @@ from tests.publish.calls import asking, eventually, streamed, whole
 from tests.publish.test_serve_cascade import COUNT, LARGE, TOOLS, figures, schema_format
 from tunewright import InputError, calibrate_adapter, distill, load_adapter
 from tunewright.base.journal import Journal
+from tunewright.providers.client import ProviderClient
 from tunewright.records.adapter import ReplacedPrompt
 from tunewright_publish import serve_adapters
 
@@ -113,6 +114,20 @@ def test_the_fallbacks_refusals_reach_the_program_as_they_did(start, large, reco
         (502, "fallback_unavailable"),
     ]
     assert (errors[1].response.headers["Retry-After"], recorded()) == ("7", [])
+
+
+@pytest.mark.parametrize(("options", "limit"), [({}, 3600), ({"fallback.timeout": 70}, 70)])
+def test_only_the_users_own_timeout_cuts_a_forwarded_call_short(start, monkeypatch, options, limit):
+    limits, forward = [], ProviderClient.forward
+
+    def noting(client, body):
+        limits.extend([client.options.timeout, client.provider.client.timeout.read])
+        return forward(client, body)
+
+    monkeypatch.setattr(ProviderClient, "forward", noting)
+    with start(options=options) as (_, client):
+        whole(client, prompted("1"))
+    assert limits == [limit, limit]
 
 
 class Streaming(BaseHTTPRequestHandler):

@@ -17,7 +17,7 @@ from tunewright.chat.local import LocalModel
 from tunewright.chat.openai import plain_message
 from tunewright.providers.client import ProviderClient
 from tunewright.providers.http import LIMIT_NAMES, HttpProvider, token_counts
-from tunewright.providers.provider import ChatProvider, Role
+from tunewright.providers.provider import ChatProvider, JudgeOptions, Role
 from tunewright_publish.serve.completion import WHOLE, ChatCompletion, Json, completion_of, head
 from tunewright_publish.serve.errors import Refusal
 
@@ -27,6 +27,7 @@ PASSED_ON = (
     *("frequency_penalty", "presence_penalty", "reasoning_effort", "verbosity"),
 )
 PASSED_WITH_TOOLS = ("tools", "tool_choice", "parallel_tool_calls")
+FORWARD_TIMEOUT = 3600  # seconds. The program has a limit of its own, and its hanging up ends the call.
 AUDIT_POLL, AUDIT_PAUSE = 0.02, 5  # seconds that audits wait for a free slot, and after a call has failed
 
 
@@ -34,9 +35,14 @@ class Fallback:
     """Its answers are never cached. Audits take at most half of its slots, and only those that are free."""
 
     def __init__(self, context: Context, name: str, url: str | None) -> None:
-        values = DEFAULTS | context.settings.section("fallback")
+        given = context.settings.section("fallback")
+        values = DEFAULTS | {"timeout": FORWARD_TIMEOUT} | given  # the connections get the longer limit
         self._client = client = context.provider(ProviderClient, name, Role("fallback", url), values)
         self.name, self._provider, self._options = name, client.provider, client.options
+        usual = (
+            {} if "timeout" in given else {"timeout": type(client.options).model_fields["timeout"].default}
+        )
+        self._answer_options = client.options.model_copy(update=usual)
         self.model = client.options.model
         self._slots = asyncio.Semaphore(client.options.concurrency)
         self._audit_slots = asyncio.Semaphore(max(client.options.concurrency // 2, 1))
@@ -64,7 +70,7 @@ class Fallback:
 
     async def answer(self, completion: ChatCompletion) -> Reply:
         """The reply to a client's request. Raises Ungraded."""
-        async with self._turn(self._slots) as client:
+        async with self._turn(self._slots, self._answer_options) as client:
             return await client.send(self._request(completion))
 
     async def forward(self, sent: Json) -> AsyncGenerator[Json, None]:
@@ -73,7 +79,8 @@ class Fallback:
         chosen = options.model_dump(include={"temperature", "reasoning_effort"}, exclude_unset=True)
         body = chosen | self._capped(sent) | {"model": options.model}
         # The program called its model as often as it liked, so only the user's own limit holds it back.
-        async with self._turn(self._slots if "concurrency" in options.model_fields_set else None) as client:
+        slots = self._slots if "concurrency" in options.model_fields_set else None
+        async with self._turn(slots, options) as client:
             if not isinstance(provider, HttpProvider) or provider.translates:
                 reply = await client.send({k: v for k, v in body.items() if not k.startswith("stream")})
                 response = None
@@ -105,16 +112,18 @@ class Fallback:
             await closing
 
     @asynccontextmanager
-    async def _turn(self, slots: asyncio.Semaphore | None) -> AsyncIterator[ProviderClient]:
+    async def _turn(
+        self, slots: asyncio.Semaphore | None, options: JudgeOptions
+    ) -> AsyncIterator[ProviderClient]:
         """A client for one call. With a back-off of its own, one caller's failure makes no other wait."""
-        timeout, arrived = self._options.timeout, time.monotonic()
+        timeout, arrived = options.timeout, time.monotonic()
         try:
             async with slots or nullcontext():
                 # A wait for a slot counts only while the fallback answers nobody.
                 if timeout and time.monotonic() - max(arrived, self._answered_at) >= timeout:
                     raise TimeoutError
                 async with asyncio.timeout(timeout):
-                    yield ProviderClient(self.name, self._provider, self._options, self._client.usage)
+                    yield ProviderClient(self.name, self._provider, options, self._client.usage)
                 self._answered_at = time.monotonic()
         except TimeoutError:
             raise Ungraded("it timed out (fallback.timeout)") from None
