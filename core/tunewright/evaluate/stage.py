@@ -85,7 +85,12 @@ class EvalStage:
             raise InputError(f"Two models are called '{repeated}'. Name them apart, as NAME=PATH.")
         trains = bool(run.planned_adapters(before=name))
         self._has_folds = len(names) == 2 and not (options.candidates or options.predictions)
-        self._has_folds &= options.split == "test" and run.world.size == 1 and lacks_test_rows(run.job)
+        self._has_folds &= options.split == "test" and lacks_test_rows(run.job)
+        if self._has_folds and run.world.size > 1:
+            raise InputError(
+                "No rows are held out, and cross-validation runs in one process. Leave out --processes, or "
+                "evaluate on new rows."
+            )
         if self._has_folds:
             return
         models = open_adapters(

@@ -16,6 +16,7 @@ from tunewright.base.errors import InputError
 from tunewright.base.seeds import seeded_sample
 from tunewright.base.terminal import quietly
 from tunewright.chat.encoder import EncoderModel, prompt_text
+from tunewright.compute.world import launched_as
 from tunewright.data.reader import own_splits
 from tunewright.host.context import Context
 from tunewright.host.job import Job
@@ -137,6 +138,7 @@ def with_all_rows(job: Job, given: Mapping[str, Mapping[str, Any]]) -> Job:
         recipe.student != "encoder"
         or recipe.earlier_split
         or kinds.count("sft") != 1
+        or ("eval" in kinds and not recipe.test_data and launched_as()[1] > 1)  # folds need a single process
         or not recipe.data
         or own_splits(recipe.locate(recipe.data))
         or any(options.get("from", "base") != "base" for options in given.values())

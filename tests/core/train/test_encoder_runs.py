@@ -231,6 +231,16 @@ def test_few_rows_are_held_out_where_another_adapter_is_compared(encoder_run, ti
     assert len(load_adapter(tmp_path / "run").trained_rows) < 30
 
 
+def test_few_rows_are_held_out_where_several_processes_evaluate(tiny_encoder, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("tunewright.run.student.launched_as", lambda: (0, 2))
+    data = write_csv(tmp_path / "rows.csv", label_rows(range(400, 430)))
+    stages = 'stages = [{kind = "sft", steps = 1}, {kind = "eval", rivals = ["none"]}]'
+    (tmp_path / "recipe.toml").write_text(f'data = "{data}"\nmodel = "{tiny_encoder}"\n{stages}')
+    outcome = cli("run", tmp_path / "recipe.toml", "--out", tmp_path / "run")
+    assert outcome.code == 0, outcome.err
+    assert len(load_adapter(tmp_path / "run").trained_rows) < 30
+
+
 def test_unlabelled_rows_are_kept_only_where_they_help():
     random = np.random.default_rng(0)
 
