@@ -1,19 +1,19 @@
 """The shape of a teacher's answers, and which of them fit it. A real teacher's are untidy."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from statistics import median_low
 from typing import Any
-
-import jsonschema
-from referencing import Registry
 
 from tunewright.base.episodes import Message
 from tunewright.base.text import as_text, count_words, fold_answer, fold_text, split_thought
 from tunewright.chat.openai import BadMessage, calls_of, normalize
 from tunewright.chat.quotes import quoted_text
+from tunewright.chat.validation import is_valid
 from tunewright.distillation.inputs import Answer, Input
 from tunewright.host.context import Context
 from tunewright.host.shapes import find_shape
@@ -89,10 +89,12 @@ def _said(answer: Answer, prompt: ReplacedPrompt) -> Any:
 
 
 def _is_valid(value: Any, schema: Mapping[str, Any]) -> bool:
-    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-    with suppress(Exception):  # jsonschema raises all kinds of errors for a malformed schema
-        return bool(kind(schema, registry=Registry()).is_valid(value))  # this registry fetches nothing
-    return False
+    return _is_valid_text(json.dumps(value), json.dumps(schema))
+
+
+@lru_cache(2**15)  # each round reads all answers again
+def _is_valid_text(value: str, schema: str) -> bool:
+    return is_valid(json.loads(value), json.loads(schema))
 
 
 def _is_json(target: Any) -> bool:

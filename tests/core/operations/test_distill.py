@@ -419,6 +419,13 @@ def test_json_is_unfenced_and_held_to_the_schema():
     assert read_answers(said, response_format=form)[1][20:23] == ['{"n": 1}', None, None]
 
 
+def test_an_answer_is_held_to_the_schemas_formats_as_in_an_audit():
+    said = [f'{{"day": "2026-03-{n}"}}' for n in range(10, 29)] + ['{"day": "soon"}']
+    schema = {"type": "object", "properties": {"day": {"type": "string", "format": "date"}}}
+    form = {"type": "json_schema", "json_schema": {"name": "day", "schema": schema}}
+    assert read_answers(said, response_format=form)[1] == [*said[:-1], None]
+
+
 @pytest.mark.slow
 def test_a_kill_in_each_phase_repeats_no_call_but_those_in_flight(server, tiny_encoder, tmp_path):
     run, in_flight = tmp_path / "run", 2
