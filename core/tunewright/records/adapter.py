@@ -149,6 +149,8 @@ class AdapterRecord(Record):
     """The options of that stage, as resolved."""
     selected: bool = False
     """Whether the validation rows changed the weights: they picked an earlier step, or lowered the rate."""
+    has_unlisted_rows: bool = False
+    """Whether it goes back to an adapter that lists no rows, so that its own list is not whole."""
     data_hashes: dict[str, str] = {}
     """The SHA-256 of each file that the training read."""
     hosted: dict[str, str] | None = None

@@ -234,6 +234,7 @@ class Training:
         with suppress(InputError):  # in a small file, only the test rows may show that the prompt varies
             rows += self.job.examples("test") if self.job.settings.data else []
         layout, tools = getattr(self.job.task, "input_format", None), rows[0].tools if rows else ()
+        start = self.start
         return AdapterRecord(
             system_prompt=self.system_prompt or (openings.pop() if len(openings) == 1 else None),
             fixed_system_prompt=has_fixed_prompt(rows, self.system_prompt),
@@ -248,6 +249,7 @@ class Training:
             settings=self.job.resolved_settings() | {"system_prompt": self.system_prompt},
             method=self.method,
             train=self.options.model_dump(mode="json", by_alias=True),
+            has_unlisted_rows=bool(start and (start.record.has_unlisted_rows or not start.trained_rows)),
             data_hashes=self.run.record.data_hashes,
             **base_record(context.pinned_model(), context.backend().describe()),
         )

@@ -216,7 +216,7 @@ class TunedModel:
     @property
     def knows_its_rows(self) -> bool:
         """Whether `trained_on` and `chosen_on` are whole. An export or a foreign adapter lists no rows."""
-        return bool(self.trained_on) and self._chosen_on is not None
+        return bool(self.trained_on) and not self.record.has_unlisted_rows and self._chosen_on is not None
 
     @cached_property
     def _chosen_on(self) -> frozenset[str] | None:

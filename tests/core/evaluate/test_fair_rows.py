@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.label_files import label_rows, write_csv, write_jsonl
-from tunewright import InputError, evaluate_models, train_adapter
+from tunewright import InputError, calibrate_adapter, evaluate_models, train_adapter
 from tunewright.evaluate import conclusion_sentence, display
 
 ALONE = {"rivals": ["none"]}
@@ -83,6 +83,16 @@ def test_an_adapter_that_lists_no_rows_has_no_verdict_on_a_file(label_run, tiny_
     outcome = cli(*command)
     assert outcome.code == 1 and "no verdict holds" in outcome.err and "--train-data" in outcome.err
     assert cli(*command, "--train-data", "none").code == 0
+
+
+def test_training_from_an_export_does_not_make_its_rows_known(label_run, tiny_model, cli, tmp_path):
+    assert cli("export", label_run, "--format", "peft", "--out", start := tmp_path / "peft").code == 0
+    data, old = write_csv(tmp_path / "new.csv", label_rows(range(400, 440))), label_run.parent / "rows.csv"
+    for out in (tmp_path / "second", tmp_path / "third"):
+        start = train_adapter(out, start=start, data=data, model=tiny_model, steps=1, lr=1e-5).folder
+        assert "--train-data" in evaluate_models([start], data=old, limit=2, **ALONE)["withheld"][0]
+    with pytest.raises(InputError, match="--train-data"):
+        calibrate_adapter(start, data=old)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2"])
