@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.data_files import FROZE, LOCKED, PAID, SEVERAL, TICKETS, write
-from tunewright import InputError, Plugin, check_data
+from tunewright import Context, InputError, Job, Plugin, Settings, check_data
 from tunewright.dataset import Layout, LayoutRow
 
 TRIP, QUIET = "Fly to New York on Monday", "Nothing to see"
@@ -369,6 +369,30 @@ def test_a_class_beside_spans_is_a_second_question(learned):
         learned("a.jsonl", rows)
     assert learned("a.jsonl", rows, target="label") == [(TRIP, "travel")]
     assert learned("a.jsonl", rows, target="entities") == ENTITIES[:1]
+
+
+ONE_EACH = [task(f"Row {n}", chose(label)) for n, label in enumerate(["bug", "access"] * 3)]
+
+
+@pytest.mark.parametrize(
+    "training",
+    [
+        ONE_EACH,
+        ONE_EACH[:2],
+        [{"text": f"Row {n}", "label": label} for n, label in enumerate(["bug", "access"] * 3)],
+        None,
+    ],
+    ids=["an export", "labels that do not repeat", "plain rows", "an adapter alone"],
+)
+def test_a_test_row_with_two_labels_makes_no_lists_of_the_others(registry, tmp_path, training):
+    test = write(tmp_path / "test.jsonl", [task(text, chose(*labels)) for text, labels in SEVERAL])
+    given = (
+        {"data": str(write(tmp_path / "train.jsonl", training))} if training else {"trained_shape": "label"}
+    )
+    with Context(
+        Settings(test_data=str(test), options={"validation_share": 0}, **given), registry
+    ) as context:
+        assert [example.target for example in Job(context).task.examples("test")] == ["bug", "access"]
 
 
 def test_a_layout_can_be_declined_or_named(learned):

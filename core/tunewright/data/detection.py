@@ -48,12 +48,13 @@ def open_format(
     reading: ReadOptions,
     layouts: Mapping[str, type[Layout]],
     like: RowFormat | None = None,
+    one_label: bool = False,
 ) -> RowFormat:
     """As `find_format`, through the layout that the file has, if any. `like` is of the job's first file."""
     found = find_layout(source, reading, layouts, given.layout or (given.text and NONE))
     if found is None:
         return find_format(source, given, reading)
-    through, laid = found.for_training(given, like.reading.layout if like else None)
+    through, laid = found.for_training(given, like.reading.layout if like else None, one_label)
     try:
         form = find_format(source, through, replace(reading, layout=laid))
     except UnknownColumn as error:

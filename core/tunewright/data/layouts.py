@@ -70,8 +70,13 @@ class LaidOut:
     targets: Sequence[str] | None = None
     empty: Mapping[str, Any] = field(default_factory=dict)  # of the questions that take any number of answers
 
-    def for_training(self, given: ColumnOptions, like: "LaidOut | None") -> tuple[ColumnOptions, "LaidOut"]:
-        """Choose among the questions that the file answers. Its lists are read as those of `like` are."""
+    def for_training(
+        self, given: ColumnOptions, like: "LaidOut | None", one_label: bool = False
+    ) -> tuple[ColumnOptions, "LaidOut"]:
+        """Choose among the questions that the file answers. Its lists are read as those of `like` are.
+
+        With `one_label`, the job is known to have one label for each row.
+        """
         questions: dict[str, None] = {}
         empty = dict(like.empty if like else {})
         for record in self.layout.records(self.source):
@@ -79,8 +84,12 @@ class LaidOut:
                 row = self._read(record)
                 for name, answer in () if row.left_out else _answers(row).items():
                     questions[name] = None
-                    if isinstance(answer, dict) or (isinstance(answer, list) and len(answer) > 1):
-                        empty[name] = type(answer)()
+                    if isinstance(answer, dict):
+                        empty[name] = {}
+                    elif isinstance(answer, list) and not one_label:
+                        several = like._has_lists(name) if like and like.targets else len(answer) > 1
+                        if several:
+                            empty[name] = []
         self.source.bad_rows.clear()
         if len(questions) > 1 and not given.target:
             flags = ", or ".join(f"-o target={quoted(name)}" for name in questions)
@@ -110,6 +119,11 @@ class LaidOut:
                 yield source.path, line, error
         yield from source.bad_rows
 
+    def _has_lists(self, question: str) -> bool:
+        """Another file may have another name for a lone target."""
+        names = self.targets if self.targets and len(self.targets) == 1 else [question]
+        return self.empty.get(names[0]) == []
+
     def _read(self, record: Any) -> LayoutRow:
         try:
             return self.layout.read(record)
@@ -124,6 +138,8 @@ class LaidOut:
             if isinstance(answer, LeftOut):
                 reason, answer = reason or (answer.reason if name in (self.targets or ()) else None), None
             elif isinstance(answer, list) and name not in self.empty:
+                if len(answer) > 1 and name in (self.targets or ()):
+                    reason = reason or "they have several labels, and the training rows have one each."
                 answer = next(iter(answer), None)
             elif name in self.empty and is_blank(answer):
                 answer = self.empty[name]

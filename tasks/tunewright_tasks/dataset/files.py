@@ -124,7 +124,14 @@ class Files:
         split = options.split_column if trains or options.split_column in (NONE, *first) else None
         given = options.model_copy(update={"group": group, "split_column": split})
         like = next(iter(self._formats.values()), None)
-        return open_format(source, given, self._reading, self.context.layouts(), like)
+        return open_format(source, given, self._reading, self.context.layouts(), like, self._has_one_label())
+
+    def _has_one_label(self) -> bool:
+        """Whether the open files have one label for each row or, without training rows, the adapter has."""
+        if not (self.settings.data or self.options.shape) and self.settings.trained_shape == "label":
+            return True
+        lists = (label.startswith("[") or answers.SEPARATOR.search(label) for label in self.labels)
+        return bool(self.labels) and not any(lists)
 
     def _find_labels(self, source: str, form: RowFormat) -> dict[str, str]:
         column = None if form.markup or form.reply_path or form.derived else form.target
