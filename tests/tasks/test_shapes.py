@@ -99,6 +99,15 @@ def test_two_plausible_shapes_are_asked_about(context, tmp_path):
     assert len(check_data(file, options={"shape": "labels"})["labels"]) == 7
 
 
+def test_a_few_calls_among_chat_are_asked_about(context):
+    chat = [f"Thank you for asking about parcel {n}, which is on its way." for n in range(19)]
+    call = [{"name": "f", "arguments": {}}]
+    with pytest.raises(InputError, match="(?s)-o shape=calls, as 1 in 20 .*-o shape=text"):
+        find_shape(context, Targets([*chat, call]))
+    assert find_shape(context, Targets([*chat, call]), ["calls"]).name == "calls"
+    assert find_shape(context, Targets(chat + [call] * 10)).name == "calls"
+
+
 def test_class_ids_with_commas_between_are_not_taken_for_decimals(context):
     values = ["27", "4", "6,22", "4,27"] * 10 + ["4,6,22"]
     targets = Targets(values, ["Fly to Oslo"] * len(values), "labels")

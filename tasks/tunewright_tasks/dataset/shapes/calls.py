@@ -16,6 +16,7 @@ from tunewright.play.replies import said
 from tunewright.play.shape import Item, Totals, count_items, f1
 
 TEXT = "(text)"  # in the table, for a reply that calls nothing
+FEWEST_CALLS = 0.25  # of the rows. Any words are right for the others, so with fewer the user is asked.
 
 
 def _arguments(calls: Sequence[Call]) -> Counter[Any]:
@@ -74,7 +75,12 @@ class Calls(Shape):
     @classmethod
     def recognize(cls, targets: Targets) -> Match | None:
         calls = sum(isinstance(target, list) for target in targets.values)
-        return Match(f"{calls / len(targets.values):.0%} of them call a tool") if calls else None
+        if not calls:
+            return None
+        if (share := calls / len(targets.values)) >= FEWEST_CALLS:
+            return Match(f"{share:.0%} of them call a tool")
+        few = f"{calls:,} in {len(targets.values):,} call a tool (any words are then right for the others)"
+        return Match(few, False)
 
     def respell(self, target: Any, tools: Tools = ()) -> Any:
         if not isinstance(target, list):
