@@ -74,6 +74,8 @@ def test_each_example_file_has_its_shape(name):
         ([0, 1], "output", "label"),
         ([0.2, 3.8, 5.0], "label", "score"),
         (["3,5", "4,0", "1,5"], "note", "score"),
+        (["3", "3,5", "4", "4,5", "5"], "note", "score"),
+        (["1", "2", "1,2", "2,1", "2,2"], "note", "score"),
         (["a; b", "b", "a", "c; a"], "tags", "labels"),
         (['["a", "b"]', '["a", "c"]', '["b", "c"]', "[]"], "tags", "labels"),
         (['["a", "b", "c"]', '["c", "a", "b"]'], "order", "label"),
@@ -108,9 +110,16 @@ def test_a_few_calls_among_chat_are_asked_about(context):
     assert find_shape(context, Targets(chat + [call] * 10)).name == "calls"
 
 
-def test_class_ids_with_commas_between_are_not_taken_for_decimals(context):
-    values = ["27", "4", "6,22", "4,27"] * 10 + ["4,6,22"]
-    targets = Targets(values, ["Fly to Oslo"] * len(values), "labels")
+@pytest.mark.parametrize(
+    ("values", "column"),
+    [
+        (["27", "4", "6,22", "4,27"] * 10 + ["4,6,22"], "labels"),
+        (["27", "4", "6,22", "4,27"] * 10, "emotions"),
+        (["6,22", "4,27"] * 10, "labels"),
+    ],
+)
+def test_class_ids_with_commas_between_are_not_taken_for_decimals(context, values, column):
+    targets = Targets(values, ["Fly to Oslo"] * len(values), column)
     with pytest.raises(InputError, match="(?s)-o shape=labels.*-o shape=score"):
         find_shape(context, targets)
     assert find_shape(context, targets, ["labels"]).value("6,22") == ["6", "22"]

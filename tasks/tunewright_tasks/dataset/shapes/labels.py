@@ -12,6 +12,7 @@ from tunewright.base.numbers import find_decimal_mark
 from tunewright.base.text import fold_answer, fold_items, fold_label, split_thought
 from tunewright.chat.calls import Tools
 from tunewright.chat.quotes import escape_pattern
+from tunewright.data.targets import LABEL_LISTS
 from tunewright.dataset import Match, Targets
 from tunewright.play.json_values import read_json, unfenced
 from tunewright.play.shape import Item, ItemShape
@@ -19,6 +20,7 @@ from tunewright_tasks.dataset.answers import are_label_sets, is_short, mostly
 
 SEPARATOR = re.compile(r"[,;|、，] ?")
 THREE_IDS = re.compile(r"\d+(,\d+)+,\d\d?")
+TWO_IDS = re.compile(r"(0|[1-9]\d*),(?!\1$)(0|[1-9]\d*)")
 LIST_MARKS = "[]'\" "  # of a list as Python prints it
 
 
@@ -53,6 +55,18 @@ def _split(text: Any, separator: str | None) -> list[str] | None:
     return [item for part in parts if (item := part.strip(LIST_MARKS if text[0] == "[" else None))]
 
 
+def _may_list_ids(targets: Targets) -> bool:
+    """Whether 6,22 may be two class ids. No number reads 1,4,7, and no list reads 3,3 or 3,05."""
+    texts = set(map(str, targets.values))
+    if any(map(THREE_IDS.fullmatch, texts)):
+        return True
+    pairs = [text for text in texts if "," in text]
+    # Ids also come alone. So does the 5 of half marks, but nothing else follows their comma.
+    last = {pair.partition(",")[2] for pair in pairs}
+    alone = len(last) > 1 and 2 * len(last & texts) >= len(last)
+    return mostly([TWO_IDS.fullmatch(pair) for pair in pairs]) and (alone or targets.column in LABEL_LISTS)
+
+
 class Labels(ItemShape):
     name, precedence, metric = "labels", 50, "micro_f1"
     rivals = ("tfidf", "embeddings", "commonest")
@@ -65,9 +79,7 @@ class Labels(ItemShape):
         if not mostly([items is not None and all(map(is_short, items)) for items in lists]):
             return None
         if separator and find_decimal_mark(map(str, targets.values)) == ",":
-            # No number reads 1,4,7, so beside it 6,22 may be two class ids.
-            ids = any(THREE_IDS.fullmatch(str(target)) for target in targets.values)
-            return Match("they list class ids", False) if ids else None
+            return Match("they list class ids", False) if _may_list_ids(targets) else None
         sets = [tuple(map(fold_label, items)) for items in lists if items is not None]
         counts = Counter(label for items in sets for label in items)
         repeat = len(counts) <= counts.total() * 2 / 3 and mostly([len(set(s)) == len(s) for s in sets])
