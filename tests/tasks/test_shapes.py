@@ -69,6 +69,7 @@ def test_each_example_file_has_its_shape(name):
         (range(6), "score", "score"),
         (range(6), "completion", "score"),
         (range(6), "label", "label"),
+        (range(6), "sentiment", "label"),
         (range(4), "target", "label"),
         (range(6), "answer", "answer"),
         ([0, 1], "output", "label"),
@@ -99,6 +100,12 @@ def test_two_plausible_shapes_are_asked_about(context, tmp_path):
     with pytest.raises(InputError, match="(?s)-o shape=labels, as .* 7 labels.*-o shape=label, as .* 21"):
         check_data(file)
     assert len(check_data(file, options={"shape": "labels"})["labels"]) == 7
+
+
+@pytest.mark.parametrize("column", ["target", "emotion"])
+def test_whole_numbers_that_may_be_classes_or_a_scale_are_asked_about(context, column):
+    with pytest.raises(InputError, match="(?s)-o shape=score, as .* 0 to 5.*-o shape=label, as"):
+        find_shape(context, Targets([str(n % 6) for n in range(24)], column=column))
 
 
 def test_a_few_calls_among_chat_are_asked_about(context):

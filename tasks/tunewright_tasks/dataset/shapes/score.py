@@ -13,6 +13,7 @@ from tunewright import Choices, InputError, Options, Regex, Score
 from tunewright.base.final_answer import final_answer
 from tunewright.base.numbers import DecimalMark, find_decimal_mark, read_number
 from tunewright.base.text import split_thought
+from tunewright.data.columns import REPLIES
 from tunewright.dataset import Match, Shape, Tally, Targets
 from tunewright.play.shape import Totals
 from tunewright_tasks.dataset.answers import MOST_GRADES, is_answer_column, mostly
@@ -40,9 +41,13 @@ def _are_class_ids(numbers: Collection[float], column: str) -> bool:
         return False
     if len(numbers) <= 2 or CLASS_COLUMN.fullmatch(column):
         return True
+    return _may_be_class_ids(numbers, column) and (min(numbers), max(numbers)) not in USUAL_SCALES
+
+
+def _may_be_class_ids(numbers: Collection[float], column: str) -> bool:
     low, high = min(numbers), max(numbers)
     counted = low in (-1, 0, 1) and high - low < 1.25 * len(numbers)
-    return counted and (low, high) not in USUAL_SCALES and not SCALE_COLUMN.fullmatch(column)
+    return counted and all(number.is_integer() for number in numbers) and not SCALE_COLUMN.fullmatch(column)
 
 
 class Scale(Shape):
@@ -59,7 +64,11 @@ class Scale(Shape):
         numbers = {number for number in read if number is not None}
         if _are_class_ids(numbers, targets.column):
             return None
-        return Match(f"they are numbers from {min(numbers):g} to {max(numbers):g}, and no class ids")
+        reason = f"they are numbers from {min(numbers):g} to {max(numbers):g}"
+        # Six classes count as a scale from 0 to 5 does. A reply that is written for a prompt is a score.
+        if _may_be_class_ids(numbers, targets.column) and targets.column not in ("", *REPLIES):
+            return Match(reason, False)
+        return Match(f"{reason}, and no class ids")
 
     def fit(self, targets: Targets) -> None:
         self.learned["mark"] = mark = find_decimal_mark(map(str, targets.values))
