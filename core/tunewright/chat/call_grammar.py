@@ -1,10 +1,11 @@
 """The grammar of a reply that may call tools: any text, then valid calls in the template's own form."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from tunewright.base.errors import InputError
@@ -13,6 +14,8 @@ from tunewright.chat.constraints import JsonSchema, ToolCalls
 from tunewright.chat.dialect import TOOLS, USER, calling
 from tunewright.chat.grammar import JSON_DEFAULTS, schema_grammar, supported
 from tunewright.chat.template import Template
+
+log = logging.getLogger(__name__)
 
 JSON_ARGUMENTS = r'\{\s*"word":\s*"PROBE_WORD"\s*\}'
 XML_ARGUMENTS = "<parameter=word>\nPROBE_WORD\n</parameter>\n"
@@ -70,6 +73,8 @@ def call_grammar(constraint: ToolCalls, form: CallForm | None, template: Templat
     rules: list[str] = []
     calls, arguments_of = [], partial(_xml, is_python=form.is_python) if form.is_xml else _json
     for index, (name, schema) in enumerate(constraint.functions.items()):
+        if cause := _unsupported(schema):
+            _warn_once(f"Calls of '{name}' are not held to all of its schema ({cause}). Simplify it.")
         arguments = arguments_of(schema, f"f{index}", rules)
         calls.append(f"{json.dumps(name)} {literal(form.between)} {arguments}")
     if not calls:  # a log may hold calls and no list of tools
@@ -96,11 +101,32 @@ def call_grammar(constraint: ToolCalls, form: CallForm | None, template: Templat
     )
 
 
-def _json(schema: Mapping[str, Any], name: str, rules: list[str]) -> str:
-    """Add a rule for JSON that fits the schema. One that llguidance cannot follow keeps only its type."""
+def _unsupported(schema: Mapping[str, Any]) -> str:
+    """Why llguidance cannot follow a schema. Empty if it can."""
     from llguidance import LLMatcher
 
-    if LLMatcher.validate_grammar(schema_grammar(JsonSchema(schema))):
+    return " ".join(LLMatcher.validate_grammar(schema_grammar(JsonSchema(schema))).split())[:200]
+
+
+@lru_cache(256)
+def _warn_once(text: str) -> None:
+    log.warning(text)
+
+
+def _resolved(part: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A part of a schema, with the definition that it refers to in place of the reference."""
+    if not isinstance(part, Mapping):
+        return {}
+    group, _, name = str(part.get("$ref", "")).removeprefix("#/").partition("/")
+    definitions = root.get(group)
+    if not (isinstance(definitions, Mapping) and isinstance(definitions.get(name), Mapping)):
+        return part
+    return {**definitions[name], **{key: value for key, value in part.items() if key != "$ref"}}
+
+
+def _json(schema: Mapping[str, Any], name: str, rules: list[str]) -> str:
+    """Add a rule for JSON that fits the schema. One that llguidance cannot follow keeps only its type."""
+    if _unsupported(schema):
         schema = {"type": schema["type"]} if schema.get("type") in ("object", "array") else {}
     rules.append(
         f"{name}: %json {json.dumps({**supported(JsonSchema(schema)), 'x-guidance': JSON_DEFAULTS})}"
@@ -115,8 +141,8 @@ def _xml(schema: Mapping[str, Any], name: str, rules: list[str], is_python: bool
     definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
     parameters = []
     for index, (key, inner) in enumerate(properties.items()):
-        inner = inner if isinstance(inner, Mapping) else {}
-        options = [inner, *inner.get("anyOf", ())]
+        inner = _resolved(inner, schema)
+        options = [inner, *(_resolved(each, schema) for each in inner.get("anyOf", ()))]
         kinds = {kind for each in options for kind in re.findall(r"\w+", str(each.get("type", "")))}
         if "enum" in inner:
             values = [json.dumps(str(value)) for value in inner["enum"]]

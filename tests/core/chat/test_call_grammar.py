@@ -44,3 +44,25 @@ def test_a_reply_is_text_or_calls_that_fit_their_tools(template_of, name):
     ):
         assert not allows(("weather", arguments)) and not allows(good, ("weather", arguments))
     assert not allows(("other", {})) and not allows(("other", {}), text="Let me look.")
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_5_nothink"])
+def test_a_parameter_is_held_to_the_definition_that_it_refers_to(template_of, name):
+    guides = Guides(template := template_of(name))
+    references = {key: {"$ref": f"#/$defs/{key}"} for key in PROPERTIES}
+    tools = [{"name": "weather", "parameters": {"properties": references, "$defs": PROPERTIES}}]
+
+    def allows(**arguments):
+        reply = {"role": "assistant", "content": None, "tool_calls": [tool_call("weather", arguments)]}
+        written = template.reply_text([USER, reply], TOOLS).removeprefix(guides.opening)
+        return guides.allows(ToolCalls().of(tools), written[: written.rindex("<|")])
+
+    assert allows(city="Oslo", days=2, unit="C")
+    assert not allows(city="Oslo", days="x") and not allows(city="Oslo", unit="K")
+
+
+def test_a_schema_that_cannot_be_enforced_is_named(template_of, caplog):
+    unique = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
+    tools = [TOOLS[0], {"name": "unique", "parameters": unique}]
+    Guides(template_of("qwen2_5")).start(ToolCalls().of(tools))
+    assert "Calls of 'unique' are not held" in caplog.text and "'weather'" not in caplog.text
