@@ -140,6 +140,18 @@ def test_the_fallbacks_answer_is_written_as_the_adapter_writes_it(runs, tmp_path
         assert ask(server).choices[0].message.content == given
 
 
+def test_a_required_call_is_made_where_the_templates_calls_have_no_grammar(runs, monkeypatch):
+    run = runs("calls")
+    monkeypatch.setattr("tunewright.chat.guides.call_form", lambda *_: None)
+    asked = {"messages": [{"role": "user", "content": "401 b"}], "tools": TOOLS, "tool_choice": "required"}
+    with (
+        serve_adapters({"tuned": run}, port=0) as server,
+        openai.OpenAI(base_url=server.url, api_key="none", max_retries=0) as client,
+    ):
+        [call] = client.chat.completions.create(model="tuned", **asked).choices[0].message.tool_calls
+    assert json.loads(call.function.arguments)["to"] in ("x", "y")
+
+
 def test_a_strict_tool_is_held_to_its_schema_whatever_the_model_learned():
     strict = {"type": "function", "function": {"name": "stay", "parameters": PARAMETERS, "strict": True}}
     body = ChatBody(model="base", messages=[{"role": "user", "content": "Go."}], tools=[*TOOLS, strict])

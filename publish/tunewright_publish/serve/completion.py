@@ -37,7 +37,10 @@ class ChatCompletion:
         body.check_supported(greedy)
         # The template reads these as they were sent: the order of a schema's keys is part of the prompt.
         tools = sent["tools"] if body.tools and body.tool_choice != "none" else []
-        self.structure = structure = read_structure(body, tools, served.reply_constraint)
+        structure = read_structure(body, tools, served.reply_constraint)
+        if structure.must_call and structure.held and not served.guides.can_follow(structure.held):
+            structure = replace(structure, held=None)  # so the call is forced as JSON
+        self.structure = structure
         constraint = served.own_if_equal(structure.constraint)
         example = served.pose_chat(sent["messages"], structure.tools)
         self.messages = served.messages(example)
