@@ -206,6 +206,19 @@ EXPORTS = {
         ],
         TICKETS,
     ),
+    "prodigy votes.jsonl": (
+        [
+            prodigy(PAID, "ignore", accept=[]),
+            *(prodigy(PAID, accept=[label]) for label in ("bug", "billing", "billing")),
+            prodigy(FROZE, accept=["bug"]),
+            *(prodigy(LOCKED, accept=[label]) for label in ("bug", "access")),
+        ],
+        TICKETS[:2],
+    ),
+    "prodigy binary votes.jsonl": (
+        [prodigy(PAID, answer, label="BILLING") for answer in ("reject", "accept", "accept")],
+        [(PAID, "accept")],
+    ),
     "prodigy numbered.jsonl": (
         [prodigy(PAID, options=[{"id": 0, "text": "billing"}], accept=[0])],
         TICKETS[:1],

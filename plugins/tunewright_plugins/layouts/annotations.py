@@ -9,6 +9,7 @@ from typing import Any
 from tunewright.data.examples import LeftOut
 
 LONGEST_LABEL = 6  # words
+REPEATED = "they annotate a task again, and count as votes on its answer."
 Entities = dict[str, list[str]]
 
 

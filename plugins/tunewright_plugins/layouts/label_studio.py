@@ -9,7 +9,7 @@ from tunewright.data import columns
 from tunewright.data.cells import is_blank, nested
 from tunewright.data.rows import BadRow, Fields, TableRow, fold_name
 from tunewright.dataset import Layout, LayoutRow, Source
-from tunewright_plugins.layouts.annotations import agreed, marked_words
+from tunewright_plugins.layouts.annotations import REPEATED, agreed, marked_words
 
 UNANNOTATED = "they are cancelled, or have no annotation."
 OWN = ("annotator", "annotation_id", "created_at", "updated_at", "lead_time", "was_cancelled", "agreement")
@@ -62,7 +62,7 @@ class LabelStudioTable(Layout):
         own = {record["annotation_id"]: self._answers(record)}
         annotations = self.tasks.get(self._task(record), own)
         if record["annotation_id"] != next(iter(annotations)):
-            return LayoutRow(data, left_out="they annotate a task again, and count as votes on its answer.")
+            return LayoutRow(data, left_out=REPEATED)
         return LayoutRow(data, agreed(list((annotations | own).values())))
 
     def _data(self, row: Fields) -> dict[str, Any]:

@@ -1,12 +1,15 @@
 """Prodigy's tasks. `answer` is the target where the question was yes or no, and else marks the good rows."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from tunewright.base.text import fold_label
 from tunewright.data.cells import nested
-from tunewright.data.rows import Fields
+from tunewright.data.layouts import MISFITS
+from tunewright.data.rows import BadRow, Fields
 from tunewright.dataset import Layout, LayoutRow, Source
-from tunewright_plugins.layouts.annotations import marked_words, span_of
+from tunewright_plugins.layouts.annotations import REPEATED, agreed, marked_words, span_of
 
 ANSWERS = ("accept", "reject", "ignore")
 OWN = (
@@ -29,6 +32,14 @@ class Prodigy(Layout):
         labels = {fold_label(str(row.get("label"))) for row in source.rows()} if not self.questions else ()
         if self.suggested or len(labels) > 1:
             self.inputs = ["text", "span", "label"] if self.suggested else ["text", "label"]
+        self.at = 0  # the place of the record that is being read
+        self.votes: dict[str, dict[int, dict[str, Any]]] = {}  # by task and place
+        for at, record in enumerate(source.rows()):
+            with suppress(BadRow, *MISFITS):  # `read` reports it
+                row = self._annotation(record)
+                if "_task_hash" in record and not row.left_out:
+                    given = {name: answer for name, answer in row.answers.items() if answer is not None}
+                    self.votes.setdefault(self._task(record, row), {})[at] = given
 
     @staticmethod
     def recognises(source: Source) -> bool:
@@ -37,7 +48,25 @@ class Prodigy(Layout):
         ours = bool(signs & source.fields) or ({"text", "label"} <= source.fields and "accept" in answers)
         return ours and bool(answers) and answers <= set(ANSWERS)
 
+    def records(self, source: Source) -> Iterator[Fields]:
+        for at, record in enumerate(source.rows()):
+            self.at = at
+            yield record
+
     def read(self, record: Fields) -> LayoutRow:
+        row = self._annotation(record)
+        votes = self.votes.get(self._task(record, row), {})
+        if row.left_out or len(votes) < 2:
+            return row
+        if self.at != next(iter(votes)):
+            return LayoutRow(row.columns, left_out=REPEATED)
+        return LayoutRow(row.columns, agreed(list(votes.values())))
+
+    def _task(self, record: Fields, row: LayoutRow) -> str:
+        """The hash has 32 bits, so in a large export two tasks may share one."""
+        return str([record.get("_task_hash"), *(row.columns.get(name) for name in self.inputs or ["text"])])
+
+    def _annotation(self, record: Fields) -> LayoutRow:
         columns = {k: v for k, v in record.items() if k not in OWN and not k.startswith("_")}
         answer, spans = record.get("answer"), nested(record.get("spans"), "spans") or []
         if self.suggested:
