@@ -376,6 +376,13 @@ def test_a_table_of_expected_outputs_keeps_its_system_prompt_and_ids(learned, re
     assert "keeps rows in one split" in str(check_data(tmp_path / "a.csv", registry=registry))
 
 
+def test_a_column_that_langfuse_does_not_know_is_named(learned, registry, tmp_path):
+    rows = [{"input": t, "expected_output": c, "product": "lamp", "createdAt": "today"} for t, c in TICKETS]
+    report = check_data(write(tmp_path / "a.jsonl", rows), registry=registry)
+    assert "does not see: product. To show" in str(report["warnings"])
+    assert "lamp" in learned("a.jsonl", rows, input=["input", "product"], target="expected_output")[0][0]
+
+
 def test_a_class_beside_spans_is_a_second_question(learned):
     rows = [{"text": TRIP, "label": "travel", "entities": MARKED}]
     with pytest.raises(InputError, match="-o target=entities, or -o target=label"):

@@ -1,5 +1,6 @@
 """Langfuse's observations, traces and dataset items, whose inputs and outputs are any JSON value."""
 
+import re
 from collections import Counter
 from contextlib import suppress
 from typing import Any
@@ -19,6 +20,13 @@ KEPT = (
     *("id", "name", "model", "metadata"),
     *(*CONTEXTS, *EXTRAS, *SPLITS),  # any table with an expected output is read here, and may have these
 )
+OWN = re.compile(  # Langfuse's other fields, without their underscores
+    "input|(expected)?output|type|level|status(message)?|tags|release|version|environment|public|bookmarked"
+    "|htmlpath|observations|scores|comments|(created|updated)at|(start|end)time|.*(timestamp|latency)"
+    "|(trace|project|dataset|source|parent|prompt|model|internalmodel).*(id|name|version|tags|parameters)"
+    "|(input|output|total|prompt|completion|calculated).*(tokens|usage|cost|price|starttime)"
+    "|(provided)?(usage|cost)(details)?|timetofirsttoken|tokenspersecond|unit"
+)
 
 
 class Langfuse(Layout):
@@ -29,6 +37,14 @@ class Langfuse(Layout):
         counts = Counter(name for each in asked for name in each if name not in ("tools", "system"))
         names = [name for name, count in counts.most_common() if count > STRAY_SHARE * len(asked)]
         self.inputs = ["messages"] if "messages" in counts else [] if names == ["input"] else names
+        others = [
+            name for name in source.fields if not (_is_kept(name) or OWN.fullmatch(name.replace("_", "")))
+        ]
+        if others:
+            self.notes = [
+                f"Columns that the model does not see: {', '.join(sorted(others)[:20])}. "
+                "To show one, name both -o input and -o target."
+            ]
 
     @staticmethod
     def recognises(source: Source) -> bool:
