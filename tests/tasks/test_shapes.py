@@ -282,6 +282,12 @@ def test_entities_are_found_as_whole_words_and_each_place_once(context):
     ]
 
 
+def test_types_that_differ_in_letter_case_are_one(context):
+    usual, stray = dumps({"CITY": ["oslo", "lima"]}), dumps({"CITY": ["oslo"], "City": ["lima"]})
+    shape = fitted(context, "entities", [stray, usual])
+    assert shape.respell(stray) == usual and shape.agree(usual, stray)
+
+
 def test_calls_are_graded_by_function_and_arguments(context):
     job = job_of(context, FILES["calls"])
     shape, examples = job.task.shape, job.examples("test")

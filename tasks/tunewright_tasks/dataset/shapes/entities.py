@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tunewright import JsonSchema
-from tunewright.base.text import split_thought
+from tunewright.base.text import fold_text, split_thought
 from tunewright.chat.calls import Tools
 from tunewright.chat.quotes import QUOTE, WORD
 from tunewright.dataset import Match, Targets
@@ -93,22 +93,29 @@ class Entities(ItemShape):
             return None
         return Match(f"they list words of the input under {len({kind for kind, _, _ in found}):,} types")
 
+    def fit(self, targets: Targets) -> None:
+        """Types that differ only in letter case or spacing are one, in its commonest spelling."""
+        counts = Counter(kind for target in targets.values for kind, _ in read_entities(target) or ())
+        self.learned["types"] = {fold_text(kind): kind for kind, _ in reversed(counts.most_common())}
+
     def respell(self, target: Any, tools: Tools = ()) -> Any:
-        entities = read_entities(target)
-        return self._written(entities) if entities is not None and target.lstrip()[0] == "[" else target
+        if (entities := read_entities(target)) is None:
+            return target
+        usual = self._usual(entities)
+        return self._written(usual) if usual != entities or target.lstrip()[0] == "[" else target
 
     def constraint(self, training: Targets) -> JsonSchema | None:
         return target_schema(training.values, training.inputs, Quotes())
 
     def value(self, reply: str, prompt: str = "") -> list[dict[str, Any]] | None:
         entities = read_entities(reply)
-        return None if entities is None else locate(entities, prompt)
+        return None if entities is None else locate(self._usual(entities), prompt)
 
     def write(self, value: Any) -> str:
         return self._written([(span["type"], span["text"]) for span in value])
 
     def items(self, reply: str) -> Counter[Item]:
-        entities = read_entities(reply) or ()
+        entities = self._usual(read_entities(reply) or ())
         return Counter(
             (kind, " ".join(unicodedata.normalize("NFC", words).split())) for kind, words in entities
         )
@@ -124,6 +131,10 @@ class Entities(ItemShape):
 
     def commonest(self, targets: Sequence[str]) -> str:
         return self._written(self.best_items(targets))
+
+    def _usual(self, entities: Sequence[Item]) -> list[Item]:
+        types = self.learned.get("types", {})
+        return [(types.get(fold_text(kind), kind), words) for kind, words in entities]
 
     def _written(self, entities: Sequence[Item]) -> str:
         by_type: dict[str, list[str]] = {}
