@@ -5,6 +5,7 @@ from typing import Any
 
 MOST_LABELS = 2000
 LONGEST_LABEL = 200  # characters
+MOST_LABEL_WORDS = 6
 
 
 def label_set(replies: Sequence[Any]) -> list[str]:

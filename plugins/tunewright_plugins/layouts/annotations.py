@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import median_low
 from typing import Any
 
+from tunewright.base.labels import MOST_LABEL_WORDS
 from tunewright.data.examples import LeftOut
 
-LONGEST_LABEL = 6  # words
 REPEATED = "they annotate a task again, and count as votes on its answer."
 Entities = dict[str, list[str]]
 
@@ -52,7 +52,7 @@ def _commonest(given: Sequence[Any]) -> Any:
     keys = [json.dumps(sorted(a, key=str) if isinstance(a, list) else a, sort_keys=True) for a in answers]
     (first, votes), *rest = Counter(keys).most_common(2)
     # Two people seldom write the same sentence, and both can be right.
-    written = any(isinstance(answer, str) and len(answer.split()) > LONGEST_LABEL for answer in answers)
+    written = any(isinstance(answer, str) and len(answer.split()) > MOST_LABEL_WORDS for answer in answers)
     if rest and rest[0][1] == votes and not written:
         return LeftOut("their annotators disagree, with no majority.")
     return answers[keys.index(first)]

@@ -9,13 +9,13 @@ from typing import Any
 
 from tunewright import Example, Ungraded
 from tunewright.base.final_answer import final_answer, is_formula, marked_answer
+from tunewright.base.labels import MOST_LABEL_WORDS
 from tunewright.base.numbers import DecimalMark, find_decimal_mark, read_number
 from tunewright.base.seeds import seeded_sample
 from tunewright.base.text import count_words, fold_items, fold_text
 from tunewright.play.rewards import TargetReward
 
 SEPARATOR = re.compile("[,;|、，]")
-LONGEST_LABEL = 6  # words
 LONGEST_LIST = 400  # characters
 MOST_GRADES = 20  # more distinct numbers than these are quantities, unless they count up as class ids do
 ROWS_THAT_SHOW_THE_KIND = 2000
@@ -26,7 +26,7 @@ ROWS_FOR_A_CONSTANT = 300
 
 def is_short(target: Any) -> bool:
     """Whether a target may be a label. This decides how a file is split, so it counts by spaces alone."""
-    return isinstance(target, str) and len(target) <= 80 and len(target.split()) <= LONGEST_LABEL
+    return isinstance(target, str) and len(target) <= 80 and len(target.split()) <= MOST_LABEL_WORDS
 
 
 def mostly(flags: Sequence[object], share: float = 0.95) -> bool:
@@ -54,7 +54,10 @@ def count_labels(targets: Iterable[Any]) -> Counter[str]:
 
 def are_labels(spellings: Collection[str]) -> bool:
     """Whether short answers that repeat are names of classes, and not sentences, quantities or formulas."""
-    if sum(is_short(text) and count_words(text) > LONGEST_LABEL for text in spellings) > len(spellings) / 2:
+    if (
+        sum(is_short(text) and count_words(text) > MOST_LABEL_WORDS for text in spellings)
+        > len(spellings) / 2
+    ):
         return False
     mark = find_decimal_mark(spellings)
     numbers = [number for text in spellings if (number := read_number(text, mark)) is not None]

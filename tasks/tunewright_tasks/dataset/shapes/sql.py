@@ -20,7 +20,7 @@ from tunewright_tasks.dataset.answers import mostly
 # sqlglot warns of each statement that it does not know, and a model writes many.
 logging.getLogger("sqlglot").setLevel(logging.ERROR)
 
-FENCED = re.compile(r"```(?:\w*[ \t]*\n)?(.*?)```", re.DOTALL)
+CODE_BLOCK = re.compile(r"```(?:\w*[ \t]*\n)?(.*?)```", re.DOTALL)  # also amid prose, or on one line
 STATEMENT = re.compile(
     r"""(?:\s|\(|--.*\n)*(?:select\b|with\s+(?:recursive\s+)?\S+\s*(?:as\b|\()|insert\s+(?:or\s+\w+\s+)?into\b
     |update\s+\S+\s+(?:\w+\s+){0,2}set\b|delete\s+from\b|(?:create|drop|alter)\s+(?:\w+\s+){0,2}(?:table|view|index)\b)""",
@@ -46,7 +46,7 @@ class SqlOptions(Options):
 
 def _query(reply: Any) -> str:
     text = split_thought(str(reply))[1]
-    return (fenced[1] if (fenced := FENCED.search(text)) else text).strip()
+    return (fenced[1] if (fenced := CODE_BLOCK.search(text)) else text).strip()
 
 
 @lru_cache(4096)

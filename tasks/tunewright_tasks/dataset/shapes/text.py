@@ -6,6 +6,7 @@ from typing import Any
 
 from tunewright import Score
 from tunewright.base.final_answer import final_answer, marked_answer
+from tunewright.base.labels import MOST_LABEL_WORDS
 from tunewright.base.numbers import read_number
 from tunewright.base.text import count_words, split_thought
 from tunewright.dataset import Match, Shape, Targets
@@ -90,7 +91,7 @@ class Text(Shape):
     def fit(self, targets: Targets) -> None:
         sample = targets.sample(ROWS_THAT_SHOW_THE_KIND).values
         self._unordered = answers.are_label_sets(sample)
-        short = [answers.is_short(text) and count_words(text) <= answers.LONGEST_LABEL for text in sample]
+        short = [answers.is_short(text) and count_words(text) <= MOST_LABEL_WORDS for text in sample]
         exact = self._unordered or mostly(short) or mostly([isinstance(t, list) for t in targets.values])
         self.reward, self.metric = ("exact", "accuracy") if exact else ("f1", "f1")
 
