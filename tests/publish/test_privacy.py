@@ -130,7 +130,7 @@ def test_a_schema_keeps_the_lists_that_its_user_wrote(echo_run, given, marks, ke
     field = {"anyOf": [{"type": "null"}, {"type": "array", "items": {"enum": ["gout"], **marks}}]}
     schema = JsonSchema({"type": "object", "properties": {"enum": field}})
     record = AdapterRecord(constraint=schema.to_json(), settings={"task": "dataset", "constraint": given})
-    shared = shareable(replace(load_adapter(echo_run), record=record), "tiny", False).record.constraint
+    shared = shareable(replace(load_adapter(echo_run), record=record), "tiny", False, False).record.constraint
     assert ("gout" in json.dumps(shared)) == kept and "enum" in read_constraint(shared).schema["properties"]
 
 

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tunewright.operations import doctor
@@ -26,5 +28,8 @@ def test_doctor_names_the_platforms_and_the_memory_that_it_may_use(
 
 
 def test_doctor_names_the_path_that_a_model_takes(cli, tiny_model):
-    checks = cli("doctor", "--model", tiny_model, "--backend", "torch", "--json").json["model_checks"]
+    # Its check of the memory may fail, as the peak is that of the whole test process.
+    checks = json.loads(cli("doctor", "--model", tiny_model, "--backend", "torch", "--json").out)[
+        "model_checks"
+    ]
     assert any("takes the fast path, without its kernels" in check["detail"] for check in checks)
