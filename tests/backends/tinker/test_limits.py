@@ -95,7 +95,8 @@ def test_every_wait_has_a_deadline(route, trouble, purpose, train_echo, server, 
 
     monkeypatch.setattr(service.Service, "call", hurried)
     server.trouble = lambda asked, count: trouble if asked == route else None
-    outcome = train_echo(*(["--method", "grpo", "--group-size", 2] if route == "asample" else []))
+    method = ["--method", "grpo", "--group-size", 2] if route == "asample" else []
+    outcome = train_echo(*method, "-o", "train.safeguard=false")  # validation would meet the trouble first
     assert outcome.code == 1 and f"Tinker did not {purpose} within 0.3 seconds" in outcome.err
     # The SDK goes on trying to connect, under a lock that would hold up the next test.
     server.trouble = lambda asked, count: None
