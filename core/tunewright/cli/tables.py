@@ -42,7 +42,10 @@ def print_run(result: RunResult, as_json: bool) -> None:
 def print_evaluation(result: Mapping[str, Any], folder: Path | None) -> None:
     print_line(display.subject(result), "bold")
     print_table(display.metrics_table(result))
-    for table in [display.rivals_table(result), display.fields_table(result), *display.slice_tables(result)]:
+    # A column for every rival would leave a terminal no room for the slices' names.
+    strongest = [entry for entry in result["baselines"] if entry["name"] == conclusion_of(result)["rival"]]
+    slices = display.slice_tables({**result, "baselines": strongest})
+    for table in [display.rivals_table(result), display.fields_table(result), *slices]:
         if 0 < len(table.rows) <= MOST_SLICES:
             print_table(table)
     if (comparisons := display.comparisons_table(result)).rows:
