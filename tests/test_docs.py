@@ -34,7 +34,7 @@ from tunewright.run.recipe import load_recipe
 # Those that every command has, and those of the benchmarks, torchrun, vLLM and mlx-lm.
 OTHER_FLAGS = """--debug --help --only --device --node-rank --master-addr --master-port --rdzv --max-lora-rank
 --enable-auto-tool-choice --export-gguf --iters --learning-rate --mask-prompt --grad-checkpoint
---resume-adapter-file --num-layers --fine-tune-type"""
+--resume-adapter-file --num-layers --fine-tune-type --noise --random"""
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
