@@ -37,11 +37,21 @@ def test_cuda_conforms_and_matches_the_cpu(fast, tiny_model, load_policy):
 @on_each_engine
 def test_cuda_uses_fused_attention_and_a_fused_optimiser(fast, tiny_model, load_policy):
     policy = load_policy("torch", tiny_model, fast=fast, device="cuda", dtype="auto")
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with torch.profiler.profile() as profile:
         slope(policy)
     called = " ".join(event.key for event in profile.key_averages())
     assert "fused_adamw" in called
-    assert any(f"{kernel}_attention" in called for kernel in ("flash", "efficient", "cudnn"))
+    kernels = ["over_tree"] if fast else ["flash_attention", "efficient_attention", "cudnn_attention"]
+    assert any(kernel in called for kernel in kernels)
+
+
+def test_loading_a_model_asks_for_no_kernel_from_the_hub(tiny_model, load_policy, monkeypatch):
+    from transformers import PreTrainedModel
+
+    asked = []
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda model, use, *_: asked.append(use))
+    load_policy("torch", tiny_model, device="cpu")
+    assert asked == [False]
 
 
 @on_each_device

@@ -120,6 +120,7 @@ class TorchBackend(Backend):
             with memory_errors(LOADING_REMEDY):
                 network, loaded = kind.from_pretrained(
                     info.name,
+                    use_kernels=False,  # on a GPU it would download code, and fail without a network
                     revision=info.revision,
                     dtype=self.dtype,
                     device_map=None if sharded else {"": self.device},

@@ -94,6 +94,9 @@ class Graphs:
             except BaseException:
                 with suppress(RuntimeError):  # the step's own error says more
                     graph.capture_end()
+                # A failed capture leaves the generator's state marked as capturing, and a copy is not.
+                generator = torch.cuda.default_generators[torch.cuda.current_device()]
+                generator.graphsafe_set_state(generator.clone_state())
                 raise
             graph.capture_end()
         return output, graph.replay
