@@ -11,20 +11,17 @@ template <Index Rows, Index Vectors>
 static void multiply_part(Index row, Index column, Index depth, auto a, auto b, auto c) {
     Vector sums[Rows][Vectors] = {};
     for (Index k = 0; k < depth; k++)
-#pragma GCC unroll 4
-        for (Index i = 0; i < Rows; i++)
-#pragma GCC unroll 4
-            for (Index j = 0; j < Vectors; j++) sums[i][j] += a(row + i, k) * ((Vector*)(b(k) + column))[j];
-    for (Index i = 0; i < Rows; i++)
-        for (Index j = 0; j < Vectors; j++) ((Vector*)(c(row + i) + column))[j] += sums[i][j];
+        EACH_OF(i, Rows) EACH_OF(j, Vectors) sums[i][j] += a(row + i, k) * ((Vector*)(b(k) + column))[j];
+    EACH_OF(i, Rows) EACH_OF(j, Vectors) ((Vector*)(c(row + i) + column))[j] += sums[i][j];
 }
 
 // Matrix multiplication. `a` gives elements, while `b` and `c` give rows, whose width is a multiple of LANES.
-template <Index Rows = 4>
+template <Index Rows = 6>
 static void multiply(Index rows, Index depth, Index width, auto a, auto b, auto c, Index row = 0) {
     for (; row + Rows <= rows; row += Rows)
         for (Index column = 0; column < width;) {
-            Index left = (width - column) / LANES, vectors = left % 3 == 0 ? 3 : left % 2 == 0 ? 2 : 1;
+            Index left = (width - column) / LANES;
+            Index vectors = left % 3 == 0 && 3 * Rows + 4 < REGISTERS ? 3 : std::min<Index>(left, 2);
             if (vectors == 3) multiply_part<Rows, 3>(row, column, depth, a, b, c);
             if (vectors == 2) multiply_part<Rows, 2>(row, column, depth, a, b, c);
             if (vectors == 1) multiply_part<Rows, 1>(row, column, depth, a, b, c);
@@ -47,10 +44,14 @@ struct Layout {
 };
 
 struct Matrix {
-    std::vector<float> values;
+    struct alignas(4 * LANES) Aligned { float lanes[LANES]; };  // a load across two cache lines costs double
+    std::vector<Aligned> values;
     Index width;
-    void reset(Index rows, Index columns) { values.assign(rows * (width = columns), 0); }
-    float* operator[](Index row) { return &values[row * width]; }
+    void reset(Index rows, Index columns) {
+        values.resize(std::max<size_t>(values.size(), rows * (width = columns) / LANES));
+        std::fill_n((*this)[0], rows * width, 0);
+    }
+    float* operator[](Index row) { return (float*)values.data() + row * width; }
 };
 
 // Up to BLOCK query heads of a tile that share a key head, with the keys that any of them sees.

@@ -10,11 +10,14 @@
 using Index = int64_t;
 
 #ifdef __AVX512F__
-constexpr Index LANES = 16;
+constexpr Index LANES = 16, REGISTERS = 32;
 #else
-constexpr Index LANES = 8;
+constexpr Index LANES = 8, REGISTERS = 16;
 #endif
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+// Unrolled, so that what it indexes stays in registers.
+#define EACH_OF(i, count) _Pragma("GCC unroll 8") for (Index i = 0; i < (count); i++)
 
 struct bfloat16 {
     uint16_t bits;

@@ -5,7 +5,6 @@
 
 #define EACH_ROW _Pragma("omp parallel for if (rows * width > 32768)") for (Index row = 0; row < rows; row++)
 #define EACH(i, count) _Pragma("omp simd") for (Index i = 0; i < (count); i++)
-#define EACH_OF(i, count) _Pragma("GCC unroll 4") for (Index i = 0; i < (count); i++)
 
 static Vector load(const float* x) { return *(const Vector*)x; }
 
