@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from tunewright.adapters.models import find_model
 from tunewright.adapters.weight_size import weight_size
 from tunewright.base.episodes import Example
 from tunewright.base.labels import label_set
+from tunewright.base.text import as_text
 from tunewright.host.context import Context
 
 log = logging.getLogger(__name__)
@@ -18,6 +20,7 @@ LONG_RUN = 8000  # examples seen, from which larger batches and adapters pay
 LARGE_WEIGHTS = 0.1  # from this root mean square, as in SmolLM2, a model takes the whole learning rate
 USUAL_WEIGHTS = 0.02  # as in Granite. It is also transformers' default initialisation.
 SFT_RATE, LEAST_RATE = 1e-3, 1e-4
+ROWS_COMPARED = 1000
 SEEN_FOR_A_ROW, MOST_VALIDATED = 20, 200
 
 
@@ -36,11 +39,20 @@ def fitting_options(examples: Sequence[Example], epochs: float | None = None) ->
         fitting = min(round(100 / math.sqrt(len(examples))), MOST_TEXT_EPOCHS)
     epochs = epochs or max(fitting, 1)
     long = epochs * len(examples) >= LONG_RUN
+    # A batch computes its rows' common start once, so a long one makes a larger batch cheaper.
+    shares_most = epochs * len(examples) >= LONG_RUN / 4 and _shares_most(examples[:ROWS_COMPARED], 8)
     return {
         "epochs": epochs,
-        "batch_size": 16 if long else 8,
+        "batch_size": 16 if long or shares_most else 8,
         "rank": 32 if long else 16,
     }
+
+
+def _shares_most(examples: Sequence[Example], batch_size: int) -> bool:
+    """Whether the tools and instructions that all rows begin with would be over half of a batch."""
+    texts = [as_text([example.tools, example.messages, example.target]) for example in examples]
+    shared = len(os.path.commonprefix(texts))
+    return shared > batch_size * (sum(map(len, texts)) / len(texts) - shared)
 
 
 def fitting_rate(highest: float, context: Context) -> float:

@@ -27,6 +27,15 @@ def test_json_targets_get_more_passes_than_text():
     assert fitting_options(examples) == {"epochs": 4, "batch_size": 16, "rank": 32}
 
 
+@pytest.mark.parametrize(("rows", "same", "expected"), [(2000, True, 16), (2000, False, 8), (300, True, 8)])
+def test_many_rows_that_share_long_tools_get_larger_batches(rows, same, expected):
+    def example(n):
+        tools = [{"name": "find" if same else f"find{n}", "description": "Looks it up. " * 200}]
+        return Example(str(n), [{"role": "user", "content": f"Find {n}."}], f"Found {n}.", tools=tools)
+
+    assert fitting_options(list(map(example, range(rows))))["batch_size"] == expected
+
+
 @pytest.mark.parametrize(
     ("given", "steps"), [({}, 4), ({"epochs": 1}, 1), ({"batch_size": 4}, 8), ({"steps": 3}, 3)]
 )
