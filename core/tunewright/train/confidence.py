@@ -23,7 +23,7 @@ SLOT = "<trained>"
 TEMPERATURES = np.geomspace(1 / 4, 4, 81)
 FEWEST_ROWS, MOST_ROWS, MOST_DECODED = 30, 1000, 200  # of the validation rows
 MOST_VECTORS = 20_000
-USUAL_SHARE = 0.9  # of the inputs, whose confidence is their probability. A lower one defers no better.
+USUAL_SHARE = 0.97  # of the inputs, whose confidence is their probability. A lower one defers right answers.
 NEAR = 0.05  # a mere rewording is this close, and is not new even where the rows follow a template
 
 
