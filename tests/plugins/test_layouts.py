@@ -415,6 +415,25 @@ def test_a_test_row_with_two_labels_makes_no_lists_of_the_others(registry, tmp_p
         assert [example.target for example in Job(context).task.examples("test")] == ["bug", "access"]
 
 
+@pytest.mark.parametrize(
+    "first",
+    [[task(text, chose(label)) for text, label in TICKETS], [{"text": t, "label": a} for t, a in TICKETS]],
+    ids=["an export", "plain rows"],
+)
+def test_a_further_training_file_keeps_its_rows_with_several_labels(registry, tmp_path, first):
+    more = [task("Hello" + "!" * n, chose(*labels)) for n, (_, labels) in enumerate(SEVERAL * 3)]
+    files = {
+        "data": str(write(tmp_path / "a.jsonl", first)),
+        "more_data": [str(write(tmp_path / "b.jsonl", more))],
+    }
+    with Context(Settings(**files, options={"validation_share": 0, "test_share": 0}), registry) as context:
+        job = Job(context)
+        learned = [job.task.shape.labels_of(example.target) for example in job.task.examples("train")]
+    assert sorted(map(sorted, learned)) == sorted(
+        [[a] for _, a in TICKETS] + [sorted(a) for _, a in SEVERAL * 3]
+    )
+
+
 def test_a_layout_can_be_declined_or_named(learned):
     assert learned("a.txt", "__label__a b\n", layout="none") == [("__label__a b",)]
     assert learned("a.txt", "__label__a b\nc\nd\n", layout="fasttext") == [("b", "a")]

@@ -89,6 +89,19 @@ def test_offsets_are_those_of_the_cell_whose_accents_are_saved_apart(runs):
     assert text[span["start"] : span["end"]] == span["text"]
 
 
+def test_with_several_input_columns_an_entity_names_the_one_that_its_offsets_are_in(runs):
+    with tunewright.load(runs("entities")) as model:
+        tuned = model._tuned
+        tuned.record.inputs["inputs"] = ["number", "word"]
+        example = tuned.pose({"number": "402", "word": "  so a"})
+        spans = tuned._value('{"k": ["a", "402", "z"]}', example)
+    assert [(span["text"], span["column"], span["start"], span["end"]) for span in spans] == [
+        ("402", "number", 0, 3),
+        ("a", "word", 5, 6),
+        ("z", None, None, None),
+    ]
+
+
 def test_the_report_marks_wrong_spans_as_text(cli, runs, tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", [{"text": "<i> 402 a", "output": {"k": ["<i>"]}}])
     assert cli("eval", "--adapter", runs("entities"), "--data", data, "--out", tmp_path / "eval").code == 0
@@ -158,6 +171,14 @@ def test_a_strict_tool_is_held_to_its_schema_whatever_the_model_learned():
     held = read_structure(body, [*TOOLS, strict], None).constraint.functions
     assert held == {"go": {"type": "object"}, "stay": {"type": "object"} | PARAMETERS}
     assert read_structure(body, TOOLS, None).constraint is None
+
+
+def test_a_strict_tool_is_refused_if_no_grammar_can_hold_its_schema():
+    parameters = {"type": "object", "properties": {"to": {"type": "array", "uniqueItems": True}}}
+    tool = {"type": "function", "function": {"name": "stay", "parameters": parameters, "strict": True}}
+    body = ChatBody(model="base", messages=[{"role": "user", "content": "Go."}], tools=[tool])
+    with pytest.raises(tunewright.InputError, match="'stay' cannot be held .*uniqueItems"):
+        read_structure(body, [tool], None)
 
 
 OUTSIDE = """

@@ -11,6 +11,7 @@ from typing import Any
 import regex
 
 FULL_STOPS = ".。।۔։።။។"
+LIST_SEPARATORS = ",;|、，"
 ENCLOSING_MARKS = frozenset(
     ['""', "''", "``", "**", "“”", "””", "‘’", "„“", "„”", "«»", "»«", "「」", "『』"]
 )
@@ -52,7 +53,7 @@ def fold_items(text: str) -> list[str]:
     except (ValueError, RecursionError):
         items = None
     if not isinstance(items, list):
-        items = re.split("[,;|、\n]", "\n".join(map(fold_answer, text.splitlines())).strip("[]"))
+        items = re.split(f"[{LIST_SEPARATORS}\n]", "\n".join(map(fold_answer, text.splitlines())).strip("[]"))
     return [label for item in items if (label := fold_answer(as_text(item)))]
 
 

@@ -12,7 +12,7 @@ from tunewright.base.errors import InputError
 from tunewright.chat.calls import tool_call
 from tunewright.chat.constraints import JsonSchema, ToolCalls
 from tunewright.chat.dialect import TOOLS, USER, calling
-from tunewright.chat.grammar import JSON_DEFAULTS, schema_grammar, supported
+from tunewright.chat.grammar import JSON_DEFAULTS, supported, unsupported
 from tunewright.chat.template import Template
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ def call_grammar(constraint: ToolCalls, form: CallForm | None, template: Templat
     rules: list[str] = []
     calls, arguments_of = [], partial(_xml, is_python=form.is_python) if form.is_xml else _json
     for index, (name, schema) in enumerate(constraint.functions.items()):
-        if cause := _unsupported(schema):
+        if cause := unsupported(schema):
             _warn_once(f"Calls of '{name}' are not held to all of its schema ({cause}). Simplify it.")
         arguments = arguments_of(schema, f"f{index}", rules)
         calls.append(f"{json.dumps(name)} {literal(form.between)} {arguments}")
@@ -101,13 +101,6 @@ def call_grammar(constraint: ToolCalls, form: CallForm | None, template: Templat
     )
 
 
-def _unsupported(schema: Mapping[str, Any]) -> str:
-    """Why llguidance cannot follow a schema. Empty if it can."""
-    from llguidance import LLMatcher
-
-    return " ".join(LLMatcher.validate_grammar(schema_grammar(JsonSchema(schema))).split())[:200]
-
-
 @lru_cache(256)
 def _warn_once(text: str) -> None:
     log.warning(text)
@@ -126,7 +119,7 @@ def _resolved(part: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _json(schema: Mapping[str, Any], name: str, rules: list[str]) -> str:
     """Add a rule for JSON that fits the schema. One that llguidance cannot follow keeps only its type."""
-    if _unsupported(schema):
+    if unsupported(schema):
         schema = {"type": schema["type"]} if schema.get("type") in ("object", "array") else {}
     rules.append(
         f"{name}: %json {json.dumps({**supported(JsonSchema(schema)), 'x-guidance': JSON_DEFAULTS})}"

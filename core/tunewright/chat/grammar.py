@@ -1,6 +1,7 @@
 """Regular expressions and JSON schemas as llguidance's matchers."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from tunewright.base.errors import InputError, Ungraded
@@ -83,6 +84,13 @@ def supported(schema: JsonSchema) -> dict[str, Any]:
     return dict(schema.rewritten(_supported).schema)
 
 
+def unsupported(schema: Mapping[str, Any]) -> str:
+    """Why llguidance cannot follow a schema. Empty if it can."""
+    from llguidance import LLMatcher
+
+    return " ".join(LLMatcher.validate_grammar(schema_grammar(JsonSchema(schema))).split())[:200]
+
+
 def grammar_matcher(grammar: str, vocabulary: Any, schema: JsonSchema | None = None) -> Any:
     from llguidance import LLMatcher
 
@@ -101,8 +109,6 @@ def grammar_matcher(grammar: str, vocabulary: Any, schema: JsonSchema | None = N
 
 def _faulty_field(schema: JsonSchema) -> str | None:
     """The innermost property that does not compile alone. llguidance names only the keyword."""
-    from llguidance import LLMatcher
-
     fields: list[tuple[str, Any]] = []
 
     def without_references(node: dict[str, Any]) -> dict[str, Any]:
@@ -110,8 +116,8 @@ def _faulty_field(schema: JsonSchema) -> str | None:
         return {key: value for key, value in node.items() if key != "$ref"}
 
     schema.rewritten(without_references)
-    alone = ((name, JsonSchema(part)) for name, part in fields[:MOST_FIELDS_TRIED] if isinstance(part, dict))
-    return next((name for name, part in alone if LLMatcher.validate_grammar(schema_grammar(part))), None)
+    tried = fields[:MOST_FIELDS_TRIED]
+    return next((name for name, part in tried if isinstance(part, dict) and unsupported(part)), None)
 
 
 def matcher_error(matcher: Any) -> str:

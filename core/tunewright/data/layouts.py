@@ -75,7 +75,7 @@ class LaidOut:
     ) -> tuple[ColumnOptions, "LaidOut"]:
         """Choose among the questions that the file answers. Its lists are read as those of `like` are.
 
-        With `one_label`, the job is known to have one label for each row.
+        With `one_label`, a row that has several labels does not turn the others into lists.
         """
         questions: dict[str, None] = {}
         empty = dict(like.empty if like else {})
@@ -86,9 +86,9 @@ class LaidOut:
                     questions[name] = None
                     if isinstance(answer, dict):
                         empty[name] = {}
-                    elif isinstance(answer, list) and not one_label:
-                        several = like._has_lists(name) if like and like.targets else len(answer) > 1
-                        if several:
+                    elif isinstance(answer, list):
+                        several = len(answer) > 1 and not one_label
+                        if several or (like and like._has_lists(name)):
                             empty[name] = []
         self.source.bad_rows.clear()
         if len(questions) > 1 and not given.target:

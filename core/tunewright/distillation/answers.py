@@ -36,14 +36,14 @@ class Answers:
         rows = [(each, self._respelled(target)) for each, target in said if target is not None]
         self.shape = _find_shape(context, rows)
         counts = Counter(label for _, target in rows for label in self.shape.labels_of(target))
-        self._labels = _true_labels(counts, self.prompt) if self.shape.name in LABELLED else None
+        self._labels = _true_labels(counts, self.prompt) if self.shape.predicts in LABELLED else None
 
     def target(self, answer: Answer) -> Any:
         """What a student learns of an answer: a text or a list of calls. None if the answer does not fit."""
         target = self._respelled(_said(answer, self.prompt))
         # The shape knows only the labels that it was found from.
         if target is None or not (
-            self.shape.name == "label" or self.shape.fits(self.shape.target_text(target))
+            self.shape.predicts == "label" or self.shape.fits(self.shape.target_text(target))
         ):
             return None
         known = self._labels is None or self._labels.issuperset(self.shape.labels_of(target))

@@ -110,7 +110,7 @@ def _rank(
 
     answers, taught = Answers(vectors.context, taught), seeded_sample(taught, MOST_FITTED, 0)
     tags = [_tags(answers, answer) for _, answer in (*taught, *validation)]
-    least = 1 if answers.shape.name in LABELLED else FEWEST_OF_A_TAG
+    least = 1 if answers.shape.predicts in LABELLED else FEWEST_OF_A_TAG
     counts = Counter(tag for some in tags[: len(taught)] for tag in some)
     if len(names := sorted(tag for tag, count in counts.items() if count >= least)) < 2:
         return None
@@ -124,14 +124,14 @@ def _rank(
     rest = rows[len(taught) :]
     scores = np.concatenate([model.predict(part) for part in np.array_split(rest, len(rest) // BATCH + 1)])
     said, open_scores, due = scores[: len(validation)], scores[len(validation) :], due[len(taught) :]
-    if answers.shape.name == "label":
+    if answers.shape.predicts == "label":
         sureness = np.diff(np.sort(open_scores)[:, -2:])[:, 0]
         leads = np.where(due, said, -1).max(1) - np.where(due, -1, said).max(1)
     else:
         sureness, leads = abs(open_scores - 0.5).min(1), ((2 * due - 1) * (2 * said - 1)).min(1)
     ranked = [candidates[at] for at in np.argsort(sureness, kind="stable")]
     # A smooth accuracy, as a plain one on so few rows moves more by chance than by a round.
-    is_scored = answers.shape.name in LABELLED and validation
+    is_scored = answers.shape.predicts in LABELLED and validation
     return ranked, float(np.mean(1 / (1 + np.exp(-10 * leads)))) if is_scored else None
 
 
@@ -139,7 +139,7 @@ def _tags(answers: Answers, answer: Answer) -> set[str]:
     """What an answer has that others may share: its labels, its tools or its fields, and their values."""
     if (target := answers.target(answer)) is None:
         return {UNFIT}
-    if answers.shape.name in LABELLED:
+    if answers.shape.predicts in LABELLED:
         return set(answers.shape.labels_of(target))
     if isinstance(target, list):
         return {f"{call['name']}({name})" for call in target for name in ("", *call["arguments"])}

@@ -48,7 +48,7 @@ def draft_recipe(
 
 
 def _may_be_encoder(job: Job) -> bool:
-    suits = job.task.shape and job.task.shape.name in ("label", "labels", "score")
+    suits = job.task.shape and job.task.shape.predicts
     return bool(suits and default_encoder() and not (job.settings.model or job.settings.backend))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, Literal, NamedTuple, cast
 
 from tunewright.base.episodes import Example, Score
 from tunewright.base.seeds import seeded_sample
@@ -63,6 +63,8 @@ class Shape(ComparingReward):
     precedence: ClassVar[int] = 100  # of two shapes that are sure, the higher wins. Built-in ones are lower.
     rivals: Sequence[str] = ("nearest", "commonest")  # that every evaluation runs, besides `prompted`
     reward: str | None = None
+    # What `value` gives, if a classifier can predict it. Then `tfidf`, `embeddings` and the encoder serve it.
+    predicts: Literal["label", "labels", "score"] | None = None
     stratified: bool = False  # whether a split gives each answer that repeats its share of every side
     terse: bool = True  # whether a reply needs no more room than the longest target
     labels: Sequence[str] = ()  # the classes that it knows, if it has any
@@ -100,6 +102,10 @@ class Shape(ComparingReward):
             if isinstance(value := read_json(answer), dict | list):
                 return value
         return reply if answer.strip() else None
+
+    def row_value(self, reply: str, cells: Mapping[str, str]) -> Any:
+        """As `value`, for a prompt that was made of several columns."""
+        return self.value(reply, "\n\n".join(cells.values()))
 
     def write(self, value: Any) -> str:
         """The reply that has this value."""

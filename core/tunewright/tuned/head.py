@@ -44,8 +44,8 @@ class Answers:
 def read_answers(task: Task, examples: Sequence[Example], known: Head | None = None) -> Answers:
     """The head for these training examples, with the labels of the `known` head. Raises InputError."""
     values = [_value(task, example) for example in examples]
-    shape: Any = task.shape.name if task.shape else "label"
-    if None in values or (known and known.shape != shape) or shape not in ("label", "labels", "score"):
+    shape = task.shape.predicts if task.shape else "label"
+    if None in values or shape is None or (known and known.shape != shape):
         raise InputError(NOT_FOR_ENCODERS)
     if len({example.system_text() for example in examples} - {""}) > 1:
         raise InputError("The rows' system prompts differ, and an encoder reads none. Use --student decoder.")
@@ -75,4 +75,5 @@ def _value(task: Task, example: Example) -> Any:
     if reply.get("tool_calls") or reply.get("reasoning_content"):
         return None
     shape = task.shape
-    return shape.value(reply["content"]) if shape and shape.name in ("labels", "score") else reply["content"]
+    is_read = shape and shape.predicts in ("labels", "score")
+    return shape.value(reply["content"]) if shape and is_read else reply["content"]

@@ -35,7 +35,7 @@ from tunewright.chat.local import LocalModel
 from tunewright.chat.model import ChatModel, ChatRequest, Sampling
 from tunewright.chat.quotes import quoted_text
 from tunewright.compute.policy import Event, Request
-from tunewright.data.cells import cell_text
+from tunewright.data.cells import cell, cell_text
 from tunewright.data.rows import BadRow, Fields, check_characters
 from tunewright.host.context import Context
 from tunewright.host.job import Job
@@ -458,8 +458,13 @@ class TunedModel:
 
     def _value(self, text: str, example: Example) -> Any:
         shape = self.shape if self.constraint == self._own_constraint else None
-        if shape and (value := shape.value(text, _as_given(example))) is not None:
-            return value
+        columns = (self.record.inputs or {}).get("inputs", ())
+        cells = {name: given for name in columns if isinstance(given := cell(example.row, name), str)}
+        if shape:
+            several = len(columns) > 1 and cells
+            value = shape.row_value(text, cells) if several else shape.value(text, _as_given(example))
+            if value is not None:
+                return value
         if self.task and (value := self.task.reply_value(text)) is not None:
             return value
         with suppress(ValueError):
@@ -471,4 +476,4 @@ class TunedModel:
 def _as_given(example: Example) -> str:
     """The input as its cell has it, for offsets. The prompt's accents may have been composed."""
     prompt, cells = quoted_text(example.messages), example.row.values()
-    return next((cell for cell in cells if isinstance(cell, str) and cell_text(cell) == prompt), prompt)
+    return next((each for each in cells if isinstance(each, str) and cell_text(each) == prompt), prompt)

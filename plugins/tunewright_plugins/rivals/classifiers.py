@@ -105,7 +105,7 @@ class Tfidf:
         pass
 
     def fit(self, training: TrainingData) -> TextClassifier | None:
-        if (shape := training.shape) and shape.name in ("labels", "score"):
+        if (shape := training.shape) and shape.predicts in ("labels", "score"):
             training.require_rows()
             texts = _columns(training.examples)[0]
             return _fit_values(shape, training, *tfidf_features(texts), SVM_STRENGTHS) if texts else None
@@ -124,7 +124,7 @@ def _fit_values(
 ) -> ShapedModel:
     """A model of label sets or of scores, with that value of C which does best on the validation rows."""
     replies = _columns(training.examples)[1]
-    values, fit = list(map(shape.value, replies)), _fit_labels if shape.name == "labels" else _fit_score
+    values, fit = list(map(shape.value, replies)), _fit_labels if shape.predicts == "labels" else _fit_score
     with warnings.catch_warnings(action="ignore"):
         models = (fit(strength, inputs, values) for strength in strengths)
         if len(training.validation) < FEWEST_VALIDATION_ROWS:
@@ -185,7 +185,7 @@ class Embeddings:
         self.model = options.model and context.settings.locate(options.model)
 
     def fit(self, training: TrainingData) -> "Embedded | None":
-        shape = training.shape if training.shape and training.shape.name in ("labels", "score") else None
+        shape = training.shape if training.shape and training.shape.predicts in ("labels", "score") else None
         if not ((self.model or default_encoder()) and (shape or _can_classify(training))):
             return None
         training.require_rows()

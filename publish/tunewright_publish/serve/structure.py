@@ -9,6 +9,7 @@ from typing import Any
 
 from tunewright import InputError, JsonSchema
 from tunewright.chat.constraints import Constraint, ToolCalls
+from tunewright.chat.grammar import unsupported
 from tunewright_publish.serve.body import ChatBody, Tool
 from tunewright_publish.serve.errors import Refusal
 
@@ -77,6 +78,9 @@ def read_structure(body: ChatBody, tools: Tools, own: Constraint | None) -> Stru
     if isinstance(choice, Tool):
         offered = [function for function in offered if function["name"] == choice.function.name]
     functions = {each["name"]: ANY_OBJECT | (each.get("parameters") or {}) for each in offered}
+    for name in (each["name"] for each in offered if each.get("strict")):
+        if cause := unsupported(functions[name]):
+            raise InputError(f"Calls of '{name}' cannot be held to its schema ({cause}). Simplify it.")
     # An adapter that learned calls writes their arguments in its schemas' order, as a constraint has them.
     learned, own = isinstance(own, ToolCalls), None if isinstance(own, ToolCalls) else own
     if isinstance(choice, Tool) or choice == "required":

@@ -12,10 +12,10 @@ from tunewright.base.final_answer import final_answer, is_formula, marked_answer
 from tunewright.base.labels import MOST_LABEL_WORDS
 from tunewright.base.numbers import DecimalMark, find_decimal_mark, read_number
 from tunewright.base.seeds import seeded_sample
-from tunewright.base.text import count_words, fold_items, fold_text
+from tunewright.base.text import LIST_SEPARATORS, count_words, fold_items, fold_text
 from tunewright.play.rewards import TargetReward
 
-SEPARATOR = re.compile("[,;|、，]")
+SEPARATOR = re.compile(f"[{LIST_SEPARATORS}]")
 LONGEST_LIST = 400  # characters
 MOST_GRADES = 20  # more distinct numbers than these are quantities, unless they count up as class ids do
 ROWS_THAT_SHOW_THE_KIND = 2000

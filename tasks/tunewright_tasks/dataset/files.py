@@ -124,10 +124,15 @@ class Files:
         split = options.split_column if trains or options.split_column in (NONE, *first) else None
         given = options.model_copy(update={"group": group, "split_column": split})
         like = next(iter(self._formats.values()), None)
-        return open_format(source, given, self._reading, self.context.layouts(), like, self._has_one_label())
+        # A further training file may bring several labels a row. One that is held out changes no shape.
+        teaches = source in map(self.settings.locate, self.settings.more_data)
+        one_label = not teaches and self._has_one_label(like)
+        return open_format(source, given, self._reading, self.context.layouts(), like, one_label)
 
-    def _has_one_label(self) -> bool:
+    def _has_one_label(self, first: RowFormat | None) -> bool:
         """Whether the open files have one label for each row or, without training rows, the adapter has."""
+        if first and (laid := first.reading.layout) and laid.targets:
+            return [] not in laid.empty.values()
         if not (self.settings.data or self.options.shape) and self.settings.trained_shape == "label":
             return True
         lists = (label.startswith("[") or answers.SEPARATOR.search(label) for label in self.labels)

@@ -4,7 +4,7 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tunewright import JsonSchema
@@ -110,6 +110,21 @@ class Entities(ItemShape):
     def value(self, reply: str, prompt: str = "") -> list[dict[str, Any]] | None:
         entities = read_entities(reply)
         return None if entities is None else locate(self._usual(entities), prompt)
+
+    def row_value(self, reply: str, cells: Mapping[str, str]) -> list[dict[str, Any]] | None:
+        """Each entity names its `column`, and its offsets are in that cell."""
+        spans, end = self.value(reply, "\0".join(cells.values())), -1
+        found = {at: span | {"column": None} for at, span in enumerate(spans or ())}
+        for column, text in cells.items():
+            start, end = end + 1, end + 1 + len(text)
+            for at, span in enumerate(spans or ()):
+                if span["start"] is not None and start <= span["start"] < end:
+                    found[at] |= {
+                        "column": column,
+                        "start": span["start"] - start,
+                        "end": span["end"] - start,
+                    }
+        return spans and list(found.values())
 
     def write(self, value: Any) -> str:
         return self._written([(span["type"], span["text"]) for span in value])

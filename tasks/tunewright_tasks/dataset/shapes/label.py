@@ -62,7 +62,7 @@ def repeated_answers(targets: Targets) -> Sequence[str]:
 
 class Label(Shape):
     name, precedence, reward = "label", 30, "exact"
-    rivals = ("tfidf", "embeddings")
+    rivals, predicts = ("tfidf", "embeddings"), "label"
     stratified = True
     spellings = Spellings()
 

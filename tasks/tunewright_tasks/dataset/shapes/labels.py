@@ -9,7 +9,7 @@ from typing import Any
 
 from tunewright import Regex
 from tunewright.base.numbers import find_decimal_mark
-from tunewright.base.text import fold_answer, fold_items, fold_label, split_thought
+from tunewright.base.text import LIST_SEPARATORS, fold_answer, fold_items, fold_label, split_thought
 from tunewright.chat.calls import Tools
 from tunewright.chat.quotes import escape_pattern
 from tunewright.data.targets import LABEL_LISTS
@@ -18,7 +18,7 @@ from tunewright.play.json_values import read_json, unfenced
 from tunewright.play.shape import Item, ItemShape
 from tunewright_tasks.dataset.answers import are_label_sets, is_short, mostly
 
-SEPARATOR = re.compile(r"[,;|、，] ?")
+SEPARATOR = re.compile(f"[{LIST_SEPARATORS}] ?")
 THREE_IDS = re.compile(r"\d+(,\d+)+,\d\d?")
 TWO_IDS = re.compile(r"(0|[1-9]\d*),(?!\1$)(0|[1-9]\d*)")
 LIST_MARKS = "[]'\" "  # of a list as Python prints it
@@ -70,7 +70,7 @@ def _may_list_ids(targets: Targets) -> bool:
 class Labels(ItemShape):
     name, precedence, metric = "labels", 50, "micro_f1"
     rivals = ("tfidf", "embeddings", "commonest")
-    item_name = "label"
+    item_name, predicts = "label", "labels"
 
     @classmethod
     def recognize(cls, targets: Targets) -> Match | None:

@@ -54,6 +54,7 @@ class Scale(Shape):
     name, precedence, metric = "score", 45, "mae"
     lower_is_better = ("mae",)
     rivals = ("tfidf", "embeddings", "commonest")
+    predicts = "score"
 
     @classmethod
     def recognize(cls, targets: Targets) -> Match | None:
