@@ -47,3 +47,14 @@ def test_memory_does_not_grow_with_labels_times_features(monkeypatch):
     tracemalloc.stop()
     assert peak < 0.6 * 8 * 200 * model.model.weights.shape[0]
     assert model.model.strength == 1 and model.predict("topic17 w1") == "label 17"
+
+
+def test_without_validation_rows_a_strength_is_chosen_on_folds():
+    def fit(strength, inputs, replies):
+        return strength, len(replies)
+
+    training = TrainingData([(Example(str(n)), "ab"[n % 2]) for n in range(30)])
+    best = classifiers._tuned(
+        fit, lambda model, *_: -abs(model[0] - 3), (1, 3, 9), np.eye(30), None, training
+    )
+    assert best == ((3, 30), 0)

@@ -473,3 +473,67 @@ def test_predict_answers_every_task_and_keeps_its_fields(cli, label_run, tmp_pat
     answered = cli("predict", label_run, write(tmp_path / "a.json", tasks)).out.splitlines()
     found = [(row["data"]["text"], row["prediction"]) for row in map(json.loads, answered)]
     assert found == [("101 a", "first"), ("102 b", "second")]
+
+
+@pytest.mark.parametrize("start", [14, 15], ids=["characters", "UTF-16 units"])
+def test_a_span_after_an_emoji_marks_its_word(learned, start):
+    text = "Hi 👋 I fly to Oslo today"
+    rows = [{"text": text, "label": [[start, start + 4, "CITY"]], "Comments": []}]
+    assert learned("a.jsonl", rows) == [(text, {"CITY": ["Oslo"]})]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"sentence": TRIP, "label": SPANS},
+        {"text": TRIP, "entities": [{"start": a, "end": b, "type": kind} for a, b, kind in SPANS]},
+    ],
+)
+def test_offsets_are_never_learned(learned, row):
+    assert learned("a.jsonl", [row]) == ENTITIES[:1]
+
+
+def test_an_older_doccano_export_teaches_no_unopened_text(learned):
+    rows = [{"id": n, "data": TRIP, "label": SPANS * (n < 2)} for n in range(30)]
+    assert learned("a.jsonl", rows) == ENTITIES[:1] * 2
+
+
+def test_argillas_first_version_gives_its_submitted_values(learned):
+    def row(text, *given):
+        responses = [{"user_id": "u", "value": value, "status": status} for value, status in given]
+        return {"text": text, "label": responses, "label-suggestion": "wrong", "external_id": None}
+
+    rows = [
+        *(row(text, (label, "submitted")) for text, label in TICKETS),
+        row(QUIET, ("bug", "draft")),
+        row(TRIP),
+    ]
+    assert learned("a.jsonl", rows) == TICKETS
+
+
+def test_prodigy_never_teaches_only_accept(learned):
+    assert learned("a.jsonl", [prodigy(text, label=label) for text, label in TICKETS]) == TICKETS
+    typed = [prodigy(text, field_id="topic", topic=label) for text, label in TICKETS]
+    assert learned("b.jsonl", typed) == TICKETS
+
+
+RATED = [{"prompt": f"Why is {n} late?", "response": f"It left on day {n}."} for n in range(6)]
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "options"),
+    [
+        ("a.json", [task("", chose("good")) | {"data": row} for row in RATED], {}),
+        ("a.csv", [row | {"quality": n % 2} for n, row in enumerate(RATED)], {"target": "quality"}),
+    ],
+)
+def test_a_reply_that_is_rated_is_not_hidden_unasked(learned, name, rows, options):
+    with pytest.raises(InputError, match="should read 'response' too.*-o input=prompt,response"):
+        learned(name, rows, **options)
+    assert "It left" in learned(name, rows, input=["prompt", "response"], **options)[0][0]
+
+
+def test_a_query_beside_its_question_is_suggested_as_the_target(learned):
+    rows = [{"query": f"SELECT a FROM t{n}", "question": f"What is in table {n}?"} for n in range(6)]
+    with pytest.raises(InputError, match=r"as in -o input=question -o target=query\."):
+        learned("a.jsonl", rows)

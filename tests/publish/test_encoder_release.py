@@ -60,6 +60,14 @@ def test_an_onnx_export_gives_the_adapters_probabilities(shape, tiny_encoder, tm
     assert len(json.loads((out / "labels.json").read_text())) == len(found)
 
 
+def test_an_onnx_export_is_checked_in_float32_on_any_machine(encoder_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "tunewright_publish.export.onnx_file.write_onnx",
+        lambda tuned, *_, **__: {"asked": tuned.context.backend().options.dtype},
+    )
+    assert export_adapter(encoder_run, tmp_path / "onnx", format="onnx")["asked"] == "float32"
+
+
 @pytest.mark.slow
 def test_an_onnx_export_that_answers_otherwise_is_not_kept(encoder_run, tmp_path, monkeypatch):
     monkeypatch.setattr("peft.tuners.lora.Linear.get_delta_weight", lambda *_: torch.zeros(1))

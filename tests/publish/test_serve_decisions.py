@@ -15,6 +15,7 @@ from tests.label_files import LABELS, label_rows, read_jsonl, with_threshold, wr
 from tests.publish.calls import asking, streamed, whole
 from tests.publish.test_serve_cascade import COUNT, LARGE, schema_format
 from tunewright import calibrate_adapter, load_adapter, predict_file
+from tunewright.records.adapter import ReplacedPrompt
 from tunewright.train.confidence import fit_temperature
 from tunewright_publish import export_adapter, serve_adapters
 
@@ -145,3 +146,22 @@ def test_a_threshold_goes_with_the_confidence_that_it_was_measured_on(encoder_ru
     next((run / "adapter").glob("*vectors*")).unlink()
     with tunewright.load(run) as model:
         assert model.threshold == threshold
+
+
+def test_an_encoder_is_served_where_mlx_is_the_default(encoder_run, monkeypatch):
+    monkeypatch.setattr("tunewright.host.context.default_backend", lambda: "mlx")
+    with client_of(encoder_run) as client:
+        assert whole(client, asking("501 b", "sorter")).choices[0].message.content == "second"
+
+
+def test_a_question_that_two_adapters_could_answer_is_refused(encoder_run, tmp_path):
+    prompts = {name: ReplacedPrompt(system_prompt=f"Is it {name}?") for name in ("spam", "urgent")}
+    both = {
+        name: with_threshold(encoder_run, tmp_path / name, 0.5, replaces=prompts[name]) for name in prompts
+    }
+    with serve_adapters(both, port=0) as server, openai.OpenAI(base_url=server.url, api_key="none") as client:
+        found = [
+            client.decisions.create(model=m, input="1 a", questions=[choice(*LABELS)])
+            for m in ("big", "spam")
+        ]
+    assert [each.answers[0].type for each in found] == ["refusal", "choice"]

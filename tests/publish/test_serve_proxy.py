@@ -272,6 +272,15 @@ def test_a_reply_outside_the_clients_schema_is_deferred(start, distilled, large)
     assert (reply.answered_by, reply.confidence > 0.5, reply.accepted) == (LARGE, True, False)
 
 
+@pytest.mark.parametrize("ask", [whole, streamed])
+@pytest.mark.parametrize("values", [{}, {"fallback": None, "fallback_url": None, "record": None}])
+def test_the_teachers_code_fence_stands_around_the_adapters_reply(start, label_run, tmp_path, ask, values):
+    replaces = ReplacedPrompt(system_prompt=PROMPT)
+    adapter = with_threshold(label_run, tmp_path / "sorter", 0.5, replaces=replaces, fence="```json")
+    with start(adapter, **values) as (_, client):
+        assert ask(client, prompted("501 b")).choices[0].message.content == "```json\nsecond\n```"
+
+
 def health(server):
     return httpx2.get(server.url.removesuffix("/v1") + "/health").json()
 

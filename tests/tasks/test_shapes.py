@@ -87,6 +87,8 @@ def test_each_example_file_has_its_shape(name):
         (['{"city": ["Oslo"]}', "{}"], "output", "entities"),
         (['[{"text": "Oslo", "label": "city"}]', "[]"], "output", "entities"),
         (['{"tags": ["travel"]}'], "output", "json"),
+        (['[{"start": 7, "end": 11, "entity": "city", "value": "Oslo"}]', "[]"], "output", "entities"),
+        (["[1 6]", "[1]", "[6]", "[ 6 12]", "[12]"], "labels", "labels"),
     ],
 )
 def test_targets_are_recognised(context, values, column, shape):
@@ -106,6 +108,44 @@ def test_two_plausible_shapes_are_asked_about(context, tmp_path):
 def test_whole_numbers_that_may_be_classes_or_a_scale_are_asked_about(context, column):
     with pytest.raises(InputError, match="(?s)-o shape=score, as .* 0 to 5.*-o shape=label, as"):
         find_shape(context, Targets([str(n % 6) for n in range(24)], column=column))
+
+
+def test_codes_at_uneven_distances_are_asked_about(context):
+    with pytest.raises(InputError, match="(?s)-o shape=score.*-o shape=label"):
+        find_shape(context, Targets(["101", "205", "310", "404"] * 6, column="target"))
+
+
+@pytest.mark.parametrize(
+    ("form", "shape"),
+    [
+        (
+            "Here is a way to do what you ask:\n```python\nok = n == N\n```\nIt compares the two numbers.",
+            "code",
+        ),
+        ("MATCH (p:Person) WHERE p.age == N RETURN p.name", "code"),
+        ("Here is the query:\nSELECT name FROM people WHERE age == N", "sql"),
+    ],
+)
+def test_code_amid_words_is_not_graded_by_its_words(context, form, shape):
+    targets = [form.replace(" N", f" {n}") for n in range(20)]
+    found = find_shape(context, Targets(targets))
+    scores = [
+        found.grade_text(reply, targets[0]).value for reply in (targets[0], targets[0].replace("==", "!="))
+    ]
+    assert (found.name, scores) == (shape, [1, 0])
+
+
+@pytest.mark.parametrize("form", ["CALL", "[CALL]", "I will look.\n<tool_call>\nCALL\n</tool_call>"])
+def test_calls_that_are_written_as_text_are_graded_as_calls(context, tmp_path, form):
+    calls = [json.dumps({"name": "find", "arguments": {"n": n, "in": "shop"}}) for n in range(20)]
+    rows = [{"input": f"Find {n}.", "output": form.replace("CALL", call)} for n, call in enumerate(calls)]
+    job = job_of(context, write_jsonl(tmp_path / "a.jsonl", rows))
+    right, wrong = (figures(job, lambda e, to=to: e.target.replace("find", to)) for to in ("find", "drop"))
+    assert job.task.shape.name == "calls"
+    assert [[each["metrics"][name] for name in ("accuracy", "reward")] for each in (right, wrong)] == [
+        [1, 1],
+        [0, 0],
+    ]
 
 
 def test_a_few_calls_among_chat_are_asked_about(context):

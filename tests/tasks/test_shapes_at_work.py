@@ -11,6 +11,7 @@ from tests.judge_server import Answer, judge_server
 from tests.label_files import with_threshold, write_jsonl
 from tunewright import Registry, tool_call, train_adapter
 from tunewright.records.adapter import ReplacedPrompt
+from tunewright.run.recipe import load_recipe
 from tunewright_publish import serve_adapters
 from tunewright_publish.serve.body import ChatBody
 from tunewright_publish.serve.structure import read_structure
@@ -80,6 +81,17 @@ def test_a_shape_is_evaluated_calibrated_and_predicted(cli, runs, tmp_path, shap
         assert [call["function"] for call in answer.value] == [CALL["tool_calls"][0]["function"]]
     else:
         assert answer.value == values[shape]
+        asked = write_jsonl(tmp_path / "asked.jsonl", [{"text": "402 a"}])
+        assert json.loads(cli("predict", runs(shape), asked).out)["prediction"] == values[shape]
+
+
+def test_a_resumed_evaluation_keeps_the_adapters_shape(runs, tmp_path):
+    data = write_jsonl(
+        tmp_path / "a.jsonl", [{"text": f"{n} a", "output": 1 + n % 2} for n in range(400, 408)]
+    )
+    assert tunewright.evaluate_models(runs("score"), data=data, out=tmp_path / "e")["metric"] == "mae"
+    with tunewright.Context(load_recipe(tmp_path / "e")) as context:
+        assert tunewright.Job(context).task.shape.name == "score"
 
 
 def test_offsets_are_those_of_the_cell_whose_accents_are_saved_apart(runs):

@@ -14,7 +14,7 @@ SECRET_PARTS = re.compile(
     r"(?<=://)[^/\s]+(?=@)|(?<==)(?<!version=)[^&\s]+|(?<=/)(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{32,}(?![^/?])"
 )
 # A model needs these word for word.
-PROMPTS = ("system_prompt", "constraint", "chat_template", "inputs", "replaces")
+PROMPTS = ("system_prompt", "constraint", "chat_template", "inputs", "replaces", "head", "shape", "tools")
 
 
 def without_secrets(value: Any, key: str = "") -> Any:

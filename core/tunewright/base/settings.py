@@ -64,7 +64,7 @@ class Settings(Options):
     """
     earlier_split: EarlierSplit | None = Field(default=None, exclude=True)
     """The split of an earlier run, whose rows keep their sides. Tunewright fills this in."""
-    trained_shape: str | None = Field(default=None, exclude=True)
+    trained_shape: str | None = Field(default=None, exclude_if=lambda name: name is None)
     """The shape that an adapter learned, which its test rows have too. Tunewright fills this in."""
     folder: Path | None = Field(default=None, exclude=True)
     """The folder from which relative paths are resolved."""

@@ -35,8 +35,10 @@ from tunewright.operations.distill import DistillOptions, distill
     callback=read_prompt,
     help="The prompt to replace. The teacher gets it word for word.",
 )
-@option_flags(DistillOptions, "--response-format FILE", "--tools FILE", "--prompt NUMBER", "--max-calls")
-@option_flags(DistillOptions, "--max-error", "--price INPUT,OUTPUT", "--gold FILE")
+@option_flags(
+    DistillOptions, "--response-format FILE", "--tools FILE", "--tool-choice NAME", "--prompt NUMBER"
+)
+@option_flags(DistillOptions, "--max-calls", "--max-error", "--price INPUT,OUTPUT", "--gold FILE")
 @click.option("--from", "start", metavar="RUN", help=DistillOptions.model_fields["start"].description)
 @run_folder_flag
 @option_flags(Settings, "--student", "--seed", "--tracker NAME")
@@ -71,7 +73,9 @@ def _print_summary(result: Mapping[str, Any]) -> None:
         requests = result["break_even_requests"]
         even = f", which pays that back after {requests:,} requests" if requests else ""
         saved = dollars(result["saved_per_1000"])
-        print_line(f"That cost {dollars(result['spent'])}. It saves {saved} in 1,000 requests{even}.")
+        print_line(
+            f"That cost {dollars(result['spent'])}. Without audits, it saves {saved} in 1,000 requests{even}."
+        )
     if result["threshold"] is None:
         print_line(f"There is no threshold, so it is not ready to serve. {result['problem']}", "bold yellow")
         print_line(f"A new run with --from {result['folder']} keeps the answers so far.")

@@ -17,6 +17,7 @@ BOOKKEEPING = re.compile(
     r"(.*_)?(id|key|hash|at|by|date|time|created|updated|status|annotator|author|reporter|assignee|project)"
     r"|_.*|.*#\d+"
 )
+SQL = re.compile(r"\s*(select|with)\b.*\bfrom\b", re.IGNORECASE | re.DOTALL)
 DATE = re.compile(r"\d{1,4}[-/.]\w{1,3}[-/.]\d{1,4}\b")
 
 
@@ -101,6 +102,10 @@ def quoted(name: str) -> str:
 
 def _readings(sample: Sample, inputs: Sequence[str], targets: Sequence[str], alone: str = "") -> list[str]:
     inputs = inputs or _likely_input(sample, targets[:1])
+    # Beside a question, a column called `query` may be its answer.
+    if {"query", "question"} <= {*inputs, *targets} and sample.mostly("query", lambda v: SQL.match(str(v))):
+        inputs, targets = [name for name in (*inputs, "question") if name != "query"], ["query"]
+        inputs = list(dict.fromkeys(inputs))
     return [
         f"-o input={quoted(read)} -o target={quoted(_text_path(sample, target))}"
         for read in filter(None, [",".join(inputs) or "COLUMN", alone])

@@ -80,6 +80,7 @@ def find_format(
         return sound_rows(source, lambda row, _: row, reading) if rows is None else rows
 
     sample = _Detector(source, list(islice(every_row(), SAMPLE_ROWS)), given.unused, given.strict)
+    sample.is_export = reading.layout is not None
     if not sample.rows:
         return RowFormat("unknown", reading=reading)  # every row is bad or left out, which reading reports
     if given.strict and given.layout != NONE and reading.header is None and not (given.input or given.text):
@@ -140,6 +141,8 @@ def _split_column(sample: Sample, given: ColumnOptions) -> str | None:
 
 class _Detector(Sample):
     """Chooses a format, and the columns of its input and target."""
+
+    is_export = False  # whether the rows come from a labelling tool
 
     def row_format(self, given: ColumnOptions) -> RowFormat:
         names, inputs, target, rejected = self.common, given.input, given.target, given.rejected
@@ -290,6 +293,8 @@ class _Detector(Sample):
                 [str(target)],
                 alone=asked[0],
             )
+        if target and answered and self.strict and not inputs:
+            self._check_rated(asked, target)
         if target is None and list(asked) == ["text"]:
             if (self.others("text") or self._lone_companion()) and "isscored" not in self.common:
                 targets = self._lone_companion() or likely_targets(self, asked)
@@ -302,6 +307,14 @@ class _Detector(Sample):
             return RowFormat("prompts", asked, answered=False, choices=choices)
         named = {"instruction": "alpaca", "prompt": "prompt-completion"}
         return RowFormat(named.get(asked[0], "columns"), asked, target=target, choices=choices)
+
+    def _check_rated(self, asked: Sequence[str], target: str) -> None:
+        """Stop if the target may be a verdict on a reply that the model would not read."""
+        is_verdict = fold_name(target) in {*columns.RATINGS, *columns.MARKS} - {"label"} or self.is_export
+        replies = [n for n in self.others(target, *asked) if n in columns.RATED and self.is_prose(n)]
+        if is_verdict and replies and not self.is_prose(target):
+            why = f"it is unclear whether the model should read '{replies[0]}' too"
+            raise unclear(self, why, [*asked, *replies], [target], alone=",".join(asked))
 
     def _shows(self, choices: Choices) -> bool:
         """Whether a ready-made prompt lists the options already."""

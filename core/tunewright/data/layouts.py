@@ -100,7 +100,8 @@ class LaidOut:
         target = given.target or next(iter(questions), None)
         given = given.model_copy(update={"target": target, "input": given.input or list(self.layout.inputs)})
         named = set(map(fold_name, (*given.input, *given.targets)))
-        unused = [*given.unused, *(name for name in questions if fold_name(name) not in named)]
+        # In a table, what looks like another question may be the reply that the target rates.
+        unused = [*given.unused, *(n for n in questions if fold_name(n) not in {*named, *columns.RATED})]
         targets = [name for name in questions if fold_name(name) in map(fold_name, given.targets)]
         return given.model_copy(update={"unused": unused}), replace(self, targets=targets, empty=empty)
 

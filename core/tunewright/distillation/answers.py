@@ -35,6 +35,8 @@ class Answers:
         self._usual = {fold_answer(text): text for text, _ in reversed(texts.most_common())}
         rows = [(each, self._respelled(target)) for each, target in said if target is not None]
         self.shape = _find_shape(context, rows)
+        fences = Counter(_fence(answer.message) for _, answer in answered)
+        self.fence = fences.most_common(1)[0][0]  # the line that opens most answers, if they are fenced JSON
         counts = Counter(label for _, target in rows for label in self.shape.labels_of(target))
         self._labels = _true_labels(counts, self.prompt) if self.shape.predicts in LABELLED else None
 
@@ -59,6 +61,11 @@ def target_of(message: Message) -> Any:
     text = split_thought(message["content"])[1].strip()
     calls = [{"name": name, "arguments": arguments} for name, arguments in calls_of(message)]
     return calls or (unfenced(text).strip() if _is_json(text) else text)
+
+
+def _fence(message: Message) -> str | None:
+    text = split_thought(as_text(message.get("content") or ""))[1].strip()
+    return text.partition("\n")[0].strip() if unfenced(text) != text and _is_json(text) else None
 
 
 def reply_for(target: Any) -> Message:
@@ -116,7 +123,10 @@ def _find_shape(context: Context, rows: Sequence[tuple[Input, Any]]) -> Shape:
     if names or not rows or any(isinstance(target, list) for _, target in rows):
         return shape_of(rows, names if rows else ["text"])
     if len(structured := [row for row in rows if _is_json(row[1])]) > len(rows) / 2:
-        return shape_of(structured, ())
+        [(mark, _)] = Counter(target[0] for _, target in structured).most_common(1)  # of objects or of lists
+        shape = shape_of(structured := [row for row in structured if row[1][0] == mark], ())
+        # The user's program reads the teacher's list, and `entities` would teach an object.
+        return shape_of(structured, ["code"]) if (shape.name, mark) == ("entities", "[") else shape
     shape, counts = shape_of(rows, ()), Counter(target for _, target in rows)
     repeated = [row for row in rows if counts[row[1]] > 1]
     return shape_of(repeated, ()) if shape.name == "text" and len(repeated) > len(rows) / 2 else shape

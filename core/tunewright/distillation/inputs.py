@@ -125,7 +125,9 @@ def _has_answer(form: RowFormat, row: Mapping[str, Any]) -> bool:
         except BadRow:
             return False
     if form.answered and form.conversation:
-        return bool(read_messages(cell(row, form.conversation), form.conversation, {})[-1]["role"] != "user")
+        return bool(
+            read_messages(cell(row, form.conversation), form.conversation, {})[-1]["role"] == "assistant"
+        )
     return form.answered
 
 

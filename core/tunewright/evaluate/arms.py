@@ -75,6 +75,8 @@ def list_arms(
     tuned = [arm(name, model) for name, model in models.items()]
     # A model that was not trained keeps the instructions that the examples give it.
     base = replace(tuned[-1], name=BASE, tuned=plain, fixed_prompt=False) if tuned else arm(BASE, plain)
+    if replaces := tuned and tuned[-1].tuned.record.replaces:  # only the student does without that prompt
+        base = replace(base, system_prompt=replaces.system_prompt)
     full = [replace(base, name=name, model=job.settings.locate(model)) for name, model in candidates.items()]
     prompted = [
         replace(

@@ -58,7 +58,9 @@ def play_folds(
     Returns the models' episodes, the rivals', and the last fold's evaluation with every fold's failed rivals.
     """
     examples = list(filter(tuned.adapter.has_seen if tuned.adapter else None, job.examples("train")))
-    if tuned.record.train.get("from") != "base" or not examples:
+    # Rows that came later would join each fold's training, and flatter the adapter.
+    has_grown = len(examples) < len(job.examples("train")) and not tuned.record.train.get("limit")
+    if tuned.record.train.get("from") != "base" or not examples or has_grown:
         raise InputError(f"No rows are held out from '{name}'. Evaluate it on new rows, with --data FILE.")
     log.info(f"No rows were held out, so the training is repeated {FOLDS} times, each without a fifth.")
     stages = [{**tuned.record.train, "kind": "sft", "name": "fold"}, {**options, "kind": "eval"}]

@@ -27,6 +27,7 @@ from tunewright.base.settings import Settings
 from tunewright.base.terminal import quietly
 from tunewright.base.text import as_text, short_hash
 from tunewright.chat.chat import with_system_prompt
+from tunewright.chat.openai import normalize_tools
 from tunewright.data.splits import SIDES
 from tunewright.data.text import read_text
 from tunewright.distillation.answers import SHAPE_OPTIONS, Answers, reply_for, target_of
@@ -77,6 +78,8 @@ class DistillOptions(Options):
     """A JSON file with the schema of the answers, or with the `response_format` that your program sends."""
     tools: str | list[dict[str, Any]] | None = None
     """A JSON file with the `tools` that your program sends."""
+    tool_choice: str | None = None
+    """The `tool_choice` that your program sends: `required`, or the name of a function."""
     prompt: PositiveInt | None = None
     """Where the rows have several prompts, the number of the one to replace."""
     max_calls: NonNegativeInt = 3000
@@ -118,8 +121,8 @@ def distill(
 ) -> dict[str, Any]:
     """Teach a small model what `teacher` answers to the inputs in `source`, and certify a threshold for it.
 
-    `more` holds `response_format`, `tools`, `prompt`, `student`, `backend`, `seed`, `trackers` and
-    `skip_bad_rows`. After an interruption the same call goes on, and no answer is paid for twice.
+    `more` holds `response_format`, `tools`, `tool_choice`, `prompt`, `student`, `backend`, `seed`,
+    `trackers` and `skip_bad_rows`. After an interruption the same call goes on, and pays for no answer twice.
     """
     settings, own = parse_keywords(passed_on(locals(), "source", "out"), DistillOptions, "distill", registry)
     for key in settings.model_fields_set - SETTINGS:
@@ -211,7 +214,14 @@ class Distillation:
         messages = [{"role": "system", "content": text}] if text else []
         if before and not (text or form or tools or options.prompt):
             return ReplacedPrompt(**_header(before).get("prompt", {}))
-        return prompt_of({"messages": messages, "response_format": form, "tools": tools})
+        choice: Any = options.tool_choice
+        if choice in [tool["function"]["name"] for tool in normalize_tools(tools or ())]:
+            choice = {"type": "function", "function": {"name": choice}}
+        elif choice and not (tools and choice in ("auto", "required", "none")):
+            raise InputError(f"--tool-choice {choice} needs --tools, and is `required` or the name of one.")
+        return prompt_of(
+            {"messages": messages, "response_format": form, "tools": tools, "tool_choice": choice}
+        )
 
     def _read_gold(self, reading: Mapping[str, Any]) -> list[Input]:
         if not (source := self.options.gold):
@@ -234,6 +244,8 @@ class Distillation:
                 "Leave out --from, or leave out the prompt."
             )
         self.earlier_answers = kept_answers(before) if before else {}
+        if "teacher.max_tokens" in self.context.settings.options:  # what was cut off is asked again
+            self.earlier_answers = {key: each for key, each in self.earlier_answers.items() if each.whole}
         known = self.earlier_answers | {each.key: each.answer for each in inputs if each.answer}
         named = self.options.teacher
         return {k: a for k, a in known.items() if not named or a.teacher in (None, named)}
@@ -400,7 +412,10 @@ class Distillation:
             "shape": answers.shape.name,
             "student": run.record["config"]["student"],
             "model": run.record["base_model"],
-            "agreement": metrics.get("accuracy", metrics[evaluation["metric"]]) * fitting,
+            "agreement": next(
+                metrics[n] for n in ("accuracy", "exact_match", evaluation["metric"]) if n in metrics
+            )
+            * fitting,
             "conclusion": evaluation["conclusion"],
             "evaluation": str(kept_evaluations(out)[0]),
             **{
@@ -414,7 +429,11 @@ class Distillation:
         return summary | ({"gold": self._true_errors(answers, machine)} if self.gold else {})
 
     def _train(self, answers: Answers) -> Any:
-        keywords = self.training | {"options": self.training["options"] | {"shape": answers.shape.name}}
+        # The bound is on agreement with the teacher, so other words do not count as its words.
+        shaped = {"shape": answers.shape.name} | (
+            {"shape.same_text": True} if answers.shape.name == "calls" else {}
+        )
+        keywords = self.training | {"options": self.training["options"] | shaped}
         folder, had_begun = self._file("train").parent, (self.out / RUN_FILE).exists()
         if not self._file("train").exists():
             raise InputError("No answer is left to train on. Give more inputs, or raise --max-calls.")
@@ -427,7 +446,7 @@ class Distillation:
             raise InputError(f"{error}{again * had_begun}") from error
         for path in [self.out / "adapter" / RECORD, *self.out.glob(f"stages/*/adapter/{RECORD}")]:
             record = AdapterRecord.read(path)
-            record.replaces, record.teacher = self.replaces, self.name
+            record.replaces, record.teacher, record.fence = self.replaces, self.name, answers.fence
             record.write(path)
         return run
 

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from tunewright.base.episodes import Episode, Score
@@ -38,7 +38,7 @@ class ComparingReward(ABC):
         return await per_episode(self._grade)(group)
 
     async def _grade(self, episode: Episode) -> Score:
-        texts = self.reply_text(episode), expected(episode, self.name)
+        texts = self.reply_text(episode), expected(episode, self.name, self.target_text)
         return await asyncio.to_thread(self.grade_text, *texts) if self.waits else self.grade_text(*texts)
 
 
@@ -50,14 +50,16 @@ def said(episode: Episode) -> str:
     return split_thought(episode.completion)[1].strip()
 
 
-def expected(episode: Episode, reward: str) -> str:
+def expected(
+    episode: Episode, reward: str, as_text: Callable[[Any], str] = ComparingReward.target_text
+) -> str:
     target = episode.example.target
     if target is None:
         raise InputError(
             f"The reward '{reward}' compares with a target, and the example {episode.example.id} has none. "
             "Name the column with -o target=COLUMN, or pick another --reward."
         )
-    return ComparingReward.target_text(target)
+    return as_text(target)
 
 
 def _call(function: dict[str, Any]) -> dict[str, Any]:

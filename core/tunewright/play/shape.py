@@ -67,6 +67,7 @@ class Shape(ComparingReward):
     predicts: Literal["label", "labels", "score"] | None = None
     stratified: bool = False  # whether a split gives each answer that repeats its share of every side
     terse: bool = True  # whether a reply needs no more room than the longest target
+    outputs_value: bool = False  # whether the command `predict` writes a reply's `value`, and not its text
     labels: Sequence[str] = ()  # the classes that it knows, if it has any
     item_name = "field"  # what the names of its `items` are
     reason = ""  # why it was chosen

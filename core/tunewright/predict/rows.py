@@ -70,10 +70,10 @@ class FileRows:
     def _answer(self, batch: Sequence[Read], max_tokens: int | None, with_probabilities: bool) -> list[Line]:
         sound = [row for row in batch if not isinstance(row, Problem)]
         answers = iter(self.tuned.predict(sound, max_tokens, self.reader))
-        lines = []
+        lines, as_value = [], bool(self.tuned.shape and self.tuned.shape.outputs_value)
         for row in batch:
             bad = isinstance(row, Problem) and self.tuned.failure(f"line {row.line or row.row}: {row.error}")
-            lines.append((_key(row), _with_answer(row, bad or next(answers), with_probabilities)))
+            lines.append((_key(row), _with_answer(row, bad or next(answers), as_value, with_probabilities)))
         return lines
 
     def _describe(self, first_rows: Sequence[Fields]) -> None:
@@ -110,12 +110,13 @@ def _key(row: Read) -> str:
     return "" if isinstance(row, Problem) else short_hash(json.dumps(row, default=str))
 
 
-def _with_answer(row: Read, answer: Prediction, with_probabilities: bool) -> Row:
+def _with_answer(row: Read, answer: Prediction, as_value: bool, with_probabilities: bool) -> Row:
     own = (row.error if isinstance(row, Problem) else row).as_written()
     for name in [*RESULT_COLUMNS, *["probabilities"] * with_probabilities]:
         make_room(own, name)
     called = answer.message and answer.message.get("tool_calls")
-    said = as_text([call["function"] for call in called]) if called else answer.text
+    said = answer.value if as_value else answer.text
+    said = as_text([call["function"] for call in called]) if called else said
     results: Row = {"prediction": said, "confidence": answer.confidence, "accepted": answer.accepted}
     if with_probabilities:
         results["probabilities"] = answer.probabilities

@@ -128,7 +128,7 @@ class JudgeOptions(CallOptions):
     """What follows the colon in PROVIDER:MODEL."""
     role: Role = Field(default=Role(), exclude=True)
     max_tokens: PositiveInt = 2048
-    """The longest reply, hidden reasoning included. Unless you set it, it grows after a reply is cut off."""
+    """The longest reply, hidden reasoning included. Unless you set it, a judge's grows after a cut reply."""
     temperature: NonNegativeFloat = 0.0
     """The sampling temperature. It is left out for a model that takes none."""
     cache: bool = True
@@ -141,7 +141,7 @@ class HttpOptions(JudgeOptions):
     """The options of the providers that are reached over HTTP."""
 
     max_tokens: PositiveInt | None = 2048  # type: ignore[assignment]
-    """The longest reply. Unless you set it, it grows after a reply is cut off. `none` sends no limit."""
+    """The longest reply. Unless you set it, a judge's grows after a cut reply. `none` sends no limit."""
     temperature: NonNegativeFloat | None = 0.0  # type: ignore[assignment]
     """The sampling temperature. `none` sends none."""
     reasoning_effort: str | None = None

@@ -140,6 +140,8 @@ class AdapterRecord(Record):
     """The prompt that it was distilled from. It answers requests with that prompt, without reading it."""
     teacher: str | None = None
     """The model that it was distilled from, as PROVIDER:MODEL."""
+    fence: str | None = None
+    """The first line of the code fence around the teacher's JSON. `serve` fences the adapter's so."""
 
     settings: dict[str, Any] = {}
     """The task, its options and the other settings of the training, as resolved."""

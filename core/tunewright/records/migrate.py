@@ -20,10 +20,11 @@ TASK_OPTIONS: dict[str, dict[str, Any]] = {
     "harbor": {"solved_at": 1e-9},  # any reward above 0
 }
 STAGE_OPTIONS: dict[str, dict[str, Any]] = {"grpo": {"patience": None, "learn_constraint": False}}
-TRAIN_OPTIONS = {"safeguard": False, "too_long": "cut"}  # of every stage with a `validation_limit`
+TRAIN_OPTIONS = {"safeguard": False, "too_long": "cut"}  # of every stage that trains
 # Version 1 stored the default of each option that a stage was to fit, and named those in two further options.
 FITTING, FITTED = ("from_data", "fit_lr"), ("epochs", "batch_size", "rank", "lr")
 LONGEST_HELD_OUT_TAIL = 12  # rows; with the usual shares, one file in billions ends on more
+UNFITTED = {"epochs": 1, "batch_size": 8, "rank": 16}
 RATES = {"sft": 1e-3, "grpo": 1e-4}
 
 
@@ -37,7 +38,7 @@ def run(values: dict[str, Any]) -> dict[str, Any]:
     for entry, stored in zip(values["stages"], config["stages"], strict=True):
         own = {key: value for key, value in specs[entry["name"]].items() if key not in ("kind", "name")}
         kept = (
-            STAGE_OPTIONS.get(entry["kind"], {}) | (TRAIN_OPTIONS if "validation_limit" in own else {}) | own
+            STAGE_OPTIONS.get(entry["kind"], {}) | (TRAIN_OPTIONS if "keep_checkpoints" in own else {}) | own
         )
         if entry["kind"] == "sft" and "epochs" in own and not (stored["steps"] or stored["epochs"]):
             kept["epochs"] = 1
@@ -51,7 +52,11 @@ def stage(values: dict[str, Any]) -> dict[str, Any]:
     fitted = list(values["from_data"]) if isinstance(values.get("from_data"), list) else []
     if values.get("fit_lr") and values.get("lr") == RATES.get(str(values.get("kind")), values.get("lr")):
         fitted.append("lr")
-    return {key: value for key, value in values.items() if key not in (*FITTING, *fitted)}
+    # A recipe could also turn the fitting off, and then had these defaults.
+    fixed = {"lr": RATES[values["kind"]]} if values.get("fit_lr") is False and values["kind"] in RATES else {}
+    if isinstance(values.get("from_data"), list) and not values.get("steps"):
+        fixed |= UNFITTED
+    return {key: value for key, value in (fixed | values).items() if key not in (*FITTING, *fitted)}
 
 
 def fitted_options(run: Path, name: str) -> dict[str, Any]:

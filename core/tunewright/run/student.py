@@ -72,7 +72,10 @@ def choose_student(job: Job, given: Mapping[str, Mapping[str, Any]], earlier: Ru
         if recipe.student == "auto" and (obstacle or not trains):
             recipe.student, reason = "decoder", obstacle if trains else None
         else:
+            # An encoder runs on torch, which gets the `backend.` options only while it is the chosen one.
+            chosen, recipe.backend = recipe.backend, "torch"
             recipe.model, reason = _trial(job, must=recipe.student == "encoder")
+            recipe.backend = chosen
             recipe.student = "encoder" if recipe.model else "decoder"
         if reason:
             log.info(f"Student: the {recipe.student} {context.model_name()}, as {reason}.")

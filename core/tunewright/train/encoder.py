@@ -163,12 +163,15 @@ class EncoderStage(TrainStage[SftOptions]):
 
     def gather(self, run: Run, split: Split = "train") -> Gathered:
         if split not in self._gathered:
-            examples = self.sample(run.job, split)
+            given = self.sample(run.job, split)
+            examples = [each for each in given if len(prompt_text(each.messages)) <= MOST_CHARACTERS]
+            if dropped := len(given) - len(examples):
+                said = f"{dropped:,} {split} rows have over {MOST_CHARACTERS:,} characters"
+                if 2 * dropped > len(given) and split == "train":
+                    raise InputError(f"{said}. Shorten them.")
+                log.warning(f"{said}, and are left out.")
             expected = self._answers(run).expected(examples)
             texts = [prompt_text(example.messages) for example in examples]
-            for example, text in zip(examples, texts, strict=True):
-                if len(text) > MOST_CHARACTERS:
-                    raise InputError(f"{example.id} has over {MOST_CHARACTERS:,} characters. Shorten it.")
             tokens = cast(EncoderModel, self.context.load_model()).policy.tokenize(texts)
             rows: dict[str, list[Row]] = {
                 example.id: [LabelledRow(each, [0], expected=right)]

@@ -19,6 +19,7 @@ from tunewright.data.reader import read_rows
 from tunewright.data.rows import BadRow, ReadOptions
 from tunewright.host.job import Job
 from tunewright.records.adapter import AdapterRecord
+from tunewright.train.confidence import NEAR, USUAL_SHARE
 from tunewright.tuned.model import TunedModel
 from tunewright.tuned.rows import RowReader
 
@@ -29,7 +30,7 @@ NEIGHBOURS, SHARPNESS = 10, 15  # a neighbour's weight is exp(SHARPNESS * cosine
 NEIGHBOURS_SHARE, ROUNDS = 0.8, 8  # of a row's probabilities, in each round of spreading
 SHRINKAGE, TEMPERATURE = 0.5, 8  # of the linear discriminant that makes the first guesses
 SUREST_SHARE = 0.7  # of the rows that get a label
-FOLDS, LEAST_GAIN = 5, 0.01
+FOLDS = 5
 
 
 def read_unlabelled(job: Job, source: Path) -> list[Example]:
@@ -64,26 +65,41 @@ def guess_labels(vectors: Floats, labels: Any, rows: int) -> dict[int, int]:
 
     The first of `vectors` have these `labels`. Of those, the first `rows` are held out in turn for the check.
     """
-    graph, known = _neighbours(vectors), np.arange(len(labels))
+    known, own = np.arange(len(labels)), vectors[: len(labels)]
+    if not len(near := _near(own, vectors[len(labels) :])):
+        log.info("The unlabelled rows are unlike the labelled ones, so they are not used.")
+        return {}
+    vectors = np.concatenate([own, vectors[len(labels) + near]])
+    graph, own_graph = _neighbours(vectors), _neighbours(own)
     folds = np.argsort(np.argsort(labels[:rows], kind="stable")) % FOLDS
     right = np.zeros(2)
     for held in (np.flatnonzero(folds == fold) for fold in range(FOLDS)):
-        guesses = _spread(graph, vectors, labels, np.setdiff1d(known, held))
+        rest = np.setdiff1d(known, held)
+        guesses = _spread(own_graph, own, labels, rest), _spread(graph, vectors, labels, rest)
         right += [(shares[held].argmax(1) == labels[held]).sum() for shares in guesses]
     alone, helped = right / rows
     found = f"In a trial on labelled rows, the unlabelled ones took accuracy from {alone:.1%} to {helped:.1%}"
-    if helped < alone + LEAST_GAIN:
+    if helped <= alone:
         log.info(f"{found}, so they are not used.")
         return {}
-    shares = _spread(graph, vectors, labels, known)[1][len(labels) :]
+    shares = _spread(graph, vectors, labels, known)[len(labels) :]
     guessed, sureness = shares.argmax(1), shares.max(1)
     kept: dict[int, int] = {}
     for label in np.unique(guessed).tolist():  # label by label, or the hard ones would get no rows
         places = np.flatnonzero(guessed == label)
         surest = places[np.argsort(-sureness[places])[: round(SUREST_SHARE * len(places))]]
-        kept |= dict.fromkeys(surest.tolist(), label)
+        kept |= dict.fromkeys(near[surest].tolist(), label)
     log.info(f"{found}, so the {len(kept):,} surest are trained on too.")
     return kept
+
+
+def _near(labelled: Floats, others: Floats) -> Any:
+    """The places of the others that are near a labelled row. A far one may fit no label."""
+    from sklearn.neighbors import NearestNeighbors
+
+    index = NearestNeighbors(n_neighbors=1, metric="sqeuclidean").fit(labelled)  # twice the cosine distance
+    usual = max(np.quantile(index.kneighbors()[0], USUAL_SHARE), 2 * NEAR)
+    return np.flatnonzero(index.kneighbors(others)[0][:, 0] <= usual)
 
 
 def _neighbours(vectors: Floats) -> Any:
@@ -96,8 +112,8 @@ def _neighbours(vectors: Floats) -> Any:
     return normalize(graph, "l1")
 
 
-def _spread(graph: Any, vectors: Floats, labels: Any, known: Any) -> tuple[Any, Any]:
-    """Each row's probabilities from the `known` rows alone, and after spreading those over the graph."""
+def _spread(graph: Any, vectors: Floats, labels: Any, known: Any) -> Any:
+    """Each row's probabilities: guessed from the `known` rows, and then spread over the graph."""
     from scipy.special import softmax
     from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
@@ -111,4 +127,4 @@ def _spread(graph: Any, vectors: Floats, labels: Any, known: Any) -> tuple[Any, 
     for _ in range(ROUNDS):
         shares[known] = np.eye(first.shape[1])[labels[known]]
         shares = NEIGHBOURS_SHARE * (graph @ shares) + (1 - NEIGHBOURS_SHARE) * first
-    return first, shares
+    return shares

@@ -51,7 +51,13 @@ def arithmetic(context: Context) -> tuple[str, str]:
     stored_quantized = "quantization" in find_model(context.pinned_model()).config
     quantization = described.get("quantization") or ("quantized" if stored_quantized else None)
     precision = " ".join(str(part) for part in (described.get("dtype"), quantization) if part)
-    return context.settings.backend or default_backend(), precision or "unknown"
+    return context.settings.backend or default_backend(), _resolved(precision, context) or "unknown"
+
+
+def _resolved(precision: str, context: Context) -> str:
+    """On a GPU, MLX calls it `auto` when it computes in the type of the stored weights."""
+    config = find_model(context.pinned_model()).config
+    return precision.replace("auto", config.get("dtype") or config.get("torch_dtype") or "auto")
 
 
 def valid_threshold(adapter: Adapter, context: Context, source: str) -> float | None:
@@ -73,9 +79,10 @@ def valid_threshold(adapter: Adapter, context: Context, source: str) -> float | 
             f"so it is not used. Make a new one: {shlex.join(again)}"
         )
         return None
-    if precision != calibration.precision:  # in one precision, backends differ no more than batches do
+    measured = _resolved(calibration.precision, context)
+    if precision != measured:  # in one precision, backends differ no more than batches do
         log.warning(
-            f"The threshold of {source} was measured in {calibration.precision} and not in {precision}, so "
+            f"The threshold of {source} was measured in {measured} and not in {precision}, so "
             f"it is not used. Make a new one: {shlex.join(again)}"
         )
         return None
@@ -103,9 +110,10 @@ def calibrated_forms(examples: Sequence[Example], record: AdapterRecord) -> dict
     return {part: sorted(values) for part, values in seen.items() if len(values) <= most}
 
 
-def has_known_form(example: Example, record: AdapterRecord) -> bool:
+def has_known_form(example: Example, record: AdapterRecord, any_prompt: bool = False) -> bool:
     """Whether the calibration rows had requests of this form. Without any, only the system prompt counts."""
     known = record.calibration.forms if record.calibration else {"system": [USUAL]}
+    known = {part: forms for part, forms in known.items() if not (any_prompt and part == "system")}
     return all(form in known.get(part, [form]) for part, form in request_form(example, record).items())
 
 

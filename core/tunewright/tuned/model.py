@@ -32,7 +32,7 @@ from tunewright.chat.constraints import (
 from tunewright.chat.encoder import EncoderModel, Reading, checked_text, prompt_text
 from tunewright.chat.guides import Guides
 from tunewright.chat.local import LocalModel
-from tunewright.chat.model import ChatModel, ChatRequest, Sampling
+from tunewright.chat.model import ChatModel, ChatRequest, Completion, Sampling
 from tunewright.chat.quotes import quoted_text
 from tunewright.compute.policy import Event, Request
 from tunewright.data.cells import cell, cell_text
@@ -75,7 +75,7 @@ class Prediction:
     message: Message | None = None
     """The reply as a chat message."""
     probabilities: dict[str, float] | None = None
-    """For a label, the calibrated probability of each one, the likeliest first."""
+    """For a label, each one's probability, the likeliest first. 30 validation rows calibrate them."""
     familiarity: float | None = None
     """From an encoder: 1 for an input like its training rows, and near 0 for one that is far from all."""
 
@@ -278,12 +278,17 @@ class TunedModel:
     @cached_property
     def fixed_prompt(self) -> bool:
         """Whether a request's own system messages are dropped. Where the record is silent, its rows tell."""
-        fixed, replacement = self.record.fixed_system_prompt, self.record.settings.get("system_prompt")
-        if fixed is None and self.record.task and self.on_own_task:
-            with quietly():
-                rows = self.examples("train") + self.examples("test")
-            fixed = has_fixed_prompt(rows, replacement) if rows else None
+        fixed = self._rows_had_one_prompt if (told := self.record.fixed_system_prompt) is None else told
         return self.on_own_task and (self.record.system_prompt is not None if fixed is None else fixed)
+
+    @cached_property
+    def _rows_had_one_prompt(self) -> bool | None:
+        """None where the record says so itself, or the rows are not at hand."""
+        if self.record.fixed_system_prompt is not None or not (self.record.task and self.on_own_task):
+            return None
+        with quietly():
+            rows = self.examples("train") + self.examples("test")
+        return has_fixed_prompt(rows, self.record.settings.get("system_prompt")) if rows else None
 
     def prompt_for(self, examples: Sequence[Example], training: bool = False) -> str | None:
         """The system prompt that replaces the examples' own. None leaves them as they are.
@@ -348,7 +353,8 @@ class TunedModel:
         """Whether a request has its constraint, and the system prompt, tools and turns of its calibration."""
         used = None if constraint == "auto" else constraint
         used = used.of(example.tools) if isinstance(used, ToolCalls) else used
-        return used == self.constraint_for(example) and not stop and has_known_form(example, self.record)
+        known = has_known_form(example, self.record, any_prompt=self._rows_had_one_prompt is False)
+        return used == self.constraint_for(example) and not stop and known
 
     def threshold_for(
         self,
@@ -446,6 +452,8 @@ class TunedModel:
     async def reply(self, example: Example, sampling: Sampling, constraint: Constraint | None) -> Prediction:
         """One example's greedy reply under this constraint. Raises Ungraded or InputError."""
         reply = await self.model.complete(self._request(example, sampling, constraint))
+        if self.record.head and self.record.head.shape == "score" and isinstance(constraint, Choices):
+            reply = self._as_spelled(reply, constraint.labels)
         text, whole = str(reply.message.get("content") or ""), reply.finish == "stop"
         accepted = accepts(self.threshold_for(example, constraint), reply.confidence, whole)
         cut = None if whole else f"the reply was cut off after {reply.length} tokens; raise --max-tokens"
@@ -455,6 +463,14 @@ class TunedModel:
         return Prediction(
             text, value, reply.confidence, accepted, cut, reply.message, shares, reply.familiarity
         )
+
+    def _as_spelled(self, reply: Completion, grades: Sequence[str]) -> Completion:
+        """An encoder's score and probabilities, with each grade as the training rows spell it."""
+        assert self.shape is not None
+        spelled, text = {self.shape.value(grade): grade for grade in grades}, reply.message["content"]
+        shares = {spelled.get(float(point), point): p for point, p in (reply.probabilities or {}).items()}
+        message = {**reply.message, "content": spelled.get(self.shape.value(text), text)}
+        return replace(reply, message=message, probabilities=shares)
 
     def _value(self, text: str, example: Example) -> Any:
         shape = self.shape if self.constraint == self._own_constraint else None

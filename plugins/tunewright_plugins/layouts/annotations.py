@@ -7,9 +7,11 @@ from statistics import median_low
 from typing import Any
 
 from tunewright.base.labels import MOST_LABEL_WORDS
+from tunewright.chat.quotes import WORD
 from tunewright.data.examples import LeftOut
 
 REPEATED = "they annotate a task again, and count as votes on its answer."
+TYPE_KEYS = {"type", "entity", "entity_group"}
 Entities = dict[str, list[str]]
 
 
@@ -18,11 +20,24 @@ def marked_words(text: str, spans: Iterable[Any]) -> Entities:
     if not isinstance(text, str):
         raise ValueError("it has no text")
     found: Entities = {}
-    for start, end, kind in sorted(set(map(span_of, spans))):
+    given = sorted(set(map(span_of, spans)))
+    # JavaScript counts an emoji as two characters, and only some tools correct for that.
+    places = [at for at, letter in enumerate(text + " ") for _ in range(1 + (letter > "\uffff"))]
+    corrected = [(places[a], places[b], kind) for a, b, kind in given if 0 <= a < b < len(places)]
+    if len(corrected) == len(given) and _misfits(text, corrected) < _misfits(text, given):
+        given = corrected
+    for start, end, kind in given:
         if not (0 <= start < end <= len(text) and (words := text[start:end].strip())):
             raise ValueError(f"the span from {start} to {end} marks no words of its {len(text)} characters")
         found.setdefault(kind, []).append(words)
     return found
+
+
+def _misfits(text: str, spans: Sequence[tuple[int, int, str]]) -> int:
+    """How many ends of the spans are not those of a word."""
+    words = [word.span() for word in WORD.finditer(text)] if spans else []
+    starts, ends = {start for start, _ in words}, {end for _, end in words}
+    return sum((start not in starts) + (end not in ends) for start, end, _ in spans)
 
 
 def span_of(span: Any) -> tuple[int, int, str]:
@@ -34,6 +49,8 @@ def span_of(span: Any) -> tuple[int, int, str]:
             | {"start_offset": start, "end_offset": end, "label": str(kind)}
         ):
             return int(start), int(end), kind.strip()
+        case {"start": start, "end": end, **rest} if len(rest) == 1 and rest.keys() <= TYPE_KEYS:
+            return span_of([start, end, *rest.values()])
     raise ValueError(f"{span!r:.60} is no span with a start, an end and a label")
 
 

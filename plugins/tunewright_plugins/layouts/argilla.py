@@ -19,14 +19,16 @@ class Argilla(Layout):
         if {"fields", "responses"} <= source.fields:
             return isinstance(source.first_rows[0]["fields"], dict)
         signs = ("_server_id" in source.fields and name.endswith(".responses") for name in source.fields)
-        return any(signs) or any(name.endswith(".responses.users") for name in source.fields)
+        first_version = any(_are_responses(cell) for row in source.first_rows for cell in row.values())
+        return first_version or any(signs) or any(name.endswith(".responses.users") for name in source.fields)
 
     def read(self, record: Fields) -> LayoutRow:
         if isinstance(fields := record.get("fields"), dict):
             columns = {"id": record.get("id"), **fields, "metadata": record.get("metadata")}
         else:
-            own = (".responses", ".suggestion")
+            own = (".responses", ".suggestion", "-suggestion", "_suggestion")
             columns = {k: v for k, v in record.items() if k not in OWN and not any(s in k for s in own)}
+            columns = {k: v for k, v in columns.items() if v != [] and not _are_responses(v)}
         given = defaultdict(list)
         for question, value, status in _responses(record):
             if status in (None, "submitted") and value is not None:
@@ -36,7 +38,15 @@ class Argilla(Layout):
         return LayoutRow(columns, {question: agreed(each)[question] for question, each in given.items()})
 
 
+def _are_responses(cell: Any) -> bool:
+    """Whether a cell is a question's column, as version 1 puts it on the Hub."""
+    first = cell[0] if isinstance(cell, list) and cell else None
+    return isinstance(first, dict) and first.keys() == {"user_id", "value", "status"}
+
+
 def _responses(record: Fields) -> Iterator[Response]:
+    for question in (name for name, cell in record.items() if name != "responses" and _are_responses(cell)):
+        yield from ((question, one["value"], one["status"]) for one in record[question])
     responses = record.get("responses")
     if isinstance(responses, dict):
         for question, each in responses.items():

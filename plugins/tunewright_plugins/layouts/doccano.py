@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from tunewright.data import columns
 from tunewright.data.cells import nested
 from tunewright.data.rows import BadRow, Fields, TableRow, fold_name
 from tunewright.data.sample import reads_as_words
@@ -15,6 +16,7 @@ from tunewright_plugins.layouts.annotations import marked_words, span_of
 
 QUESTIONS = ("label", "labels", "cats", "entities", "spans")
 OWN = (*QUESTIONS, "comments", "relations", "tokens", "data")
+SIGNS = {"comments", "data", "annotation_approver"}  # of an export, in one version or another
 FEWEST_UNREACHED = 10
 MOST_CELLS = 2000
 
@@ -22,7 +24,8 @@ MOST_CELLS = 2000
 class Doccano(Layout):
     def __init__(self, source: Source) -> None:
         self.kinds = _kinds(source)
-        self.inputs = ["text"]
+        self.text = str(_text_column(source))
+        self.inputs = ["text" if self.text == "data" else self.text]
         # An export holds the texts that nobody has opened yet, which look like texts with nothing to mark.
         gaps = [0]
         self.last = at = -1
@@ -30,13 +33,14 @@ class Doccano(Layout):
             if any(row.get(name) not in (None, "", [], "[]") for name in self.kinds):
                 gaps.append(at - self.last - 1)
                 self.last = at
-        if "comments" not in source.fields or at - self.last < max(FEWEST_UNREACHED, 2 * max(gaps) + 1):
+        if not source.fields & SIGNS or at - self.last < max(FEWEST_UNREACHED, 2 * max(gaps) + 1):
             self.last = at
 
     @staticmethod
     def recognises(source: Source) -> bool:
-        has_text, prodigy = source.fields & {"text", "data"}, source.fields & {"_input_hash", "answer"}
-        return bool(has_text and not (prodigy or "annotation_id" in source.fields) and _kinds(source))
+        column, others = _text_column(source), source.fields & {"_input_hash", "answer", "annotation_id"}
+        kinds = _kinds(source) if column and not others else {}
+        return bool(kinds) if column in ("text", "data") else "spans" in kinds.values()
 
     def records(self, source: Source) -> Iterator[Fields]:
         for at, row in enumerate(source.rows()):
@@ -44,7 +48,7 @@ class Doccano(Layout):
             yield row
 
     def read(self, record: Fields) -> LayoutRow:
-        text = record["data"] if "data" in record and "text" not in record else record["text"]
+        text = record[self.text]
         answers: dict[str, Any] = {}
         for name, kind in self.kinds.items():
             value = record.get(name) or []
@@ -54,9 +58,15 @@ class Doccano(Layout):
                 answers[name] = _split(value) if kind == "labels" else value
             else:
                 answers[name] = value if kind == "labels" else value[:1]
-        others = {key: value for key, value in record.items() if fold_name(key) not in (*OWN, "text")}
+        others = {key: value for key, value in record.items() if fold_name(key) not in (*OWN, self.text)}
         left_out = "they follow the last annotated row, so nobody may have seen them." * self.unreached
-        return LayoutRow(others | {"text": text}, answers, left_out or None)
+        return LayoutRow(others | {self.inputs[0]: text}, answers, left_out or None)
+
+
+def _text_column(source: Source) -> str | None:
+    named = [name for name in ("text", "data") if name in source.fields]
+    familiar = source.fields.intersection(columns.INPUTS)
+    return named[0] if named else min(familiar) if len(familiar) == 1 else None
 
 
 def _kinds(source: Source) -> dict[str, str]:

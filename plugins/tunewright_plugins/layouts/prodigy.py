@@ -7,14 +7,14 @@ from typing import Any
 from tunewright.base.text import fold_label
 from tunewright.data.cells import nested
 from tunewright.data.layouts import MISFITS
-from tunewright.data.rows import BadRow, Fields
+from tunewright.data.rows import BadRow, Fields, fold_name
 from tunewright.dataset import Layout, LayoutRow, Source
 from tunewright_plugins.layouts.annotations import REPEATED, agreed, marked_words, span_of
 
 ANSWERS = ("accept", "reject", "ignore")
 OWN = (
     *("answer", "accept", "options", "label", "spans", "tokens", "relations", "user_input"),
-    *("config", "versions", "sessions", "score", "priority", "flagged", "view_id", "html"),
+    *("config", "versions", "sessions", "score", "priority", "flagged", "view_id", "html", "field_id"),
 )
 SUGGESTED_SPANS = ("ner", "spans", "pos")  # views that ask about one span, so that others are unmarked
 
@@ -26,11 +26,20 @@ class Prodigy(Layout):
         manual = "spans" in source.fields or any(str(row.get("_view_id")).endswith("manual") for row in rows)
         # In a question about the whole text, spans only show which pattern matched.
         manual &= not all(row.get("_view_id") == "classification" for row in rows)
-        self.questions: list[str] = [name for name in ("accept", "user_input") if name in source.fields]
+        typed = sorted({row["field_id"] for row in rows if row.get("field_id")} - {"user_input"})
+        self.questions = [
+            name for name in ("accept", "user_input", *typed) if fold_name(name) in source.fields
+        ]
         self.questions += ["spans"] * (manual and not self.suggested)
         # Where the rows ask about different labels, the label is a part of the question.
         labels = {fold_label(str(row.get("label"))) for row in source.rows()} if not self.questions else ()
-        if self.suggested or len(labels) > 1:
+        if (
+            len(labels) > 1
+            and not self.suggested
+            and all(row.get("answer") != "reject" for row in source.rows())
+        ):
+            self.questions = ["label"]  # nothing was rejected, so only the labels can be learned
+        elif self.suggested or len(labels) > 1:
             self.inputs = ["text", "span", "label"] if self.suggested else ["text", "label"]
         self.at = 0  # the place of the record that is being read
         self.votes: dict[str, dict[int, dict[str, Any]]] = {}  # by task and place
@@ -67,7 +76,9 @@ class Prodigy(Layout):
         return str([record.get("_task_hash"), *(row.columns.get(name) for name in self.inputs or ["text"])])
 
     def _annotation(self, record: Fields) -> LayoutRow:
-        columns = {k: v for k, v in record.items() if k not in OWN and not k.startswith("_")}
+        columns = {
+            k: v for k, v in record.items() if k not in (*OWN, *self.questions) and not k.startswith("_")
+        }
         answer, spans = record.get("answer"), nested(record.get("spans"), "spans") or []
         if self.suggested:
             start, end, label = span_of(spans[0])

@@ -23,7 +23,7 @@ LOGISTIC_STRENGTHS = (30.0, 3.0, 300.0)  # vectors of length 1 need little regul
 VECTOR_STRENGTHS = (4.0, 1.0, 16.0)
 FEWEST_VALIDATION_ROWS = 50
 MOST_WEIGHTS = 12_000_000  # labels times features, in one fit and in the finished model
-FOLDS = 3
+FOLDS, MOST_FOLDED = 3, 2000
 SURE_MARGIN = 1.0  # the SVM's own margin: the other label is as far ahead as a right one should be
 MOST_SUSPECTS = 50
 
@@ -108,37 +108,35 @@ class Tfidf:
         if (shape := training.shape) and shape.predicts in ("labels", "score"):
             training.require_rows()
             texts = _columns(training.examples)[0]
-            return _fit_values(shape, training, *tfidf_features(texts), SVM_STRENGTHS) if texts else None
+            return _fit_values(shape, training, *tfidf_features(texts), SVM_STRENGTHS)[0] if texts else None
         if not _can_classify(training):
             return None
         texts, replies = _columns(training.examples)
         features, inputs = tfidf_features(texts)
-        with warnings.catch_warnings(action="ignore"):  # about convergence and labels with few rows
-            svm = _tuned(SparseSvm, SVM_STRENGTHS, inputs, features, training)
+        svm, _ = _tuned(
+            lambda c, *rows: SparseSvm(c).fit(*rows), _right, SVM_STRENGTHS, inputs, features, training
+        )
+        with warnings.catch_warnings(action="ignore"):
             doubted = _doubted(svm.strength, inputs, replies)
         return LinearClassifier(features, svm, [(training.examples[at][0], to) for at, to in doubted])
 
 
 def _fit_values(
     shape: Shape, training: TrainingData, features: Features, inputs: Any, strengths: Sequence[float]
-) -> ShapedModel:
-    """A model of label sets or of scores, with that value of C which does best on the validation rows."""
-    replies = _columns(training.examples)[1]
-    values, fit = list(map(shape.value, replies)), _fit_labels if shape.predicts == "labels" else _fit_score
-    with warnings.catch_warnings(action="ignore"):
-        models = (fit(strength, inputs, values) for strength in strengths)
-        if len(training.validation) < FEWEST_VALIDATION_ROWS:
-            best = next(models)
-        else:
-            texts, expected = _columns(training.validation)
-            held_out = features(texts)
+) -> tuple[ShapedModel, float]:
+    """A model of label sets or of scores, and its reward on held-out rows."""
+    fit = _fit_labels if shape.predicts == "labels" else _fit_score
 
-            def reward(model: Predict) -> float:
-                said = map(shape.write, model(held_out))
-                return sum(score.value or 0 for score in map(shape.grade_text, said, expected))
+    def fitted(strength: float, rows: Any, replies: Any) -> Predict:
+        return fit(strength, rows, list(map(shape.value, replies)))
 
-            best = max(models, key=reward)
-    return ShapedModel(shape, lambda text: best(features([text]))[0])
+    def reward(model: Predict, rows: Any, replies: Any) -> float:
+        return sum(
+            score.value or 0 for score in map(shape.grade_text, map(shape.write, model(rows)), replies)
+        )
+
+    best, earned = _tuned(fitted, reward, strengths, inputs, features, training)
+    return ShapedModel(shape, lambda text: best(features([text]))[0]), earned
 
 
 def _fit_labels(strength: float, inputs: Any, sets: Sequence[Any]) -> Predict:
@@ -183,34 +181,45 @@ class EmbeddingsOptions(Options):
 class Embeddings:
     def __init__(self, options: EmbeddingsOptions, context: Context) -> None:
         self.model = options.model and context.settings.locate(options.model)
+        self.context = context
 
     def fit(self, training: TrainingData) -> "Embedded | None":
         shape = training.shape if training.shape and training.shape.predicts in ("labels", "score") else None
         if not ((self.model or default_encoder()) and (shape or _can_classify(training))):
             return None
         training.require_rows()
-        from sklearn.linear_model import LogisticRegression
-
         if not (texts := _columns(training.examples)[0]):
             return None
-        rival = Embedded(self._load(texts))
-        inputs = rival.vectors(texts)
-        if shape:
-            rival.classifier = _fit_values(shape, training, rival.vectors, inputs, VECTOR_STRENGTHS)
-            return rival
-        with warnings.catch_warnings(action="ignore"):
-            make = lambda strength: LogisticRegression(C=strength, max_iter=1000)  # noqa: E731
-            model = _tuned(make, LOGISTIC_STRENGTHS, inputs, rival.vectors, training)
-        rival.classifier = LinearClassifier(rival.vectors, model)
-        return rival
+        # The student's own encoder competes too, or a larger one would win without any training.
+        own = [self.context.model_name()] if not self.model and self.context.is_encoder() else []
+        encoders = self._load(texts, own)
+        return max((self._fit(Embedded(each), shape, training) for each in encoders), key=lambda r: r[1])[0]
 
-    def _load(self, texts: Sequence[str]) -> Any:
+    def _fit(
+        self, rival: "Embedded", shape: Shape | None, training: TrainingData
+    ) -> "tuple[Embedded, float]":
+        from sklearn.linear_model import LogisticRegression
+
+        def fitted(strength: float, rows: Any, replies: Any) -> Any:
+            return LogisticRegression(C=strength, max_iter=1000).fit(rows, replies)
+
+        inputs = rival.vectors(_columns(training.examples)[0])
+        if shape:
+            rival.classifier, score = _fit_values(shape, training, rival.vectors, inputs, VECTOR_STRENGTHS)
+        else:
+            model, score = _tuned(fitted, _right, LOGISTIC_STRENGTHS, inputs, rival.vectors, training)
+            rival.classifier = LinearClassifier(rival.vectors, model)
+        return rival, score
+
+    def _load(self, texts: Sequence[str], others: Sequence[str]) -> list[Any]:
         from sentence_transformers import SentenceTransformer
         from transformers.utils import logging
 
         logging.disable_progress_bar()
         try:
-            return SentenceTransformer(self.model or default_encoder(texts))
+            return list(
+                map(SentenceTransformer, dict.fromkeys([self.model or default_encoder(texts), *others]))
+            )
         except (OSError, ValueError, InputError) as error:
             raise InputError(
                 "It is usually the strongest rival, and its sentence encoder could not be loaded. Check your "
@@ -257,30 +266,49 @@ def _columns(pairs: Sequence[tuple[Example, str]]) -> tuple[list[str], Any]:
 
 
 def _tuned(
-    make: Callable[[float], Any],
+    fit: Callable[[float, Any, Any], Any],
+    score: Callable[[Any, Any, Any], float],
     strengths: Sequence[float],
     inputs: Any,
     encode: Features,
     data: TrainingData,
-) -> Any:
-    """The model of that value of C which does best on the validation rows. Of equals, the first."""
+) -> tuple[Any, float]:
+    """The model of that value of C which does best on held-out rows, and its score. Of equals, the first.
+
+    With too few validation rows, each fold of the training rows is held out in turn, where that is cheap.
+    """
     replies = _columns(data.examples)[1]
-    models = (make(strength).fit(inputs, replies) for strength in strengths)
-    if len(data.validation) < FEWEST_VALIDATION_ROWS:
-        return next(models)
-    texts, expected = _columns(data.validation)
-    held_out = encode(texts)
-    return max(models, key=lambda model: (model.predict(held_out) == expected).sum())
+    with warnings.catch_warnings(action="ignore"):  # about convergence and labels with few rows
+        if len(data.validation) >= FEWEST_VALIDATION_ROWS:
+            texts, expected = _columns(data.validation)
+            held_out, models = encode(texts), (fit(strength, inputs, replies) for strength in strengths)
+            return max(((each, score(each, held_out, expected)) for each in models), key=lambda pair: pair[1])
+        folds = _folds(replies) if isinstance(inputs, np.ndarray) and len(replies) <= MOST_FOLDED else []
+        scores = [
+            sum(
+                score(fit(each, inputs[rest], replies[rest]), inputs[held], replies[held])
+                for held, rest in folds
+            )
+            for each in strengths
+        ]
+        return fit(strengths[np.argmax(scores)], inputs, replies), max(scores)
+
+
+def _right(model: Any, inputs: Any, replies: Any) -> float:
+    return float((model.predict(inputs) == replies).sum())
+
+
+def _folds(replies: Any) -> list[tuple[Any, Any]]:
+    """The places of each fold's rows, and of the others. Each reply is spread over the folds."""
+    folds = np.argsort(np.argsort(replies, kind="stable")) % FOLDS
+    pairs = ((np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)) for fold in range(FOLDS))
+    return [(held, rest) for held, rest in pairs if len(held) and len(set(replies[rest])) > 1]
 
 
 def _doubted(strength: float, inputs: Any, replies: Any) -> list[tuple[int, str]]:
     """The rows for which a model that has not seen them clearly prefers another label, and that label."""
-    folds = np.argsort(np.argsort(replies, kind="stable")) % FOLDS  # each label is spread over the folds
     found: list[tuple[float, int, str]] = []
-    for fold in range(FOLDS):
-        held, rest = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
-        if not len(held) or len(set(replies[rest])) < 2:
-            continue
+    for held, rest in _folds(replies):
         svm = SparseSvm(strength).fit(inputs[rest], replies[rest])
         held = held[np.isin(replies[held], svm.classes_)]
         for rows in (

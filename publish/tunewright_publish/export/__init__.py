@@ -60,8 +60,8 @@ def export_adapter(
 
             head = read_adapter_record(source).model_dump(include={"head"})
             check_clean({"labels.json": head}, run_folder(source), allow_personal_data)
-            with _tuned_model(source, model, data, registry) as tuned:
-                tuned.context.settings.options |= {"backend.device": "cpu", "backend.dtype": "float32"}
+            exact = {"backend.device": "cpu", "backend.dtype": "float32"}
+            with _tuned_model(source, model, data, registry, **exact) as tuned:
                 details = write_onnx(tuned, folder, needs_rows=data is not None)
         else:
             refuse_encoder(read_adapter_record(source), f"the format {format}")
@@ -109,9 +109,9 @@ def _staged_files(targets: list[Path]) -> Iterator[Path]:
 
 
 def _tuned_model(
-    source: str, model: str | None, data: str | Path | None, registry: Registry | None
+    source: str, model: str | None, data: str | Path | None, registry: Registry | None, **options: str
 ) -> TunedModel:
-    given = {"test_data": str(data)} if data else {}
+    given: dict[str, Any] = {"options": options} | ({"test_data": str(data)} if data else {})
     if model and not read_adapter_record(source).base_quantized:  # else it is scored on its quantised base
         given["model"] = model
     settings = parse_options(Settings, trained_settings(source, given), "export")

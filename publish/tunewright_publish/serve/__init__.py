@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunewright import Context, InputError, Registry, Settings
+from tunewright.adapters.store import read_adapter_record
 from tunewright.base.errors import require
 from tunewright.base.options import parse_options
 from tunewright.operations.keywords import name_sources
@@ -47,6 +48,8 @@ def serve_adapters(
             raise InputError(
                 "--model, --audit and --allow-swap need an adapter. Name one, or leave them out."
             )
+    if not backend and any(read_adapter_record(source).head for source in sources.values()):
+        backend = "torch"  # the only one that runs encoders
     given = {"model": base_model(sources, model), "backend": backend, "options": options or {}}
     for source in sources.values():
         given = in_calibrated_precision(given, source)

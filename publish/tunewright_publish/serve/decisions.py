@@ -42,11 +42,12 @@ async def decide(body: DecisionBody, cascade: Cascade) -> Json:
     replies: dict[str, tuple[Json, dict[str, float]]] = {}
     answers = []
     for question in body.questions:
-        own = ((name, values) for name in names if (values := _values_by_label(question, served[name])))
-        if (found := next(own, None)) is None:
-            answers.append({"type": "refusal", "name": question.name, "reason": NOT_OWN})
+        own = {name: values for name in names if (values := _values_by_label(question, served[name]))}
+        if len(own) != 1:
+            reason = f"{' and '.join(own)} have these labels. Name one as the model." if own else NOT_OWN
+            answers.append({"type": "refusal", "name": question.name, "reason": reason})
             continue
-        name, values = found
+        [(name, values)] = own.items()
         if name not in replies:
             replies[name] = await _ask(body, name, cascade)
         answers.append({"name": question.name} | _answer(*replies[name], values))

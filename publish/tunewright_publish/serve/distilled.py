@@ -1,6 +1,7 @@
 """Requests that carry the prompt which an adapter replaces. The adapter answers them without reading it."""
 
-from contextlib import suppress
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
 
 from pydantic import ValidationError
 
@@ -34,6 +35,21 @@ class DistilledCompletion(ChatCompletion):
             own |= {"max_completion_tokens": limit, "stop": None}
         super().__init__(own, models, greedy, probabilities)
         self.sent = sent
+
+    async def chunks(self) -> AsyncGenerator[Json, None]:
+        async with aclosing(super().chunks()) as chunks:
+            async for chunk in chunks:
+                yield self._fenced(chunk)
+
+    async def held_chunks(self) -> list[Json]:
+        return list(map(self._fenced, await super().held_chunks()))
+
+    def _fenced(self, chunk: Json) -> Json:
+        """The program may rely on the code fence that the teacher put around its JSON."""
+        for piece in chunk["choices"] if (fence := self.served.record.fence) else ():
+            if "role" in piece["delta"] or piece["finish_reason"]:
+                piece["delta"]["content"] = "\n```" if piece["finish_reason"] else f"{fence}\n"
+        return chunk
 
     def can_stand(self, reply: Reply) -> bool:
         """Whether a reply obeys what the adapter was not shown: the schema, tool choice and stop texts."""

@@ -8,7 +8,7 @@ SHAPES = {  # the module and class, the options, and the summary
     "score": ("score:Scale", "score:ScaleOptions", "A number on a scale."),
     "entities": ("entities:Entities", None, "Words of the input, each with a type."),
     "json": ("objects:Json", None, "A JSON object."),
-    "calls": ("calls:Calls", None, "Tool calls, mixed with text or not."),
+    "calls": ("calls:Calls", "calls:CallsOptions", "Tool calls, mixed with text or not."),
     "sql": ("sql:Sql", "sql:SqlOptions", "An SQL query."),
     "code": ("text:Code", None, "Other code, or a JSON list. It must equal its target."),
     "answer": ("text:Answer", None, "A number or a formula, perhaps at the end of a worked solution."),

@@ -8,13 +8,14 @@ import sys
 import threading
 import time
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.judge_server import Answer, error, judge_server
 from tests.label_files import label_rows, read_jsonl, write_csv, write_jsonl
-from tunewright import Context, InputError, RunError, Settings, distill, load_adapter
+from tunewright import Context, InputError, RunError, Settings, distill, load_adapter, tool_call
 from tunewright.base.episodes import Example
 from tunewright.distillation import inputs
 from tunewright.distillation.answers import Answers
@@ -22,6 +23,7 @@ from tunewright.distillation.rounds import has_stalled
 from tunewright.operations.distill import Distillation
 from tunewright.records.adapter import ReplacedPrompt
 from tunewright.run.student import _skill
+from tunewright.tuned.model import TunedModel
 
 PROMPT = "Sort {it}.\n\n  Say first or second."
 TEACHER = "openai-compatible:big"
@@ -210,10 +212,16 @@ def test_tool_calls_are_distilled_into_a_decoder_whose_card_names_the_teacher(
     server.script = lambda body: Answer(calls=[("file", {"as": sort(body)})])
     (source := tmp_path / "inputs.txt").write_text("".join(f"{row['text']}\n" for row in texts(range(12))))
     teacher = ["--teacher", TEACHER, "--teacher-url", server.url, "--tools", tmp_path / "tools.json"]
+    (tmp_path / "prompt.txt").write_text("File it.")
+    teacher += ["--system-prompt-file", tmp_path / "prompt.txt"]
     student = ["--model", tiny_model, "-o", "train.steps=1", "--out", tmp_path / "run", "--json"]
     result = cli("distill", source, *teacher, *student).json
     assert (result["student"], result["shape"], result["threshold"]) == ("decoder", "calls", None)
+    prompts = [each["system_prompt"] for each in json.loads(Path(result["evaluation"]).read_text())["models"]]
+    assert prompts == ["File it.", None]  # the base model is told the job, and the student has learned it
     assert all(request["body"]["tools"] == tools for request in server.requests)
+    with TunedModel.open(tmp_path / "run") as tuned:
+        assert tuned.shape.agree("Done.", "done.") and not tuned.shape.agree("Done.", "It is refused.")
     assert load_adapter(tmp_path / "run").record.replaces.tools == tools
     assert cli("distill", source, *teacher, *student).json["teacher_calls"] == len(server.requests) == 12
     release = cli("publish", tmp_path / "run", tmp_path / "out", "--publisher", "folder", "--allow-unproven")
@@ -389,6 +397,28 @@ def test_the_answers_are_as_private_as_the_inputs(collect, tmp_path):
     assert {path.stat().st_mode & 0o777 for path in (tmp_path / "run").rglob("*.jsonl")} == {0o600}
 
 
+def test_the_teacher_is_sent_the_programs_tool_choice(collect, server):
+    tools = [{"type": "function", "function": {"name": "file", "parameters": {"type": "object"}}}]
+    server.script = lambda body: Answer(calls=[("file", {"as": sort(body)})])
+    collect(texts(range(12)), tools=tools, tool_choice="file")
+    assert server.requests[0]["body"]["tool_choice"] == {"type": "function", "function": {"name": "file"}}
+    with pytest.raises(InputError, match="--tool-choice other"):
+        collect(texts(range(12)), "other", tools=tools, tool_choice="other")
+
+
+def test_an_input_that_ends_on_a_tools_result_is_asked_whole(collect, server):
+    def loop(text):
+        called = {"role": "assistant", "tool_calls": [tool_call("find", {})]}
+        return [
+            {"role": "user", "content": "Go."},
+            called,
+            {"role": "tool", "tool_call_id": "call_0", "content": text},
+        ]
+
+    collect([{"messages": loop(row["text"])} for row in texts(range(12))])
+    assert [request["body"]["messages"][-1]["role"] for request in server.requests] == ["tool"] * 12
+
+
 def read_answers(said, **prompt):
     example, prompt = Example("", [{"role": "user", "content": "text"}]), ReplacedPrompt(**prompt)
     answered = [
@@ -417,6 +447,25 @@ def test_json_is_unfenced_and_held_to_the_schema():
     schema = {"type": "object", "properties": {"n": {"type": "integer"}}}
     form = {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
     assert read_answers(said, response_format=form)[1][20:23] == ['{"n": 1}', None, None]
+
+
+@pytest.mark.parametrize("strays", [1, 4])
+def test_a_list_among_objects_is_not_learned(strays):
+    said = [f'{{"n": {n}}}' for n in range(40)]
+    assert read_answers(said + ['[{"n": 1}]'] * strays) == ("json", said + [None] * strays)
+
+
+def test_a_list_of_entities_is_learned_as_the_teacher_writes_it():
+    said = [f'[{{"text": "text", "type": "kind {n}"}}]' for n in range(20)]
+    assert read_answers(said) == ("code", said)
+
+
+def test_the_fence_of_most_answers_is_found():
+    example = inputs.Input(Example("", [{"role": "user", "content": "text"}]), ReplacedPrompt())
+    said = [f'```json\n{{"n": {n}}}\n```' for n in range(3)] + ['{"n": 3}', '{"n": 4}']
+    answered = [(example, inputs.Answer({"role": "assistant", "content": text})) for text in said]
+    with Context(Settings()) as context:
+        assert [Answers(context, some).fence for some in (answered, answered[2:])] == ["```json", None]
 
 
 def test_an_answer_is_held_to_the_schemas_formats_as_in_an_audit():

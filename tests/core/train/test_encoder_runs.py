@@ -216,6 +216,9 @@ def test_few_rows_are_all_trained_on_and_judged_by_cross_validation(tiny_encoder
         "--json",
     )
     assert "These scores come from cross-validation" in card.json["card"]
+    write_csv(data, label_rows(range(100, 200)))
+    assert "Evaluate it on new rows" in cli("eval", "--adapter", run).err
+    write_csv(data, label_rows(range(100, 130)))
     # A later run on the same file holds rows out as usual.
     decoder = train_adapter(tmp_path / "decoder", data=data, model=tiny_model, steps=1)
     assert len(load_adapter(decoder).trained_rows) < 30
@@ -244,18 +247,19 @@ def test_few_rows_are_held_out_where_several_processes_evaluate(tiny_encoder, cl
 def test_unlabelled_rows_are_kept_only_where_they_help():
     random = np.random.default_rng(0)
 
-    def arcs(angles, sides):
-        """Two interleaved half circles, which no line parts."""
-        signs = 1 - 2 * sides
-        return np.c_[signs * np.cos(angles) + sides, signs * np.sin(angles) + sides / 2].astype(np.float32)
+    def rings(sides):
+        """Two circles around one centre, which no line parts."""
+        angles = random.uniform(0, 2 * np.pi, len(sides))
+        return (1 + sides[:, None] / 2) * np.c_[np.cos(angles), np.sin(angles)]
 
     labels, sides = np.arange(40) % 2, np.arange(200) % 2
-    known = arcs(random.uniform(0, np.pi, 40), labels)
-    guesses = guess_labels(np.r_[known, arcs(random.uniform(0, np.pi, 200), sides)], labels, 40)
-    assert len(guesses) == 140
-    assert np.mean([sides[at] == label for at, label in guesses.items()]) > 0.97
-    apart = np.r_[known + 9 * labels[:, None], random.normal(size=(200, 2))]
-    assert guess_labels(apart, labels, 40) == {}
+    known, others = rings(labels), rings(sides)
+    guesses = guess_labels(np.r_[known, 9 + others, others], labels, 40)
+    assert len(guesses) > 100 and min(guesses) >= 200
+    assert np.mean([sides[at - 200] == label for at, label in guesses.items()]) > 0.97
+    # Labelled neighbours alone beat a line too, and that is no merit of the unlabelled rows.
+    assert guess_labels(np.r_[known, known[:1]], labels, 40) == {}
+    assert guess_labels(np.r_[known, 9 + others], labels, 40) == {}
 
 
 def test_unlabelled_relatives_of_held_out_rows_are_left_out(tiny_encoder, tmp_path, monkeypatch):
@@ -270,3 +274,36 @@ def test_unlabelled_relatives_of_held_out_rows_are_left_out(tiny_encoder, tmp_pa
     assert evaluate_models(run)["left_out"] == {}
     fresh = write_csv(tmp_path / "fresh.csv", label_rows(range(200, 230)))
     assert evaluate_models(run, data=fresh)["left_out"] == {"trained_on": 10}
+
+
+@pytest.mark.parametrize("grades", [("1.0", "2.0", "3.0"), ("1", "1.5", "2")])
+def test_a_score_and_its_probabilities_are_spelled_as_in_the_rows(grades, tiny_encoder, tmp_path):
+    data = write_csv(tmp_path / "rows.csv", [{"text": f"{n}", "output": grades[n % 3]} for n in range(60)])
+    run = train_adapter(tmp_path / "run", data=data, model=tiny_encoder, steps=1, options={"shape": "score"})
+    with TunedModel.open(run) as tuned:
+        tuned.load()
+        found = tuned.predict(list(map(str, range(9))))
+    assert all(each.text in grades and set(each.probabilities) == set(grades) for each in found)
+
+
+def test_labels_that_are_addresses_are_stored_whole(tiny_encoder, tmp_path):
+    labels = [f"https://help.example.com/article?id={n}" for n in (12, 57)]
+    data = write_csv(tmp_path / "rows.csv", [{"text": f"{n}", "label": labels[n % 2]} for n in range(20)])
+    run = train_adapter(tmp_path / "run", data=data, model=tiny_encoder, steps=1)
+    assert load_adapter(run).record.head.labels == labels
+
+
+def test_a_row_that_is_too_long_to_read_is_left_out(tiny_encoder, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("tunewright.train.encoder.MOST_CHARACTERS", 50)
+    data = write_csv(tmp_path / "rows.csv", [*label_rows(range(20)), {"text": "a " * 50, "label": "first"}])
+    run = train_adapter(tmp_path / "run", data=data, model=tiny_encoder, steps=1)
+    assert len(load_adapter(run).trained_rows) == 20 and "1 train rows have over 50" in caplog.text
+
+
+def test_the_backends_options_reach_an_encoder_where_mlx_is_the_default(
+    default_encoder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tunewright.host.context.default_backend", lambda: "mlx")
+    data = write_csv(tmp_path / "rows.csv", label_rows(range(20)))
+    run = train_adapter(tmp_path / "run", data=data, steps=1, options={"backend.dtype": "bfloat16"})
+    assert run.record["backend"]["dtype"] == "bfloat16"

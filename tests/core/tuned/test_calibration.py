@@ -53,6 +53,10 @@ def test_another_precision_voids_it_and_another_backend_does_not(context, caplog
     assert "calibrate 'my run' --backend torch -o backend.dtype=float32 --max-error 0.02" in caplog.text
 
 
+def test_a_macs_precision_is_that_of_the_stored_weights(context):
+    assert valid_threshold(calibrated(backend="mlx", precision="auto"), context, "run") == 0.9
+
+
 @pytest.mark.parametrize("then", [{"precision": "float32 nf4"}, {"base_fingerprint": "of other weights"}])
 def test_another_copy_of_the_base_model_voids_it(context, then):
     assert valid_threshold(calibrated(**then), context, "run") is None

@@ -3,20 +3,31 @@
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from tunewright import Episode, Example, Score
-from tunewright.base.text import split_thought
-from tunewright.chat.calls import Call, Tools, read_calls
-from tunewright.chat.constraints import ToolCalls
+from tunewright import Episode, Example, Options, Score
+from tunewright.base.text import fold_text, split_thought
+from tunewright.chat.calls import HERMES, Call, Tools, read_calls
+from tunewright.chat.constraints import Constraint, ToolCalls
 from tunewright.dataset import Match, Shape, Tally, Targets
-from tunewright.play.json_values import json_fields
+from tunewright.play.json_values import json_fields, read_json
 from tunewright.play.replies import said
 from tunewright.play.shape import Item, Totals, count_items, f1
+from tunewright_tasks.dataset.schemas import Inference, target_schema
 
 TEXT = "(text)"  # in the table, for a reply that calls nothing
 FEWEST_CALLS = 0.25  # of the rows. Any words are right for the others, so with fewer the user is asked.
+
+
+def _written_calls(text: str) -> list[Call]:
+    """The calls in a text: between `<tool_call>` tags, or as JSON that holds nothing else."""
+    with suppress(ValueError):
+        entries = value if isinstance(value := read_json(text), list) else [value]
+        if all(isinstance(each, dict) and each.keys() == {"name", "arguments"} for each in entries):
+            return read_calls(json.dumps(entries))
+    return HERMES.read(text, ())[1]
 
 
 def _arguments(calls: Sequence[Call]) -> Counter[Any]:
@@ -66,6 +77,11 @@ def _fault(calls: Sequence[Call], tools: Tools) -> str | None:
     return None
 
 
+class CallsOptions(Options):
+    same_text: bool = False
+    """Where the target is text, only that text is right. Otherwise any words without a call are."""
+
+
 class Calls(Shape):
     """The wrong function earns nothing. The right one earns a half, and its arguments the other half."""
 
@@ -75,12 +91,21 @@ class Calls(Shape):
     @classmethod
     def recognize(cls, targets: Targets) -> Match | None:
         calls = sum(isinstance(target, list) for target in targets.values)
-        if not calls:
+        if not (calls := calls or sum(bool(_written_calls(str(target))) for target in targets.values)):
             return None
         if (share := calls / len(targets.values)) >= FEWEST_CALLS:
             return Match(f"{share:.0%} of them call a tool")
         few = f"{calls:,} in {len(targets.values):,} call a tool (any words are then right for the others)"
         return Match(few, False)
+
+    def fit(self, targets: Targets) -> None:
+        """Rows that give no tools write their calls as text, and so does the model."""
+        native = any(isinstance(target, list) for target in targets.values)
+        self.learned["as_text"] = not native and any(_written_calls(str(t)) for t in targets.values)
+
+    def target_text(self, target: Any) -> str:
+        calls = _written_calls(target) if self.learned.get("as_text") and isinstance(target, str) else []
+        return super().target_text([{"name": name, "arguments": given} for name, given in calls] or target)
 
     def respell(self, target: Any, tools: Tools = ()) -> Any:
         if not isinstance(target, list):
@@ -92,8 +117,10 @@ class Calls(Shape):
             for call in target
         ]
 
-    def constraint(self, training: Targets) -> ToolCalls:
-        return ToolCalls()
+    def constraint(self, training: Targets) -> Constraint | None:
+        if not self.learned.get("as_text"):
+            return ToolCalls()
+        return target_schema(training.values, training.inputs, Inference(training.tidy))
 
     def fault(self, example: Example) -> str | None:
         return _fault(read_calls(self.target_text(example.target)), example.tools)
@@ -102,6 +129,8 @@ class Calls(Shape):
         """Text that only spells a call has called nothing, so it is quoted."""
         called = episode.messages and episode.messages[-1].get("tool_calls")
         text = said(episode)
+        if self.learned.get("as_text"):
+            return self.target_text(text)
         return json.dumps(text) if not called and read_calls(text) else text
 
     async def _grade(self, episode: Episode) -> Score:
@@ -122,7 +151,8 @@ class Calls(Shape):
 
     def items(self, reply: str) -> Counter[Item]:
         calls = [(call[0], frozenset(_arguments([call]))) for call in read_calls(reply)]
-        return Counter(calls or [(TEXT, frozenset())] * bool(split_thought(reply)[1].strip()))
+        words = fold_text(split_thought(reply)[1])
+        return Counter(calls or [(TEXT, words if self.options.same_text else "")] * bool(words))
 
     def tallies(self) -> Mapping[str, Tally]:
         return {"argument_f1": Tally(_count_arguments, f1)}

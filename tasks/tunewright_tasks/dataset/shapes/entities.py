@@ -18,10 +18,10 @@ from tunewright_tasks.dataset.answers import mostly
 from tunewright_tasks.dataset.schemas import Inference, Quote, Schema, target_schema
 
 WORDS_KEYS, TYPE_KEYS = (
-    ("text", "word", "span", "entity", "value"),
+    ("text", "word", "span", "value", "entity"),
     ("type", "label", "entity_group", "entity"),
 )
-OTHER_KEYS = ("start", "end", "score")
+OTHER_KEYS = ("start", "end", "score", "column")
 
 
 def read_entities(text: Any) -> list[Item] | None:
@@ -80,7 +80,7 @@ class Quotes(Inference):
 class Entities(ItemShape):
     name, precedence, metric = "entities", 70, "entity_f1"
     rivals = ("seen-spans",)
-    item_name = "type"
+    item_name, outputs_value = "type", True
 
     @classmethod
     def recognize(cls, targets: Targets) -> Match | None:

@@ -21,6 +21,7 @@ from tunewright_tasks.dataset.answers import are_label_sets, is_short, mostly
 SEPARATOR = re.compile(f"[{LIST_SEPARATORS}] ?")
 THREE_IDS = re.compile(r"\d+(,\d+)+,\d\d?")
 TWO_IDS = re.compile(r"(0|[1-9]\d*),(?!\1$)(0|[1-9]\d*)")
+NUMPY_IDS = re.compile(r"\[[\d\s]+\]")
 LIST_MARKS = "[]'\" "  # of a list as Python prints it
 
 
@@ -51,6 +52,8 @@ def _split(text: Any, separator: str | None) -> list[str] | None:
     text = unfenced(text).strip()
     if "{" in text or not text:
         return None
+    if NUMPY_IDS.fullmatch(text):
+        return text[1:-1].split()
     parts = re.split(f"[{re.escape((separator or ',')[0])}\n]", text)
     return [item for part in parts if (item := part.strip(LIST_MARKS if text[0] == "[" else None))]
 
@@ -70,7 +73,7 @@ def _may_list_ids(targets: Targets) -> bool:
 class Labels(ItemShape):
     name, precedence, metric = "labels", 50, "micro_f1"
     rivals = ("tfidf", "embeddings", "commonest")
-    item_name, predicts = "label", "labels"
+    item_name, predicts, outputs_value = "label", "labels", True
 
     @classmethod
     def recognize(cls, targets: Targets) -> Match | None:

@@ -27,5 +27,8 @@ class Json(Shape):
         value = super().value(reply)
         return None if isinstance(value, str) else value
 
+    def fits(self, reply: str) -> bool:
+        return isinstance(self.value(reply), dict)
+
     def reward_options(self, name: str) -> Mapping[str, Any]:
         return {"count_empty": self._count_empty} if name == "json-value" else {}

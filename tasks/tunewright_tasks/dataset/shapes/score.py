@@ -50,11 +50,17 @@ def _may_be_class_ids(numbers: Collection[float], column: str) -> bool:
     return counted and all(number.is_integer() for number in numbers) and not SCALE_COLUMN.fullmatch(column)
 
 
+def _may_be_codes(numbers: Collection[float], targets: Targets) -> bool:
+    """Whether a few whole numbers repeat at uneven distances, as 101, 205 and 404 do."""
+    few = len(numbers) <= min(MOST_GRADES, len(targets.values) / 3) and all(n.is_integer() for n in numbers)
+    return few and np.ptp(np.diff(sorted(numbers))) > 1 and not SCALE_COLUMN.fullmatch(targets.column)
+
+
 class Scale(Shape):
     name, precedence, metric = "score", 45, "mae"
     lower_is_better = ("mae",)
     rivals = ("tfidf", "embeddings", "commonest")
-    predicts = "score"
+    predicts, outputs_value = "score", True
 
     @classmethod
     def recognize(cls, targets: Targets) -> Match | None:
@@ -67,7 +73,8 @@ class Scale(Shape):
             return None
         reason = f"they are numbers from {min(numbers):g} to {max(numbers):g}"
         # Six classes count as a scale from 0 to 5 does. A reply that is written for a prompt is a score.
-        if _may_be_class_ids(numbers, targets.column) and targets.column not in ("", *REPLIES):
+        doubtful = _may_be_class_ids(numbers, targets.column) or _may_be_codes(numbers, targets)
+        if doubtful and targets.column not in ("", *REPLIES):
             return Match(reason, False)
         return Match(f"{reason}, and no class ids")
 

@@ -46,7 +46,10 @@ class SqlOptions(Options):
 
 def _query(reply: Any) -> str:
     text = split_thought(str(reply))[1]
-    return (fenced[1] if (fenced := CODE_BLOCK.search(text)) else text).strip()
+    if fenced := CODE_BLOCK.search(text):
+        return fenced[1].strip()
+    introduction, _, rest = text.strip().partition(":\n")
+    return (rest if STATEMENT.match(rest) and not STATEMENT.match(introduction) else text).strip()
 
 
 @lru_cache(4096)

@@ -10,12 +10,15 @@ from tunewright.base.labels import MOST_LABEL_WORDS
 from tunewright.base.numbers import read_number
 from tunewright.base.text import count_words, split_thought
 from tunewright.dataset import Match, Shape, Targets
-from tunewright.play.json_values import json_fields, unfenced
+from tunewright.play.json_values import json_fields
 from tunewright_tasks.dataset import answers
 from tunewright_tasks.dataset.answers import ROWS_THAT_SHOW_THE_KIND, mostly
 from tunewright_tasks.dataset.shapes.label import repeated_answers
 
-CODE_SIGN = re.compile(r"[={}|\\]|\w[(\[]|\(\)|^--?[a-z]|</|&&|^[<>+*]$")
+CODE_SIGN = re.compile(
+    r"[={}|\\]|\w[(\[]|\(\)|^--?[a-z]|</|&&|^[<>+*]$|^<>$|\(\w*:\w|^[a-z]\d?\.[a-z_]{2,},?$"
+)
+BLOCK = re.compile(r"```[^\n`]*\n(.*?)\n\s*```", re.DOTALL)
 CODE_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[-\w./]+|\S""")
 
 
@@ -57,15 +60,20 @@ class Code(Shape):
         return Match("they are code") if mostly(list(map(_is_code, _texts(targets))), 0.8) else None
 
     def grade_text(self, reply: str, target: str) -> Score:
-        ours, theirs = (json_fields(text) or _tokens(unfenced(text)) for text in (reply, target))
+        ours, theirs = (json_fields(code) or _tokens(code) for code in map(_code, (reply, target)))
         right = ours == theirs
         return Score(right, {"accuracy": right}, "" if right else f"The right answer is: {target}")
 
 
+def _code(text: str) -> str:
+    """A text's fenced blocks without the prose around them, or all of it if it has none."""
+    return "\n".join(BLOCK.findall(text)) or text
+
+
 def _is_code(text: str) -> bool:
-    """Whether a text is one fenced block, or many of its words have signs that prose lacks."""
+    """Whether a text has a fenced block, or many of its words have signs that prose lacks."""
     words = text.split()
-    return unfenced(text) != text or 4 * sum(bool(CODE_SIGN.search(word)) for word in words) > len(words)
+    return _code(text) != text or 4 * sum(bool(CODE_SIGN.search(word)) for word in words) > len(words)
 
 
 def _tokens(code: str) -> list[tuple[int, list[str]]]:
