@@ -23,12 +23,9 @@ class ComparingReward(ABC):
     def grade_text(self, reply: str, target: str) -> Score:
         """The score of a reply against a target's text."""
 
-    @staticmethod
-    def target_text(target: Any) -> str:
+    def target_text(self, target: Any) -> str:
         """A target after any reasoning, or as JSON."""
-        if isinstance(target, str):
-            return split_thought(target)[1].strip()
-        return json.dumps(target, ensure_ascii=False)
+        return _target_text(target)
 
     def reply_text(self, episode: Episode) -> str:
         """What an episode's last reply says, in the form of `target_text`."""
@@ -50,9 +47,15 @@ def said(episode: Episode) -> str:
     return split_thought(episode.completion)[1].strip()
 
 
-def expected(
-    episode: Episode, reward: str, as_text: Callable[[Any], str] = ComparingReward.target_text
-) -> str:
+def _target_text(target: Any) -> str:
+    return (
+        split_thought(target)[1].strip()
+        if isinstance(target, str)
+        else json.dumps(target, ensure_ascii=False)
+    )
+
+
+def expected(episode: Episode, reward: str, as_text: Callable[[Any], str] = _target_text) -> str:
     target = episode.example.target
     if target is None:
         raise InputError(

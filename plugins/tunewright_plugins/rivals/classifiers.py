@@ -291,7 +291,7 @@ def _tuned(
             )
             for each in strengths
         ]
-        return fit(strengths[np.argmax(scores)], inputs, replies), max(scores)
+        return fit(strengths[scores.index(max(scores))], inputs, replies), max(scores)
 
 
 def _right(model: Any, inputs: Any, replies: Any) -> float:

@@ -250,16 +250,16 @@ def test_unlabelled_rows_are_kept_only_where_they_help():
     def rings(sides):
         """Two circles around one centre, which no line parts."""
         angles = random.uniform(0, 2 * np.pi, len(sides))
-        return (1 + sides[:, None] / 2) * np.c_[np.cos(angles), np.sin(angles)]
+        return (1 + 0.3 * sides[:, None]) * np.c_[np.cos(angles), np.sin(angles)]
 
-    labels, sides = np.arange(40) % 2, np.arange(200) % 2
+    labels, sides = np.arange(60) % 2, np.arange(400) % 2
     known, others = rings(labels), rings(sides)
-    guesses = guess_labels(np.r_[known, 9 + others, others], labels, 40)
-    assert len(guesses) > 100 and min(guesses) >= 200
-    assert np.mean([sides[at - 200] == label for at, label in guesses.items()]) > 0.97
+    guesses = guess_labels(np.r_[known, 9 + others, others], labels, 60)
+    assert len(guesses) > 250 and min(guesses) >= 400
+    assert np.mean([sides[at - 400] == label for at, label in guesses.items()]) > 0.97
     # Labelled neighbours alone beat a line too, and that is no merit of the unlabelled rows.
-    assert guess_labels(np.r_[known, known[:1]], labels, 40) == {}
-    assert guess_labels(np.r_[known, 9 + others], labels, 40) == {}
+    assert guess_labels(np.r_[known, known[:1]], labels, 60) == {}
+    assert guess_labels(np.r_[known, 9 + others], labels, 60) == {}
 
 
 def test_unlabelled_relatives_of_held_out_rows_are_left_out(tiny_encoder, tmp_path, monkeypatch):

@@ -150,7 +150,7 @@ class Calls(Shape):
         return Score(value, {"accuracy": right, "function_accuracy": functions}, "" if right else feedback)
 
     def items(self, reply: str) -> Counter[Item]:
-        calls = [(call[0], frozenset(_arguments([call]))) for call in read_calls(reply)]
+        calls: list[Item] = [(call[0], frozenset(_arguments([call]))) for call in read_calls(reply)]
         words = fold_text(split_thought(reply)[1])
         return Counter(calls or [(TEXT, words if self.options.same_text else "")] * bool(words))
 

@@ -53,7 +53,7 @@ def _split(text: Any, separator: str | None) -> list[str] | None:
     if "{" in text or not text:
         return None
     if NUMPY_IDS.fullmatch(text):
-        return text[1:-1].split()
+        return re.findall(r"\d+", text)
     parts = re.split(f"[{re.escape((separator or ',')[0])}\n]", text)
     return [item for part in parts if (item := part.strip(LIST_MARKS if text[0] == "[" else None))]
 
