@@ -61,7 +61,7 @@ def main(out: Path, only: tuple[str, ...], unsloth_path: str | None) -> None:
     setup = Setup("", "cuda", default_dtype("cuda")["dtype"], steps=0)
     versions = {name: version(name) for name in ("torch", "triton", "transformers", "trl") if find_spec(name)}
     report: Result = {"gpu": torch.cuda.get_device_name(), "platform": platform.platform(), **versions}
-    report |= {"model": MODEL, "dtype": setup.dtype, "steps": [], "processes": {}}
+    report |= {"model": MODEL, "dtype": setup.dtype, "steps": [], "processes": {}, "skipped": {}}
     with tempfile.TemporaryDirectory() as scratch:
         folder, processes = Path(scratch), report["processes"]
         (results := folder / "results").touch()
@@ -77,6 +77,8 @@ def main(out: Path, only: tuple[str, ...], unsloth_path: str | None) -> None:
                 if name in chosen and (path or find_spec(package)):
                     arguments = name, model, setup.dtype, str(results), *work
                     started[name] = start(folder / name, "benchmarks.gpu_steps", *arguments, **path)
+                elif name in chosen:
+                    report["skipped"][name] = f"pip install {package.replace('_', '-')}"
             for name, process in started.items():
                 processes[name] = finish(process, folder / name, began + ALL_SECONDS)
         finally:
@@ -89,6 +91,8 @@ def summarise(report: Result, out: Path) -> None:
     for line in sorted(report["steps"], key=lambda line: line["work"]):
         figure = line.get("error") or f"{1000 * line['seconds']:,.1f} ms, {line['peak_gb']} GB"
         click.echo(f"{line['work']}: {line['contender']}: {figure}")
+    for name, command in report["skipped"].items():
+        click.echo(f"{name} was left out. To compare with it: {command}")
     if tests := report["processes"].get("tests"):
         click.echo(f"tests: {''.join(tests['output'][-1:])}")
     failed = [name for name, process in report["processes"].items() if process["exit_status"]]

@@ -14,7 +14,7 @@ def trl_arguments(setup: Setup, folder: str) -> dict[str, Any]:
         "output_dir": folder,
         "use_cpu": setup.device == "cpu",
         "bf16": setup.dtype == "bfloat16",
-        "model_init_kwargs": {"dtype": setup.dtype},
+        "model_init_kwargs": {"dtype": setup.dtype, "use_kernels": False},  # they come from the Hub
         "activation_checkpointing": False,
         "per_device_train_batch_size": 8,
         "optim": "adamw_torch_fused",
@@ -53,7 +53,9 @@ def time_trainer(trainer: Any) -> Result:
 def load_network(setup: Setup) -> Any:
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(setup.model, dtype=setup.dtype, device_map=setup.device)
+    return AutoModelForCausalLM.from_pretrained(
+        setup.model, dtype=setup.dtype, device_map=setup.device, use_kernels=False
+    )
 
 
 def batched_generate(

@@ -33,6 +33,7 @@ PATH = re.compile(r"(?P<prefix>[\w-]{2,}:)?(?P<path>(~?/|[A-Za-z]:[\\/]|\\\\)[^\
 URL = re.compile(r"\w+://")
 SNAPSHOT = re.compile(r"models--([\w.-]+?)--([\w.-]+)[\\/]snapshots[\\/]\w+$")
 FROM_ROWS = "x-from-rows"  # marks the parts of a derived schema that list values of the rows
+ONE_ROW = "x-one-row"  # and a key that only one row has, which may be its text
 PERSONAL_DATA = {
     # Addresses at the domains that are reserved for examples are nobody's.
     "an email address": r"[\w.+-]@(?!example\.(com|org|net)\b)([\w-]+\.)+[a-zA-Z]{2,}\b",
@@ -96,6 +97,12 @@ def _without_values(schema: JsonSchema, record: AdapterRecord) -> JsonSchema:
     unmarked = derived and schema.schema.get("type") == "object" and not marked
 
     def opened(node: dict[str, Any]) -> dict[str, Any]:
+        for group in node.keys() & {"properties", "patternProperties"}:
+            node[group] = {
+                name: inner
+                for name, inner in node[group].items()
+                if inner is True or ONE_ROW not in (inner or ())
+            }
         if not (node.pop(FROM_ROWS, False) or (unmarked and "enum" in node)):
             return node
         return {"type": "string"} | {key: rule for key, rule in node.items() if key not in ("enum", "const")}
@@ -133,7 +140,8 @@ def public_base(name: str | None) -> str | None:
 def _is_interface(key: str, value: Any) -> bool:
     """An adapter needs its prompt and its constraint whole, even where they look like paths."""
     is_schema = key in ("constraint", "head", "shape") and isinstance(value, Mapping)
-    return is_schema or key in ("system_prompt", "chat_template", "replaces")
+    is_tools = key == "tools" and isinstance(value, list)
+    return is_schema or is_tools or key in ("system_prompt", "chat_template", "replaces")
 
 
 def _is_private(key: str, value: Any) -> bool:

@@ -1,5 +1,6 @@
 """Precision, quantisation and memory on the torch backend. The CUDA cases skip without a GPU."""
 
+import itertools
 import json
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 
 from tunewright import InputError, evaluate_models, load_adapter, train_adapter
 from tunewright.base.errors import OutOfMemory
-from tunewright.compute.policy import State
+from tunewright.compute.policy import Request, State
 from tunewright.testing import BACKEND_CHECKS
 from tunewright.testing.backends import assert_close, example_groups, gradient, random_adapter
 from tunewright.train.losses import CrossEntropy
@@ -134,3 +135,27 @@ def test_cudnn_attention_is_off_on_cuda(open_backend, monkeypatch):
     torch.backends.cuda.enable_cudnn_sdp(True)
     open_backend("torch")
     assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_sampling_goes_on_with_fewer_replies_when_memory_runs_out(tiny_model, load_policy, fixed):
+    def replies(room):
+        policy = load_policy("torch", tiny_model, device="cpu", fixed_shape=fixed)
+        step, steps, tokens = policy.engine.step, itertools.count(), {}
+
+        def cramped(running):
+            if next(steps) > 2 and len(running) > room:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return step(running)
+
+        policy.engine.step = cramped
+        for seed in range(4):
+            tokens[policy.submit(Request([5, 6, 7], max_tokens=6, temperature=1, seed=seed))] = []
+        while min(map(len, tokens.values())) < 6:
+            for event in policy.step():
+                tokens[event.request].append(event.token)
+        return list(tokens.values())
+
+    assert replies(1) == replies(4)
+    with pytest.raises(OutOfMemory, match="--max-tokens"):
+        replies(0)

@@ -6,10 +6,11 @@ import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.svm import LinearSVC
 
-from tunewright import Example
+from tunewright import Example, InputError
 from tunewright.evaluate import TrainingData
 from tunewright_plugins.rivals import classifiers
 from tunewright_plugins.rivals.classifiers import SparseSvm, Tfidf
+from tunewright_tasks.dataset.shapes.label import Label
 
 
 def rows(labels, count, seed=0):
@@ -58,3 +59,9 @@ def test_without_validation_rows_a_strength_is_chosen_on_folds():
         fit, lambda model, *_: -abs(model[0] - 3), (1, 3, 9), np.eye(30), None, training
     )
     assert best == ((3, 30), 0)
+
+
+def test_a_rival_without_its_rows_fails_also_where_the_test_labels_do_not_repeat():
+    training = TrainingData(shape=Label(None, None), missing="The file has moved.")
+    with pytest.raises(InputError, match="has moved"):
+        Tfidf(None, None).fit(training)

@@ -537,3 +537,44 @@ def test_a_query_beside_its_question_is_suggested_as_the_target(learned):
     rows = [{"query": f"SELECT a FROM t{n}", "question": f"What is in table {n}?"} for n in range(6)]
     with pytest.raises(InputError, match=r"as in -o input=question -o target=query\."):
         learned("a.jsonl", rows)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"utterance": TRIP, "intent": "travel", "entities": MARKED},
+        {"tokens": TRIP.split(), "slots": BIO, "intent": "travel"},
+    ],
+)
+def test_an_answer_beside_spans_is_asked_about(learned, row):
+    with pytest.raises(InputError, match="answers 2 questions"):
+        learned("a.jsonl", [row])
+    assert learned("a.jsonl", [row], target="intent") == [(TRIP, "travel")]
+
+
+def test_a_type_may_have_a_space(learned):
+    tags = [tag.replace("CITY", "Big City") for tag in BIO]
+    assert learned("a.conll", conll(*tags, line="{}\t{}"))[0][1]["Big City"] == ["New York"]
+
+
+def test_a_table_with_fasttexts_labels_stays_a_table(learned):
+    table = "category,text\n" + "".join(f"__label__{label},{text}\n" for text, label in TICKETS)
+    assert learned("a.csv", table) == [(text, f"__label__{label}") for text, label in TICKETS]
+
+
+def test_a_class_folders_files_may_be_named_after_their_split(learned):
+    files = {"a/train_0.txt": PAID, "a/train_1.txt": FROZE, "b/train_0.txt": LOCKED}
+    assert learned("folder", files) == [(PAID, "a"), (FROZE, "a"), (LOCKED, "b")]
+
+
+def test_a_logs_quality_marks_are_asked_about(learned):
+    rows = [{"trace_id": n, "input": f"Why {n}?", "output": f"As {n}.", "thumbs_up": n < 2} for n in range(4)]
+    with pytest.raises(InputError, match="-o score=thumbs_up"):
+        learned("a.jsonl", rows)
+    assert len(learned("a.jsonl", rows, score="thumbs_up")) == 2
+
+
+def test_langchains_tools_and_anthropics_blocks_are_read_as_those(learned):
+    tool = {"role": "tool", "content": {"type": "function", "function": {"name": "find"}}}
+    row = generation(PAID, [{"type": "text", "text": "billing", "citations": None}])
+    assert learned("a.jsonl", [row | {"input": [*row["input"], tool]}]) == TICKETS[:1]

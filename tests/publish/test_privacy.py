@@ -10,6 +10,7 @@ from tunewright.chat.constraints import read_constraint
 from tunewright.records.adapter import AdapterRecord, Calibration
 from tunewright.tuned.calibration import calibration_fingerprint, read_calibration
 from tunewright_publish.privacy import check_clean, shareable
+from tunewright_tasks.dataset.schemas import target_schema
 
 FROM_ROWS = ("al@clinic.org", "bo@clinic.org", "lupus", "gout", "Patient file", "zebrawing")
 COMMANDS = {
@@ -139,3 +140,11 @@ def test_the_card_shows_how_several_columns_make_a_prompt(cli, clinic, tiny_mode
     train_adapter(tmp_path / "run", data=clinic / "rows.jsonl", model=tiny_model, steps=1, options=options)
     card = cli("publish", tmp_path / "run", "ann/a", "--dry-run", "--allow-unproven", "--json").json["card"]
     assert "text: …\n\nward: …" in card and "zebrawing" not in card
+
+
+def test_a_key_that_one_row_has_is_not_shared(echo_run):
+    targets = [json.dumps({"owes": {"Maria Okafor" if n == 0 else "total": n}}) for n in range(20)]
+    adapter = load_adapter(echo_run)
+    adapter.record.constraint = target_schema(targets).to_json()
+    shared = [str(shareable(adapter, None, values, False).record.constraint) for values in (False, True)]
+    assert ["Okafor" in schema for schema in shared] == [False, True] and "total" in shared[0]

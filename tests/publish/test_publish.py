@@ -11,8 +11,10 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from tunewright import load_adapter, run_recipe, save_adapter
+from tunewright.chat.template import load_template
 from tunewright.run.recipe import load_recipe
 from tunewright.testing import echo_registry
+from tunewright.tuned.model import TunedModel
 from tunewright_publish.privacy import scrub
 
 REPO = "ann/echo"
@@ -270,6 +272,35 @@ def test_the_card_leads_with_the_score_of_its_own_code(cli, run):
     card = ModelCard(cli("publish", run, REPO, "--dry-run", "--json").json["card"])
     assert re.search(r"\d\.\d+", card.text)[0] == "0.125"
     assert [(r.metric_type, r.metric_value) for r in card.data.eval_results] == [("accuracy", 0.125)]
+
+
+def test_an_adapter_that_needs_its_constraint_is_published_and_exported_as_that(cli, run, tmp_path):
+    alone = {"metrics": {"accuracy": 1.0}, "worst_case": 0.1}  # the reward failed on most replies
+    edit_json(run / "eval.json", lambda result: result["models"][-1].update(unconstrained=alone))
+    published = cli("publish", run, REPO, "--dry-run", "--json")
+    assert re.search(r"\d\.\d+", ModelCard(published.json["card"]).text)[0] == "0.100"
+    for outcome in (published, cli("export", run, "--format", "peft", "--out", tmp_path / "out")):
+        assert "it has accuracy 0.100. Under it, it has 1.000" in " ".join(outcome.err.split())
+
+
+@pytest.mark.parametrize("weaker", [["--rival", "none"], ["--limit", 20], ["--split", "validation"]])
+def test_a_weaker_later_evaluation_does_not_replace_the_test(cli, run, weaker):
+    edit_json(run / "eval.json", lambda result: result["comparisons"][0].update(verdict="worse"))
+    assert cli("eval", "--adapter", run, *weaker).code == 0
+    assert "scored worse" in cli("publish", run, REPO, "--dry-run").err
+
+
+def test_the_cards_code_shows_the_model_its_tools(cli, run, base):
+    parameters = {"type": "object", "properties": {"password": {"type": "string"}}}
+    tools = [{"type": "function", "function": {"name": "log_in", "parameters": parameters}}]
+    edit_json(run / "adapter/tunewright.json", lambda record: record.update(tools=tools))
+    card = cli("publish", run, run.parent / "out", "--publisher", "folder", "--json").json["card"]
+    code = re.search(r"```python\n(.*?)inputs = tokenizer.(.*?), return_tensors", card, re.DOTALL)
+    names = {"tokenizer": (template := load_template(str(base))).tokenizer}
+    exec(code[1][code[1].index("messages = ") :] + f"text = tokenizer.{code[2]}, tokenize=False)", names)
+    with TunedModel.open(run, registry=echo_registry()) as tuned:
+        assert names["text"] == template.dialect.render(tuned.messages(tuned.pose("…")), tools)
+    assert load_adapter(run.parent / "out").record.tools == tools
 
 
 @pytest.mark.parametrize(("judge", "words"), [(False, "labelled 40"), (True, "graded 40")])

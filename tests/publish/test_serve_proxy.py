@@ -367,3 +367,10 @@ def test_an_unchanged_program_goes_from_its_teacher_to_a_distilled_model(
         answers, asked = run_program(server.url, [*(row["text"] for row in rows), strange])
     assert answers == [*(row["label"] for row in rows), "first", "In short."]
     assert asked[-2:] == [strange, rows[0]["text"]] and len(asked) < 15
+
+
+def test_the_audits_of_a_distilled_log_can_sound_the_alarm(start, distilled):
+    with start(distilled(0.5, teacher="a model"), audit=1) as (server, client):
+        for number in range(10):
+            whole(client, prompted(f"{number} b"))
+        eventually(lambda: health(server)["status"] == "alarm")

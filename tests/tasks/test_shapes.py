@@ -14,15 +14,16 @@ from sklearn import metrics as reference
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from tests.label_files import write_csv, write_jsonl
-from tunewright import Context, Episode, InputError, Job, check_data, tool_call
+from tunewright import Context, Episode, InputError, Job, Reply, check_data, tool_call
 from tunewright.chat.guides import Guides
 from tunewright.chat.quotes import for_messages
 from tunewright.chat.template import load_template
 from tunewright.dataset import Targets
 from tunewright.evaluate.results import summarize_evaluation
 from tunewright.evaluate.rival import TrainingData, answered, prompt_text, reply_message
-from tunewright.host.shapes import find_shape
+from tunewright.host.shapes import find_shape, stored_shape
 from tunewright.records import migrate
+from tunewright_publish.serve.checks import respelled
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FILES = {path.stem: path for path in (EXAMPLES / "shapes").iterdir() if path.suffix in (".csv", ".jsonl")}
@@ -119,7 +120,7 @@ def test_codes_at_uneven_distances_are_asked_about(context):
     ("form", "shape"),
     [
         (
-            "Here is a way to do what you ask:\n```python\nok = n == N\n```\nIt compares the two numbers.",
+            "Here is a way:\n```python\nis_right = number == N\n```\nIt compares the two.",
             "code",
         ),
         ("MATCH (p:Person) WHERE p.age == N RETURN p.name", "code"),
@@ -477,3 +478,21 @@ def test_a_run_of_an_earlier_release_resumes_with_its_reward(context, name, rewa
     stored = {"config": {"task": "dataset", "options": {}, "stages": []}, "stages": []}
     options = migrate.run(stored)["pinned"]["options"] | {"strict": True}
     assert job_of(context, FILES[name], options).task.rewards() == [reward]
+
+
+def test_a_review_that_quotes_code_is_asked_about(context):
+    lines = [f"x = {n}" for n in range(20)]
+    reviews = [f"The line\n```\n{line}\n```\nis unsafe, as it overwrites the counter." for line in lines]
+    with pytest.raises(InputError, match="(?s)-o shape=code.*-o shape=text"):
+        find_shape(context, Targets(reviews, lines))
+
+
+def test_a_stored_shape_reads_numbers_as_the_fitted_one(context):
+    fitted = find_shape(context, Targets([f"{n},5" for n in range(20)], column="answer"))
+    stored = stored_shape(context, {"name": fitted.name, "learned": fitted.learned}, {})
+    assert [stored.agree(reply, "1,500") for reply in ("1,5", "1500")] == [True, False]
+
+
+def test_a_fallbacks_score_is_respelled_and_never_moved(context):
+    shape = find_shape(context, Targets(list("2345") * 5), ["score"], {"tolerance": 1})
+    assert [respelled(Reply(text), shape).text for text in ("4.0", "1", "3.5")] == ["4", "1", "3.5"]

@@ -24,6 +24,9 @@ from tunewright_backends.torch.options import TorchOptions
 log = logging.getLogger(__name__)
 
 
+log = logging.getLogger(__name__)
+
+
 class TorchOps:
     exp = staticmethod(torch.exp)
     minimum = staticmethod(torch.minimum)
@@ -54,6 +57,7 @@ class TorchPolicy:
         self.parameters: dict[str, torch.Tensor] = {}
         self._adapters: dict[str, Adapter] = {}
         self._requests = RequestTable(self._adapters)
+        self._most_replies: int | None = None  # that have fitted in memory together
 
     def linear_shapes(self) -> dict[str, tuple[int, int]]:
         return self.engine.shapes
@@ -67,8 +71,17 @@ class TorchPolicy:
     def step(self) -> list[Event]:
         if not (running := list(self._requests.running.values())):
             return []
-        with torch.no_grad(), self._computing("Lower backend.max_batch or --max-tokens"):
-            return self._requests.retire(self.engine.step(running))
+        running = running[: self._most_replies]
+        try:
+            with torch.no_grad(), self._computing("Shorten the prompts, or lower --max-tokens"):
+                return self._requests.retire(self.engine.step(running))
+        except OutOfMemory:
+            if (count := min(len(running), self.options.max_batch)) == 1:
+                raise
+        # The engine has dropped its cache, and reads the replies so far anew.
+        self._most_replies = count // 2
+        log.warning(f"Out of memory: going on with {self._most_replies} replies at a time.")
+        return []
 
     def cancel(self, request: int) -> None:
         self._requests.cancel(request)

@@ -1,5 +1,6 @@
 """What happens around each of TRL's steps: the learning rate, the metrics and the checkpoints."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -42,6 +43,7 @@ class Progress(TrainerCallback):  # type: ignore[misc]
         if state.global_step % self.method.updates:
             return
         metrics |= {"lr": self.lr} | self.method.metrics(logs)
+        metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
         training.log({"seconds": time.perf_counter() - self.started, **metrics})
         self.monitor.check_loss()
         if self.trainer_state.has_moments and self.monitor.checkpointer.is_due():

@@ -49,8 +49,7 @@ class Dialect:
 
     def render(self, messages: Sequence[Message], tools: Tools = (), *, for_reply: bool = True) -> str:
         fitted, tools = [normalize(message) for message in messages], normalize_tools(tools)
-        if tools or any(message["role"] == "tool" or "tool_calls" in message for message in fitted):
-            fitted, tools = self._fit_tools(fitted, tools)
+        fitted, tools = self.fit_tools(fitted, tools)
         if self._system_limit is not None:
             fitted = _with_system_as_user(fitted, self._system_limit)
         if self._takes_thinking_field:
@@ -86,7 +85,10 @@ class Dialect:
         log.warning("This model's own form of tool calls cannot be read back, so the text form is used.")
         return TEXT
 
-    def _fit_tools(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+    def fit_tools(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+        """The messages and tools to hand to the template. If it knows no tools, the messages show them."""
+        if not (tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages)):
+            return messages, tools
         if self.style is TEXT:
             return _in_text_form(messages, tools), ()
         return [self._fit_calls(message) for message in messages], tools

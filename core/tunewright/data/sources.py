@@ -94,6 +94,11 @@ def _open(name: str) -> Dataset:
     return _hub_dataset(match[1], match[2])
 
 
+def is_split_file(file: Path) -> bool:
+    """Whether a file is a split, as `train.txt` is. One such as `train_17.txt` is a row of a split."""
+    return bool(split_named(file.name)) and not re.search(r"_\d+\.", file.name)
+
+
 def _documents(root: Path) -> Dataset | None:
     """A folder that holds no table, such as one with a folder for each class, or with CoNLL files.
 
@@ -107,7 +112,7 @@ def _documents(root: Path) -> Dataset | None:
         return None
     if "\nconfigs:" in _card_text(root.as_posix()):  # its card says which files make up which split
         return None
-    if not folders or all(split_named(file.name) for file in files):
+    if not folders or all(map(is_split_file, files)):
         return Dataset(_with_unplaced(str(root), str(root), {}, [str(root / file) for file in files]), {})
     by_split = all(map(split_named, folders)) or {"train", "test"} <= folders
     splits: dict[str, list[str]] = {}

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 Splits = dict[Split, list[Example]]
 Sides = dict[int, Split]  # by a row's place in its file
 Shares = dict[Split, float]  # of the sides that are held out of a file
+IsDue = Callable[[int, int, float, int], bool]  # of a side's rows, a group's, the side's share and all so far
 Label = Callable[[Example], str | None]
 
 TEST_SHARE = 0.1
@@ -132,10 +133,17 @@ class Splitter:
         """Whether the split is a stored run's own, in which no row may change its side."""
         return self.earlier is not None and not self.earlier.grows
 
-    def divide(self, rows: Sequence[Example], groups: Iterable[list[int]], shares: Shares) -> Sides:
+    def divide(
+        self,
+        rows: Sequence[Example],
+        groups: Iterable[list[int]],
+        shares: Shares,
+        is_due: IsDue | None = None,
+    ) -> Sides:
         """A seeded split, stratified by label, in which every label keeps a group in `train`.
 
-        It depends on what the rows say and not on their order.
+        It depends on what the rows say and not on their order. A large group is held out as often as a small
+        one, unless it would be far more than the side's share.
         """
 
         def order(group: list[int]) -> tuple[int, str]:
@@ -147,13 +155,18 @@ class Splitter:
             strata[min(self.label(rows[at]) or "" for at in group)].append(group)
         places: dict[Split, list[int]] = {side: [] for side in SIDES}
         spare: list[list[int]] = []
-        seen = 0
+        seen, total = 0, sum(len(group) for stratum in strata.values() for group in stratum)
+
+        def lacks_rows(has: int, size: int, share: float, seen: int) -> bool:
+            return has + 0.5 <= share * (seen - size + 1) and has + size / 2 <= share * total
+
+        is_due = is_due or lacks_rows
         for _, (kept, *others) in sorted(strata.items()):
             places["train"] += kept
             seen += len(kept)
             for group in others:
                 seen += len(group)
-                due = (s for s, share in shares.items() if len(places[s]) + len(group) / 2 <= share * seen)
+                due = (s for s, share in shares.items() if is_due(len(places[s]), len(group), share, seen))
                 if side := next(due, None):
                     places[side] += group
                 else:
@@ -174,7 +187,9 @@ class Splitter:
             old = self._recorded(rows)
         else:
             hashes = map(file_hash, source_files(source))
-            old = migrate.sides(earlier, rows, hashes, partial(self.divide, rows), shares)
+            old = migrate.sides(
+                earlier, rows, hashes, partial(self.divide, rows, is_due=migrate.is_due), shares
+            )
         if not old:
             if self.fixed:
                 log.warning(f"{source} has none of the rows that {earlier.run} had, so it is split anew.")

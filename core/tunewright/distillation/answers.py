@@ -113,7 +113,7 @@ def _is_json(target: Any) -> bool:
 def _find_shape(context: Context, rows: Sequence[tuple[Input, Any]]) -> Shape:
     """Where stray answers hide the shape, it is that of the JSON or the repeated answers, if most are."""
     options = context.settings.options
-    names = options.get("shape") or []
+    names = options.get("shape") or (["score"] if "tolerance" in options else [])
     names = names.split(",") if isinstance(names, str) else names
 
     def shape_of(some: Sequence[tuple[Input, Any]], names: Sequence[str]) -> Shape:
@@ -129,7 +129,13 @@ def _find_shape(context: Context, rows: Sequence[tuple[Input, Any]]) -> Shape:
         return shape_of(structured, ["code"]) if (shape.name, mark) == ("entities", "[") else shape
     shape, counts = shape_of(rows, ()), Counter(target for _, target in rows)
     repeated = [row for row in rows if counts[row[1]] > 1]
-    return shape_of(repeated, ()) if shape.name == "text" and len(repeated) > len(rows) / 2 else shape
+    if shape.name != "text" or len(repeated) <= len(rows) / 2:
+        return shape
+    if (shape := shape_of(repeated, ())).predicts != "labels":
+        return shape
+    # A label may recur in sets that do not.
+    most_words = 2 * max(count_words(target) for _, target in repeated)
+    return shape_of([row for row in rows if count_words(row[1]) <= most_words], [shape.name])
 
 
 def _true_labels(counts: Counter[str], prompt: ReplacedPrompt) -> set[str]:

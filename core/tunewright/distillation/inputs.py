@@ -15,6 +15,7 @@ from typing import Any
 from tunewright.base.episodes import Example, Message, Split
 from tunewright.base.errors import InputError
 from tunewright.base.related import find_groups, is_related, related_keys
+from tunewright.base.seeds import seeded_sample
 from tunewright.base.text import short_hash
 from tunewright.chat.chat import SYSTEM_ROLES
 from tunewright.data.advice import UnknownFormat, check_header
@@ -40,6 +41,7 @@ log = logging.getLogger(__name__)
 # Of all rows that get an answer. A bound of 5% takes about 800 rows to accept nearly all that it could.
 TEST_SHARE, FEWEST_TESTED, MOST_TESTED = 0.27, 100, 2000
 VALIDATION_SHARE, MOST_VALIDATED = 0.065, 300
+AMPLY_TESTED = 600
 LARGE_GROUP = 20  # rows
 MOST_LISTED = 10
 
@@ -278,6 +280,15 @@ def draw(inputs: Sequence[Input], calls: int, seed: int, earlier: Earlier) -> di
             else f"No row can be held out: {size:,} different inputs would have an answer, in "
             f"{len(groups):,} groups of related rows. Give more inputs, raise --max-calls, or see -o group."
         )
+    # Inputs that the rounds may choose from are no fair sample afterwards. Some are kept from them, so that
+    # a later run with more calls can have a larger test.
+    spare = min(AMPLY_TESTED - len(parts["test"]), (len(unique) - calls) // 2)
+    if spare > 0 and len(unanswered) == len(unique):
+        taught = {each.key for each in parts["train"]}
+        left = [group for group in eligible if groups[group][0].key in taught]
+        chosen = seeded_sample(left, spare * len(left) // max(len(taught), 1), seed)
+        kept_back = {each.key for group in chosen for each in groups[group]}
+        parts["train"] = [each for each in parts["train"] if each.key not in kept_back]
     return parts
 
 

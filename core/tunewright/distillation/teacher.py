@@ -37,7 +37,7 @@ class Price:
 
 
 def journal_of(run: Path) -> Journal:
-    """After its header, come the `inputs` with the `earlier` answers, each `answer`, and each `round`."""
+    """After its header, come each side's `inputs` with the `earlier` answers, each `answer` and `round`."""
     return Journal(run / DISTILLED / "answers.jsonl")
 
 

@@ -23,6 +23,7 @@ from tunewright.tuned.model import TunedModel
 
 log = logging.getLogger(__name__)
 
+SOME_MODEL = "a model"  # the labeller of rows that name none
 UNKNOWN_ROWS = (
     "does not list the rows that it has seen. Name them with --train-data FILE, or add --train-data none if "
     "none of them is among these"
@@ -101,7 +102,7 @@ def labeller(example: Example, judge: str | None) -> str | None:
         with suppress(LookupError, TypeError, ValueError):
             facts = example.row[column]
             return str((json.loads(facts) if isinstance(facts, str) else facts)[key])
-    return "a model"
+    return SOME_MODEL
 
 
 def seen_keys(job: Job, tuned: TunedModel, train_data: str | None) -> frozenset[str] | None:

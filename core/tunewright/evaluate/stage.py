@@ -189,6 +189,7 @@ class EvalStage:
         result |= {"base_model": arms[0].model, "split": options.split, "seed": job.settings.seed}
         sampling = asdict(options.sampling(job.task)) | {"constraint": write_constraint(arms[0].constraint)}
         result |= {"samples": options.samples, "sampling": sampling, "rival_rows": len(training.examples)}
+        result["is_partial"] = bool(options.limit) or "none" in options.rivals
         taught = {reply for _, reply in training.examples} if training.labels else None
         unseen = (e.target for e, reply in answered(job.task, examples) if taught and reply not in taught)
         result["unseen_labels"] = dict(Counter(map(as_text, unseen)).most_common())
@@ -197,7 +198,7 @@ class EvalStage:
             if arm.name in free:
                 [alone] = summarize({arm.name: free[arm.name]})["models"]
                 entry["unconstrained"] = {
-                    key: alone[key] for key in ("graded", "metrics", "ci95", "truncated_rate")
+                    key: alone[key] for key in ("graded", "metrics", "ci95", "truncated_rate", "worst_case")
                 }
         write_json(run.folder / "eval.json", result)
         if not run.world.rank:

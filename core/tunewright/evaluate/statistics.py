@@ -77,7 +77,9 @@ def counts_interval(counts: Counts, value: Value, sizes: Sequence[int]) -> Inter
     """A 95% bootstrap interval for one model's metric of summed counts. `sizes` are the clusters' rows."""
     [matrix], of = _as_matrices([counts], value)
     score, resampled = of(matrix.sum(0)), [of(row) for row in _resamples(len(matrix)) @ matrix]
-    return _within_shares(_bootstrap_interval(score, resampled, np.array([score]), sizes), np.array([score]))
+    return _within_shares(
+        _bootstrap_interval(score, resampled, np.array([score]), sizes), np.array([score, *resampled])
+    )
 
 
 def _as_matrices(sides: Sequence[Counts], value: Value) -> tuple[list[NDArray[Any]], Callable[[Any], float]]:

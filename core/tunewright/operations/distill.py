@@ -45,6 +45,7 @@ from tunewright.distillation.inputs import (
 )
 from tunewright.distillation.rounds import run_rounds, stored_rounds
 from tunewright.distillation.teacher import Price, Teacher, journal_of, kept_answers
+from tunewright.evaluate.held_out import SOME_MODEL
 from tunewright.evaluate.statistics import mean_interval
 from tunewright.evaluate.threshold import next_risk, rows_needed
 from tunewright.host.context import Context
@@ -253,7 +254,7 @@ class Distillation:
     def _teacher_name(self) -> str | None:
         named = self.options.teacher
         teachers = Counter(each.answer.teacher for each in self.inputs if each.answer and each.answer.teacher)
-        teachers.pop("a model", None)
+        teachers.pop(SOME_MODEL, None)
         if named and teachers and named not in teachers:
             raise InputError(
                 f"The rows have the answers of {' and '.join(teachers)}. To learn from those, leave out "
@@ -279,15 +280,17 @@ class Distillation:
         return self.context.provider(ProviderClient, options.teacher, role, values)
 
     def _earlier(self, before: Journal | None) -> Earlier:
-        if not (self.live and before):
-            return Earlier({})
-        with quietly():
-            examples = {side: self.live.examples(side) for side in SIDES}
-            # The answers that did not fit are disagreements, so a test without them would flatter.
-            examples["test"] += self.live.job().task.counterexamples("test")
+        drawn = next(before.entries(), {}).get("inputs", {}) if before else {}
+        if self.live:
+            with quietly():
+                examples = {side: self.live.examples(side) for side in SIDES}
+                # The answers that did not fit are disagreements, so a test without them would flatter.
+                examples["test"] += self.live.job().task.counterexamples("test")
+        else:
+            by_key = {each.key: each.example for each in self.inputs}
+            examples = {side: [by_key[k] for k in keys if k in by_key] for side, keys in drawn.items()}
         sides = {side: related_keys(rows) for side, rows in examples.items()}
-        had = {key for line in before.entries() for key in line.get("inputs", ())}
-        return Earlier(sides, had)
+        return Earlier(sides, {key for keys in drawn.values() for key in keys})
 
     def _training_keywords(self) -> dict[str, Any]:
         """The keywords of `train_adapter`. They are checked now, before any call is paid for."""
@@ -296,7 +299,7 @@ class Distillation:
         if self.live:
             trained = self.live.record.settings.get("options", {})
             settings.options = {
-                k: trained[k] for k in ("shape", *SHAPE_OPTIONS) if trained.get(k)
+                k: trained[k] for k in ("shape", *SHAPE_OPTIONS) if trained.get(k) not in (None, [])
             } | settings.options
             given |= {} if {"model", "student"} & given.keys() else {"model": self.live.record.base_model}
         options = {
@@ -319,7 +322,8 @@ class Distillation:
         self.journal.begin(self.header, remedy)
         if next(self.journal.entries(), None) is None:
             earlier = {key: asdict(answer) for key, answer in self.earlier_answers.items()}
-            self.journal.append({"inputs": [each.key for each in distinct(self.inputs)], "earlier": earlier})
+            drawn = {side: [each.key for each in distinct(inputs)] for side, inputs in sides.items()}
+            self.journal.append({"inputs": drawn, "earlier": earlier})
         if (tested := len(sides["test"])) < (needed := rows_needed(options.max_error, next_risk([]))):
             log.warning(
                 f"Only {tested:,} rows are held out for the test, and a bound of {options.max_error:.0%} "
@@ -373,7 +377,7 @@ class Distillation:
         asked = [m | {"weight": 0} if m["role"] == "assistant" else m for m in each.example.messages]
         own_prompt = self.live.record.system_prompt if self.live and not self.replaces else None
         said = (answer.message.get("content") or "").strip() or "(none)" if target is None else target
-        teacher = self.name if answer.teacher in (None, "a model") else answer.teacher
+        teacher = self.name if answer.teacher in (None, SOME_MODEL) else answer.teacher
         # `calibrate` counts a drawn row whose answer does not fit as a disagreement.
         drawn = {"audit": True} if target is None else {}
         return {
@@ -446,7 +450,8 @@ class Distillation:
             raise InputError(f"{error}{again * had_begun}") from error
         for path in [self.out / "adapter" / RECORD, *self.out.glob(f"stages/*/adapter/{RECORD}")]:
             record = AdapterRecord.read(path)
-            record.replaces, record.teacher, record.fence = self.replaces, self.name, answers.fence
+            record.replaces, record.teacher = self.replaces, self.name
+            record.fence = answers.fence or (self.live.record.fence if self.live else None)  # rows have none
             record.write(path)
         return run
 

@@ -138,6 +138,11 @@ def sides(
     return divided(unseen, raised) | dict.fromkeys(trained, "train")
 
 
+def is_due(has: int, size: int, share: float, seen: int) -> bool:
+    """Whether a side got the next group of rows. It seldom got a large one."""
+    return has + size / 2 <= share * seen
+
+
 def prompt_only(example: Example) -> Example:
     """The example as version 1 related it to others: by its very prompt, or its cluster."""
     return Example(example.id, target=row_key(example), cluster=example.cluster)

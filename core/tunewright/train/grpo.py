@@ -10,6 +10,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from tunewright.adapters.models import find_model
+from tunewright.base.arrays import Floats
 from tunewright.base.episodes import Episode, Example, Split
 from tunewright.base.errors import InputError
 from tunewright.chat.local import LocalModel
@@ -30,7 +31,7 @@ from tunewright.tuned.interface import check_prompt_lengths, obeyed
 log = logging.getLogger(__name__)
 
 SMALL_MODEL_RATE, WIDEST_SMALL_MODEL = 3e-4, 1024
-LEARNED_CONSTRAINT_LOSS = 0.01  # for a token
+LEARNED_CONSTRAINT_LOSS = 0.05  # for a whole reply
 MOST_OPTIONS = 32  # with more, the model is writing text and not making a choice
 
 
@@ -56,7 +57,11 @@ class Grpo(Method[GrpoOptions]):
         if options.iterations > 1:
             groups = self.with_logprobs(groups, "old_logprobs", TRAINABLE, options.temperature)
         if options.learn_constraint:
-            groups = with_constraint_rows(groups, played, in_tied=self.needs_its_constraint())
+            groups = with_constraint_rows(groups, played, in_tied=(needed := self.needs_its_constraint()))
+            if needed or step == 0:
+                groups = without_favour(
+                    groups, lambda rows: self.logprobs(rows, TRAINABLE, options.temperature)
+                )
         loss = PolicyGradient(options.temperature, options.epsilon, options.beta)
         # Update: that many Adam steps on the gradient of this loss.
         return Batch([group for group in groups if group], loss, metrics, updates=options.iterations)
@@ -66,9 +71,8 @@ class Grpo(Method[GrpoOptions]):
 
     def needs_its_constraint(self) -> bool:
         """Whether, at the last step, the model would still have left the constraint if it could."""
-        return any(
-            line.get("constraint_loss", 0) > LEARNED_CONSTRAINT_LOSS for line in self.training.history[-1:]
-        )
+        last = self.training.history[-1] if self.training.history else {}
+        return bool(last.get("constraint_loss", 0) * last.get("reply_tokens", 1) > LEARNED_CONSTRAINT_LOSS)
 
     def reason_to_stop(self) -> str | None:
         patience, history = self.options.patience, self.training.history
@@ -130,6 +134,32 @@ def _constraint_rows(episode: Episode, step_tokens: int) -> list[Row]:
         for sign, rows in ((1, turn_rows(free)), (-1, turn_rows(turns)))
         for row in rows
     ]
+
+
+def without_favour(groups: Sequence[Group], logprobs: Callable[[list[Group]], list[Floats]]) -> list[Group]:
+    """Add the rows under which learning the constraint leaves the odds among a choice's options as they are.
+
+    Where the options have the probability Z together, the constraint's rows raise each in proportion to its
+    share, by 1 - Z in all, and so help the favourite. A pull of 1 - Z towards even odds cancels that.
+    """
+    pairs: list[Group] = [[row for row in group if isinstance(row, ConstraintRow)] for group in groups]
+    if not any(_option_rows(pair, 1.0) for pair in pairs):
+        return list(groups)
+    values, evened = iter(logprobs(list(filter(None, pairs)))), []
+    for group, pair in zip(groups, pairs, strict=True):
+        found = {
+            (row.advantage, tuple(row.tokens[: at + 1])): value
+            for row in pair
+            for at, value in zip(row.targets, next(values), strict=True)
+        }
+        choices = []
+        for row in pair:
+            for at, mask in zip(row.targets, row.masks or (), strict=False):
+                path = tuple(row.tokens[: at + 1])
+                outside = -math.expm1(min(found[1, path] - found[-1, path], 0))
+                choices.append(Row(path, [at], row.weight * outside, masks=[mask]))
+        evened.append(_by_prefix([*group, *_option_rows(choices, 1.0)]))
+    return evened
 
 
 def _by_prefix(rows: Group) -> Group:

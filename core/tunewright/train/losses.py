@@ -26,7 +26,7 @@ class ConstraintRow(Row):
     """A reply without its masks and with the advantage 1, or under them and with the advantage -1.
 
     The difference of their log-probabilities is that of all the tokens that the constraint allows, whichever
-    was sampled. So the pair teaches the model to keep to the constraint, and favours no choice within it.
+    was sampled. So the pair teaches the model to keep to the constraint, and does not reward the sample.
     """
 
 

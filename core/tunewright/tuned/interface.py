@@ -84,7 +84,8 @@ def obeyed(constraint: ConstraintSetting, context: Context, training: bool = Fal
             "This backend cannot obey a constraint here. Drop it, or use --backend torch or mlx."
         )
     if constraint not in (None, "auto"):
-        said = "This backend cannot obey the constraint here, so every model runs without it."
+        where = "GRPO samples" if training else "every model runs"
+        said = f"This backend cannot obey the constraint here, so {where} without it."
         context.shared(("said", said), lambda: log.warning(said))
     return None
 

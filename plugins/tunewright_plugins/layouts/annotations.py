@@ -8,7 +8,9 @@ from typing import Any
 
 from tunewright.base.labels import MOST_LABEL_WORDS
 from tunewright.chat.quotes import WORD
+from tunewright.data.columns import TARGETS
 from tunewright.data.examples import LeftOut
+from tunewright.data.rows import fold_name
 
 REPEATED = "they annotate a task again, and count as votes on its answer."
 TYPE_KEYS = {"type", "entity", "entity_group"}
@@ -52,6 +54,12 @@ def span_of(span: Any) -> tuple[int, int, str]:
         case {"start": start, "end": end, **rest} if len(rest) == 1 and rest.keys() <= TYPE_KEYS:
             return span_of([start, end, *rest.values()])
     raise ValueError(f"{span!r:.60} is no span with a start, an end and a label")
+
+
+def other_targets(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The plain answers that stand beside a row's spans. Each is a question of its own."""
+    named = ((fold_name(key), value) for key, value in record.items())
+    return {name: value for name, value in named if name in TARGETS and isinstance(value, str | int | float)}
 
 
 def agreed(annotations: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -26,8 +26,10 @@ class Argilla(Layout):
         if isinstance(fields := record.get("fields"), dict):
             columns = {"id": record.get("id"), **fields, "metadata": record.get("metadata")}
         else:
-            own = (".responses", ".suggestion", "-suggestion", "_suggestion")
+            own = (".responses", ".suggestion")
+            guesses = tuple(f"{name}{mark}suggestion" for name in record for mark in "-_")  # of version 1
             columns = {k: v for k, v in record.items() if k not in OWN and not any(s in k for s in own)}
+            columns = {k: v for k, v in columns.items() if not k.startswith(guesses)}
             columns = {k: v for k, v in columns.items() if v != [] and not _are_responses(v)}
         given = defaultdict(list)
         for question, value, status in _responses(record):

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tunewright.data.columns import TARGETS
 from tunewright.data.rows import Fields
-from tunewright.data.sources import DATA_FILE, split_named
+from tunewright.data.sources import DATA_FILE, is_split_file, split_named
 from tunewright.dataset import Layout, LayoutRow, Source
 
 FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+?),?(?:\s+,)?(?!\S)\s*")
@@ -19,7 +20,7 @@ class FastText(Layout):
     def recognises(source: Source) -> bool:
         lines = [line for line in source.first_lines if line.strip()]
         labelled = [line for line in lines if FASTTEXT_LABEL.search(line) and not line.startswith('{"')]
-        return 2 * len(labelled) > len(lines) and not source.fields & {"label", "labels"}
+        return 2 * len(labelled) > len(lines) and source.fields.isdisjoint(TARGETS)
 
     def records(self, source: Source) -> Iterator[str]:
         return filter(str.strip, source.lines())
@@ -40,7 +41,7 @@ class ClassFolders(Layout):
     def recognises(source: Source) -> bool:
         if any(DATA_FILE.search(p.name) and p.suffix.lower() != ".txt" for p in source.paths):
             return False
-        if all(split_named(path.name) for path in source.paths):
+        if all(is_split_file(path) for path in source.paths):
             return False
         depth = _class_depth(source)
         classes = {path.parts[depth] for path in source.paths if path.parts[depth + 1 :]}

@@ -12,7 +12,7 @@ from tunewright.data.cells import nested
 from tunewright.data.rows import BadRow, Fields, TableRow, fold_name
 from tunewright.data.sample import reads_as_words
 from tunewright.dataset import Layout, LayoutRow, Source
-from tunewright_plugins.layouts.annotations import marked_words, span_of
+from tunewright_plugins.layouts.annotations import marked_words, other_targets, span_of
 
 QUESTIONS = ("label", "labels", "cats", "entities", "spans")
 OWN = (*QUESTIONS, "comments", "relations", "tokens", "data")
@@ -49,7 +49,7 @@ class Doccano(Layout):
 
     def read(self, record: Fields) -> LayoutRow:
         text = record[self.text]
-        answers: dict[str, Any] = {}
+        answers = other_targets(record) if "spans" in self.kinds.values() else {}
         for name, kind in self.kinds.items():
             value = record.get(name) or []
             if kind == "spans":
@@ -58,14 +58,16 @@ class Doccano(Layout):
                 answers[name] = _split(value) if kind == "labels" else value
             else:
                 answers[name] = value if kind == "labels" else value[:1]
-        others = {key: value for key, value in record.items() if fold_name(key) not in (*OWN, self.text)}
+        others = {
+            key: value for key, value in record.items() if fold_name(key) not in (*OWN, *answers, self.text)
+        }
         left_out = "they follow the last annotated row, so nobody may have seen them." * self.unreached
         return LayoutRow(others | {self.inputs[0]: text}, answers, left_out or None)
 
 
 def _text_column(source: Source) -> str | None:
     named = [name for name in ("text", "data") if name in source.fields]
-    familiar = source.fields.intersection(columns.INPUTS)
+    familiar = source.fields.intersection([*columns.INPUTS, *columns.CONTEXTS])
     return named[0] if named else min(familiar) if len(familiar) == 1 else None
 
 

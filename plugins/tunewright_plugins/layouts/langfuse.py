@@ -7,7 +7,7 @@ from typing import Any
 
 from tunewright.base.text import as_text
 from tunewright.data.cells import is_blank
-from tunewright.data.columns import CONTEXTS, EXTRAS, GROUP_ID, SPLITS
+from tunewright.data.columns import CONTEXTS, EXTRAS, GROUP_ID, MARKS, SPLITS
 from tunewright.data.json_rows import parse_json
 from tunewright.data.messages import is_message
 from tunewright.data.rows import BadRow, Fields, fold_name
@@ -15,10 +15,12 @@ from tunewright.dataset import Layout, LayoutRow, Source
 
 EXPECTED = ("expectedOutput", "expected_output")
 LOGGED = ("traceid", "trace_id", "htmlpath", "bookmarked", "projectid", "project_id")
+BLOCK_KEYS = {"text", "input", "thinking"}  # of Anthropic's content blocks
 STRAY_SHARE = 0.1  # a key that fewer inputs have is no part of the prompt
 KEPT = (
     *("id", "name", "model", "metadata"),
-    *(*CONTEXTS, *EXTRAS, *SPLITS),  # any table with an expected output is read here, and may have these
+    # Any table with an expected output is read here, and may have these.
+    *(*CONTEXTS, *EXTRAS, *SPLITS, *MARKS, "score", "kto_tag"),
 )
 OWN = re.compile(  # Langfuse's other fields, without their underscores
     "input|(expected)?output|type|level|status(message)?|tags|release|version|environment|public|bookmarked"
@@ -87,10 +89,20 @@ def _output(cell: Any) -> str:
     match value:
         case {"choices": [{"message": message}, *_], "model": _} | [{"role": "assistant"} as message]:
             value = message
+        case [{"type": "text" | "tool_use" | "thinking"} as block, *_] if block.keys() & BLOCK_KEYS:
+            value = {"role": "assistant", "content": value}
     if not is_message(value):
         return as_text(value)
     said = {key: part for key, part in value.items() if key != "role" and not is_blank(part)}
     return as_text({"role": "assistant"} | said)
+
+
+def _defines_tool(message: Any) -> bool:
+    """LangChain's callback adds the tools that were offered to the messages."""
+    match message:
+        case {"role": "tool", "content": {"type": "function", "function": _}}:
+            return True
+    return False
 
 
 def _input(cell: Any) -> dict[str, Any]:
@@ -104,5 +116,9 @@ def _input(cell: Any) -> dict[str, Any]:
     if isinstance(value, dict) and "messages" in value:
         return {key: value[key] for key in ("messages", "tools", "system") if not is_blank(value.get(key))}
     if is_message(value) or (isinstance(value, list) and value and is_message(value[0])):
-        return {"messages": value if isinstance(value, list) else [value]}
+        messages = value if isinstance(value, list) else [value]
+        tools = [each["content"] for each in messages if _defines_tool(each)]
+        return {"messages": [m for m in messages if not _defines_tool(m)]} | (
+            {"tools": tools} if tools else {}
+        )
     return value if isinstance(value, dict) else {"input": value}

@@ -10,10 +10,10 @@ from tunewright.base.text import UNSPACED
 from tunewright.data.cells import nested
 from tunewright.data.rows import Fields
 from tunewright.dataset import Layout, LayoutRow, Source
-from tunewright_plugins.layouts.annotations import Entities, marked_words
+from tunewright_plugins.layouts.annotations import Entities, marked_words, other_targets
 
 SUFFIXES = (".conll", ".conllu", ".conll2003", ".iob", ".iob2", ".bio", ".bioes", ".bmes")
-TAG = re.compile(r"([BIESLUM])[-_](\S+)")
+TAG = re.compile(r"([BIESLUM])[-_](\S.*)")
 BARE_TAG = re.compile(r"[A-Z][A-Z$_-]*|[^\w\s]+")
 NAMED_ENTITY = re.compile(r"(?:^|[|\t])(?:NE|NER|name)=([^|]+)", re.IGNORECASE)
 NO_SPACES = regex.compile(f"[{UNSPACED}\u3000-\u303f\uff00-\uffef]")
@@ -88,8 +88,11 @@ class TaggedTokens(Layout):
         if len(words) != len(tags):
             raise ValueError(f"it has {len(words)} tokens and {len(tags)} tags")
         text, entities = tagged_text(words, tags, [False] * len(words))
-        others = {k: v for k, v in record.items() if not isinstance(v, list) and k != "tokens"}
-        return LayoutRow(others | {"text": text}, {self.column: entities})
+        answers = other_targets(record) | {self.column: entities}
+        others = {
+            k: v for k, v in record.items() if not isinstance(v, list) and k not in ("tokens", *answers)
+        }
+        return LayoutRow(others | {"text": text}, answers)
 
 
 def tagged_text(words: Sequence[str], tags: Sequence[str], joined: Sequence[bool]) -> tuple[str, Entities]:

@@ -256,7 +256,7 @@ class Embedded(TextClassifier):
 
 def _can_classify(training: TrainingData) -> bool:
     """Whether the job is to pick a label, and the rows show at least two."""
-    if training.labels:
+    if training.labels or (training.shape and training.shape.predicts == "label"):
         training.require_rows()
     return bool(training.labels) and len({reply for _, reply in training.examples}) > 1
 

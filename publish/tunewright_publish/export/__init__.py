@@ -1,5 +1,6 @@
 """Adapters in other formats, each checked against the adapter before it is kept."""
 
+import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,9 @@ from tunewright.base.options import parse_options
 from tunewright.tuned.model import TunedModel
 from tunewright.tuned.settings import trained_settings
 from tunewright_publish.privacy import adapter_parts, check_clean, public_base, save_shareable, shareable
-from tunewright_publish.release.evidence import run_folder
+from tunewright_publish.release.evidence import find_evidence, run_folder
+
+log = logging.getLogger(__name__)
 
 DTYPES = {"peft": (), "mlx": (), "onnx": (), "merged": ("f32", "bf16", "f16"), "gguf": ("f16", "q8_0", "f32")}
 
@@ -55,6 +58,9 @@ def export_adapter(
             check_clean(adapter_parts(shared), run_folder(source), allow_personal_data)
             save_shareable(shared, trained.base_model, folder, "mlx" if format == "mlx" else "peft")
             details: dict[str, Any] = {"dtype": "f32", "check": {"kept": 1.0, "identical": True}}
+            if caveat := find_evidence(trained, source, None, False).without_constraint:
+                log.warning(caveat)
+                details["caveat"] = caveat
         elif format == "onnx":
             from tunewright_publish.export.onnx_file import write_onnx
 

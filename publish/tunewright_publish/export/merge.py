@@ -22,7 +22,10 @@ from tunewright.adapters.checks import check_base, check_fit
 from tunewright.adapters.models import ModelInfo, find_model
 from tunewright.base.files import write_atomic
 from tunewright.base.text import split_thought
+from tunewright.chat.chat import with_system_prompt
+from tunewright.chat.dialect import USER
 from tunewright.chat.guides import Guides
+from tunewright.chat.openai import normalize_tools
 from tunewright.chat.template import load_template
 from tunewright.tuned.model import TunedModel
 from tunewright_publish.export.check import Reference, probe_prompts
@@ -45,6 +48,10 @@ class Merge:
         name = model or self.adapter.full_precision_base
         self.base = _full_precision_base(self.adapter, self.source, name and tuned.context.pinned_model(name))
         self.template = load_template(self.base.pinned).of_adapter(self.adapter)
+        # A template that knows no tools was shown the adapter's in its system prompt.
+        chat = with_system_prompt([USER], tuned.system_prompt)
+        *opening, _ = self.template.dialect.fit_tools(chat, normalize_tools(tuned.record.tools or ()))[0]
+        self.system: str | None = opening[0]["content"] if opening else None
         self.score: TaskScore | None = None
 
     def write_model(self, folder: Path, dtype: str | None) -> dict[str, Any]:
@@ -52,7 +59,7 @@ class Merge:
         dtype = dtype or {"bfloat16": "bf16", "float16": "f16"}.get(str(stored), "f32")
         network, reference = self._merge(self._score_adapter())
         network.to(TORCH_DTYPES[dtype]).save_pretrained(folder)
-        with_default_system(self.template, self.tuned.system_prompt).save_pretrained(folder)
+        with_default_system(self.template, self.system).save_pretrained(folder)
         for weights in folder.glob("*.safetensors"):  # safetensors writes them for the owner alone
             shutil.copymode(folder / "config.json", weights)
         del network
@@ -61,7 +68,7 @@ class Merge:
     def write_gguf(self, path: Path, modelfile_path: Path, dtype: str | None) -> dict[str, Any]:
         from tunewright_publish.export.gguf_file import Vocabulary, check_architecture, write_gguf
 
-        dtype, system = dtype or "f16", self.tuned.system_prompt
+        dtype, system = dtype or "f16", self.system
         check_architecture(self.base)
         vocabulary = Vocabulary(self.template, system)
         network, reference = self._merge(self._score_adapter())
@@ -94,7 +101,7 @@ class Merge:
     def _check(self, reference: Reference, network: Any, tokenizer: Any, dtype: str) -> dict[str, Any]:
         check = reference.check(network, dtype) | {"score": None}
         if self.score:
-            stock = StockModel(network, tokenizer, self.template, self.tuned.system_prompt)
+            stock = StockModel(network, tokenizer, self.template, self.system)
             check["score"] = self.score.check(stock, self.allow_worse)
         elif (constraint := self.tuned.constraint) not in (None, "auto") and not self.allow_worse:
             guides, template = Guides(self.template), self.template

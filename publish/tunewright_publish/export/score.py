@@ -19,6 +19,7 @@ from tunewright.evaluate.results import summarize_evaluation
 from tunewright.host.context import Context
 from tunewright.play.player import Player
 from tunewright.tuned.model import TunedModel
+from tunewright_publish.release.evidence import MARGIN
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,6 @@ BATCH, BATCH_TOKENS = 16, 2048  # padding long prompts costs more time and memor
 # Stock transformers is slow on a CPU, so long episodes get fewer examples.
 MOST_EXAMPLES, MOST_TOKENS = 100, 4000
 PROMPT_TOKEN_COST = 0.05  # a prompt is read in one pass
-MARGIN = 0.05  # rounding alone may turn a few close calls
 
 
 class StockModel:
@@ -43,10 +43,11 @@ class StockModel:
 
     async def complete(self, request: ChatRequest) -> Completion:
         messages = [normalize(message) for message in request.messages]
+        messages, tools = self.template.dialect.fit_tools(messages, normalize_tools(request.tools))
         if messages[0] == {"role": "system", "content": self.system}:
             del messages[0]  # the export must supply it
         text = self.tokenizer.apply_chat_template(
-            messages, normalize_tools(request.tools) or None, add_generation_prompt=True, tokenize=False
+            messages, list(tools) or None, add_generation_prompt=True, tokenize=False
         )
         prompt = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         if len(prompt) >= self.template.context_length:
@@ -109,7 +110,7 @@ class TaskScore:
         if not comparison["pairs"]:
             cause = next((error for model in result["models"] for error in model["errors"]), "no score")
             raise RunError(f"The export could not be scored ({cause}). Nothing was written.")
-        before, after = (model["metrics"][metric] for model in result["models"])
+        before, after = result["models"][0]["metrics"][metric], result["models"][1]["worst_case"]
         loss = after - before if result["lower_is_better"] else before - after
         margin = max(MARGIN, 1.5 / comparison["pairs"]) * max(1, abs(before))
         if (loss > margin or comparison["verdict"] == "worse") and not allow_worse:

@@ -11,7 +11,7 @@ import tomli_w
 from tunewright.adapters.adapter import Adapter
 from tunewright.adapters.store import HEAD, RECORD, TOKENIZER_FILES, VECTORS
 from tunewright.base.files import write_atomic, write_json
-from tunewright.chat.template import load_template
+from tunewright.chat.template import PLAIN_TEMPLATE, load_template
 from tunewright.records.adapter import AdapterRecord
 from tunewright.records.run import RunRecord
 from tunewright_publish.privacy import adapter_parts, check_clean, save_shareable, scrub
@@ -38,7 +38,8 @@ def write_bundle(folder: Path, source: str, trained: Adapter, card: Card, allow_
     if not adapter.record.head:
         bare = replace(adapter, record=AdapterRecord(), tokenizer=None)
         save_shareable(bare, trained.base_model, folder / "mlx", "mlx")
-    if trained.base_model and (trained.record.template_arguments or trained.tokenizer):
+    is_ours = trained.record.chat_template == PLAIN_TEMPLATE  # the base model has none
+    if trained.base_model and (trained.record.template_arguments or trained.tokenizer or is_ours):
         template = load_template(trained.base_model).of_adapter(trained)
         write_atomic(folder / PROMPT_TEMPLATE, template.tokenizer.get_chat_template())
     if evidence.folder is not None:

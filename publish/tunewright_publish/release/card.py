@@ -16,6 +16,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tunewright import Choices, InputError, JsonSchema, Message, Regex, RunError
 from tunewright.adapters.adapter import Adapter
+from tunewright.chat.calls import Tools
 from tunewright.chat.constraints import read_constraint
 from tunewright.evaluate import (
     CALIBRATION_ASSUMPTIONS,
@@ -98,6 +99,7 @@ class Card:
     messages: Sequence[Message]  # a prompt of the adapter, with a gap for what varies
     values_withheld: bool = False  # whether its constraint has lost lists of the rows' values
     offers_tools: bool = False
+    tools: Tools = ()  # those that the template is given. Others stand in the system message.
     examples: Sequence[tuple[Any, Any]] = ()  # inputs and answers of the user's rows, only on request
 
     def render(self, files: Collection[str]) -> str:
@@ -119,14 +121,15 @@ class Card:
             files=files,
             conclusion=result and conclusion_sentence(result, "This adapter", code),
             metric=result and metric_name(result, code),
-            scores=self._scores,
+            scores=self.evidence.stock_scores,
             reply_tokens=max(REPLY_TOKENS, result.get("sampling", {}).get("max_tokens", 0)),
             weakest=self._weakest(),
             answers=self._answers(),
             calibration=self._calibration(),
             record=self.adapter.record,
             result=result,
-            chat="".join(["messages = [\n", *(f"    {message!r},\n" for message in self.messages), "]"]),
+            chat="".join(["messages = [\n", *(f"    {message!r},\n" for message in self.messages), "]"])
+            + (f"\ntools = {list(self.tools)!r}" if self.tools else ""),
             vllm_command=vllm_command(
                 self.base.name, self.repo, self.adapter.rank, self.offers_tools, template_file
             ),
@@ -135,12 +138,6 @@ class Card:
         if yaml.safe_load(ModelCard(text).data.to_yaml()) != yaml.safe_load(metadata.to_yaml()):
             raise RunError("The model card's metadata does not read back as it was written.")
         return text
-
-    @property
-    def _scores(self) -> dict[str, float]:
-        """The metrics of the card's code, which runs the adapter without its constraint."""
-        entry = self.evidence.entry
-        return dict(entry.get("unconstrained", entry).get("metrics", {}))
 
     def _weakest(self) -> list[tuple[str, float]]:
         """The labels with the lowest recall, or the fields with the lowest F1, as far as they are weak."""
@@ -185,7 +182,7 @@ class Card:
                 metric_name=f"{metric} (agreement with {agreement['with']})" if agreement else None,
                 metric_value=round(value, 4),
             )
-            for metric, value in self._scores.items()
+            for metric, value in self.evidence.stock_scores.items()
             if not metric.startswith("recall_")  # one for each label, which would bury the rest
         ]
         about_base: dict[str, Any] = dict(self.base.licence)

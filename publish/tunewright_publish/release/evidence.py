@@ -26,12 +26,13 @@ FLAWS = {
 RESULT_KEYS = (
     *("format_version", "task", "metric", "base_model", "split", "seed", "samples", "sampling"),
     *("comparisons", "baselines", "baseline_comparisons", "conclusion", "example_metric", "rival_rows"),
-    *("left_out", "lower_is_better", "agreement", "shape", "item_name", "folds"),
+    *("left_out", "lower_is_better", "agreement", "shape", "item_name", "folds", "is_partial"),
 )
 MODEL_KEYS = (
     *("name", "n", "graded", "metrics", "ci95", "episodes", "ungraded_rate", "truncated_rate"),
     *("adapter_hash", "trained_on", "same_as_base", "unconstrained", "rival", "learned", "worst_case"),
 )
+MARGIN = 0.05  # by which a score may fall unremarked. Rounding alone turns a few close calls.
 FEWEST_ROWS_OF_A_FIELD = 5  # a rarer key may be a row's text, and no name of a field
 
 
@@ -46,6 +47,30 @@ class Evidence:
     @property
     def flaw(self) -> str | None:
         return FLAWS.get(self.status)
+
+    @property
+    def stock_scores(self) -> dict[str, float]:
+        """The metrics without the constraint, as other libraries run it. An ungraded reply is wrong."""
+        entry = self.entry.get("unconstrained", self.entry)
+        worst = entry.get("worst_case") if "unconstrained" in self.entry else None
+        return dict(entry.get("metrics", {})) | ({} if worst is None else {self.result["metric"]: worst})
+
+    @property
+    def without_constraint(self) -> str | None:
+        """A sentence on its score without the constraint, if that is clearly worse."""
+        if "unconstrained" not in self.entry:
+            return None
+        metric = self.result["metric"]
+        free, held = self.stock_scores.get(metric), self.entry["metrics"][metric]
+        if (
+            free is not None
+            and (free - held if self.result.get("lower_is_better") else held - free) <= MARGIN
+        ):
+            return None
+        scored = "cannot be scored" if free is None else f"has {metric} {free:.3f}"
+        return (
+            f"Without its constraint, as in PEFT, vLLM or mlx-lm, it {scored}. Under it, it has {held:.3f}."
+        )
 
     @property
     def data(self) -> str | None:
@@ -66,15 +91,20 @@ def run_folder(source: str) -> Path:
 
 
 def find_evidence(adapter: Adapter, source: str, given: Path | None, include_values: bool) -> Evidence:
-    """What the `given` evaluation says, or else the newest one of these weights that their run holds."""
+    """What the `given` evaluation says, or else the fullest and newest one of these weights in their run."""
     if given is None:
         found = [_evidence(adapter, path, include_values) for path in kept_evaluations(run_folder(source))]
-        return min(
-            found, key=lambda each: each.status in ("none", "stale", "rival"), default=Evidence("none")
-        )
+        return min(found, key=_weakness, default=Evidence("none"))
     if not (path := given if given.is_file() else given / "eval.json").is_file():
         raise InputError(f"There is no evaluation at {given}. Give a folder that `eval --out` wrote.")
     return _evidence(adapter, path, include_values)
+
+
+def _weakness(evidence: Evidence) -> tuple[bool, ...]:
+    """A later evaluation on fewer rows, rivals or the validation rows does not replace a full test."""
+    result = evidence.result
+    is_no_test = result.get("split") in ("train", "validation")
+    return evidence.status in ("none", "stale", "rival"), is_no_test, bool(result.get("is_partial"))
 
 
 def _evidence(adapter: Adapter, path: Path, include_values: bool) -> Evidence:

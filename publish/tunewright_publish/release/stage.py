@@ -12,6 +12,7 @@ from tunewright import Context, InputError, Message, Options, Publisher, StageRe
 from tunewright.base.files import private_outputs
 from tunewright.base.terminal import quietly
 from tunewright.chat.chat import with_system_prompt
+from tunewright.chat.openai import normalize_tools
 from tunewright.data.rows import BadRow
 from tunewright.run.run import Run
 from tunewright.tuned.model import TunedModel
@@ -93,11 +94,17 @@ class PublishStage:
                 f"The adapter is unproven: {evidence.flaw}. {evidence.remedy}, or publish it with "
                 "--allow-unproven, and its card will say so."
             )
+        if caveat := evidence.without_constraint:
+            log.warning(caveat)
         name = options.repo if options.publisher == "hub" else Path(options.repo).resolve().name
         base = base_of(adapter, options.base_model, options.license)
         with TunedModel.open(source, registry=self.context.registry) as tuned, quietly():
             rows = tuned.examples("train", options.examples or TOOLS_SOUGHT)
-            messages = _frame(tuned)
+            messages = with_system_prompt(_frame(tuned), evidence.entry.get("system_prompt"))
+            # Where each row has its own tools, a gap stands for them.
+            tools = normalize_tools(adapter.record.tools or [{"name": GAP}] * any(row.tools for row in rows))
+            if offers_tools := bool(tools):
+                messages, tools = tuned.context.template().dialect.fit_tools(messages, tools)
         shown = [row for row in rows[: options.examples] if row.messages and row.target is not None]
         shared = shareable(adapter, base.name, options.include_values, options.include_vectors)
         card = Card(
@@ -105,9 +112,10 @@ class PublishStage:
             shared,
             base,
             evidence,
-            with_system_prompt(messages, evidence.entry.get("system_prompt")),
+            messages,
             shared.record.constraint != adapter.record.constraint,
-            any(row.tools for row in rows),
+            offers_tools,
+            tools,
             [(row.messages[-1]["content"], row.target) for row in shown],
         )
         with tempfile.TemporaryDirectory() as scratch:

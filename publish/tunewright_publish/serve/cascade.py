@@ -119,7 +119,7 @@ class Cascade:
             self.record.of(name, tuned)
         if not (self.fallback and teacher) or self.alarms.sounds(name, tuned):
             return
-        if teacher != self.fallback.name:
+        if not self.alarms.bound(tuned):
             log.info(
                 f"The bound of '{name}' is on agreement with {teacher}, so this fallback cannot test it."
             )
@@ -309,7 +309,7 @@ def _agree(tuned: TunedModel, own: Reply, other: Reply) -> bool:
         episodes = (Episode(Example("audit"), [normalize(reply.message())]) for reply in (own, other))
         try:
             return shape.agree(*map(shape.reply_text, episodes))
-        except InputError:  # a call's arguments cannot be read
+        except (InputError, Ungraded):  # a call's arguments or the other's number cannot be read
             return False
     return bool(_meaning(own) == _meaning(other))
 

@@ -44,7 +44,9 @@ def respelled(reply: Reply, shape: Shape) -> Reply:
     if not shape.fits(reply.text):
         return reply
     written = shape.write(shape.value(reply.text))
-    return replace(reply, text=written) if shape.agree(written, reply.text) else reply
+    # A score is written within its scale, and would agree with one that is merely near.
+    same = shape.value(written) == shape.value(reply.text) if shape.predicts == "score" else True
+    return replace(reply, text=written) if same and shape.agree(written, reply.text) else reply
 
 
 def _fitted_text(text: str, constraint: Constraint | None) -> str | None:

@@ -5,6 +5,7 @@ import shlex
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from tunewright.evaluate.held_out import SOME_MODEL
 from tunewright.evaluate.threshold import Alarm
 from tunewright.tuned.model import TunedModel
 from tunewright_publish.serve.models import Models
@@ -58,7 +59,9 @@ class Alarms:
     def bound(self, tuned: TunedModel) -> str | None:
         """What tells the adapter's bound from any other, if the audits can test it."""
         stored = tuned.record.calibration
-        if not (stored and stored.teacher and stored.teacher == self._fallback):
+        # Where a distilled log named no teacher, the fallback is the model that the program called.
+        teachers = (self._fallback, SOME_MODEL) if tuned.record.replaces else (self._fallback,)
+        if not (stored and self._fallback and stored.teacher in teachers):
             return None
         return f"{stored.fingerprint} {stored.threshold:.6g} {stored.max_error:g}"
 

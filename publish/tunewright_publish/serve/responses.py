@@ -114,7 +114,8 @@ def chat_request(sent: Json, recent: RecentItems) -> Json:
 def response(sent: Json, chat: Json) -> Json:
     """A whole chat completion as a response."""
     choice, counts = chat["choices"][0], chat.get("usage") or {}
-    message, cut = choice["message"], choice["finish_reason"] in ("length", "content_filter")
+    message = choice["message"]
+    cut = choice["finish_reason"] in ("length", "content_filter") or message.get("refusal")
     items = []
     if message.get("content") or not message.get("tool_calls"):
         items.append(_message_item(chat, message.get("content"), _logprobs(choice)))

@@ -138,6 +138,8 @@ class Inference:
         if len(members) > MOST_KEYS or (self.tight and lone > max(LEAST_ON_AVERAGE, len(members) / 2)):
             return [{"type": "object"}]
         schemas = {key: self.schema(values) for key, values in members.items()}
+        for key in members if self.tight and len(objects) > 1 else ():
+            schemas[key] |= {"x-one-row": True} if len(members[key]) == 1 else {}  # a release leaves it out
         written: list[Any] = sorted({tuple(each) for each in objects})
         leading = list(os.path.commonprefix(written))
         always = {key for key, values in members.items() if len(values) == len(objects)}

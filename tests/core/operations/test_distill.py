@@ -519,3 +519,39 @@ def test_a_kill_in_each_phase_repeats_no_call_but_those_in_flight(server, tiny_e
 def test_the_trial_for_a_student_is_fair_to_rows_that_are_sorted_by_label():
     labels = np.eye(10).repeat(8, axis=0)
     assert _skill(labels, labels) == 1
+
+
+def plain_inputs(groups):
+    """An input for each of these ids of a group."""
+    examples = (
+        Example(str(n), [{"role": "user", "content": f"row {n}"}], group_ids={"user": str(group)})
+        for n, group in enumerate(groups)
+    )
+    return [inputs.Input(example, ReplacedPrompt()) for example in examples]
+
+
+def test_related_inputs_are_held_out_as_often_as_single_ones():
+    test = inputs.draw(plain_inputs([*range(1500), *[*range(2000, 2500)] * 3]), 2500, 0, inputs.Earlier({}))[
+        "test"
+    ]
+    assert np.mean([int(each.example.id) >= 1500 for each in test]) == pytest.approx(0.5, abs=0.1)
+
+
+def test_a_later_run_with_more_calls_has_a_larger_test_that_no_round_has_chosen_from(collect, tmp_path):
+    first = collect(texts(range(900)), max_calls=60)
+    second = collect(texts(range(900)), "more", max_calls=400, start=tmp_path / "run")
+    tests = [{each.key for each in work.sides["test"]} for work in (first, second)]
+    assert tests[0] < tests[1] and len(tests[1]) > 100
+    assert tests[1].isdisjoint(each.key for each in first.sides["train"])
+
+
+def test_a_label_that_recurs_only_in_different_sets_is_learned():
+    rare = ["legal, bug", "legal, billing", "legal", "bug, billing, legal"]
+    rambling = [f"Well, {n} of these could be a bug, I guess, but who can tell." for n in range(9)]
+    shape, targets = read_answers(["bug", "billing", "bug, billing"] * 12 + rare + rambling)
+    assert (shape, targets[36:]) == ("labels", rare + [None] * 9)
+
+
+def test_a_tolerance_makes_grades_a_score(collect, server):
+    server.script = lambda body: str(1 + int(body["messages"][-1]["content"].split()[0]) % 4)
+    assert collect(texts(range(60)), options={"tolerance": 1}).rows["test"]

@@ -25,7 +25,13 @@ from tunewright.adapters.adapter import new_adapter
 from tunewright.base.episodes import Turn
 from tunewright.compute.masks import FORCED, mask_of
 from tunewright.compute.policy import Adam, State
-from tunewright.train.grpo import exploration_weight, weighted_groups, with_constraint_rows, with_options
+from tunewright.train.grpo import (
+    exploration_weight,
+    weighted_groups,
+    with_constraint_rows,
+    with_options,
+    without_favour,
+)
 from tunewright.train.losses import PolicyGradient
 from tunewright.train.microbatch import micro_batches
 from tunewright.train.options import GrpoOptions
@@ -127,6 +133,21 @@ def test_learning_a_constraint_has_the_same_gradient_whichever_allowed_token_was
 
     first = gradient(10)
     assert abs(first).max() > 1e-3 and gradient(11) == pytest.approx(first, abs=1e-5)
+
+
+def test_learning_a_constraint_raises_all_its_options_alike():
+    shares, mask = np.array([0.07, 0.03, 0.9]), mask_of([0, 1])
+
+    def distribution(row):
+        return np.array([0.7, 0.3, 0]) if row.masks else shares
+
+    def logprobs(groups):
+        return [np.log([distribution(row)[row.tokens[-1]]]) for group in groups for row in group]
+
+    played = [[episode(1, Turn([9], [token], [0.0], "", [mask])) for token in (0, 0, 1)]]
+    [rows] = without_favour(with_constraint_rows([[]], played, in_tied=True), logprobs)
+    ascent = sum(r.weight * r.advantage * (np.eye(3)[r.tokens[-1]] - distribution(r)) for r in rows)
+    assert ascent == pytest.approx([0.45, 0.45, -0.9])
 
 
 @pytest.mark.parametrize("learns", [True, False])

@@ -23,10 +23,13 @@ CODE_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[-\w./]+|\S""")
 
 
 class Answer(Shape):
-    name, precedence, reward = "answer", 40, "final-number"
+    name, precedence = "answer", 40
     rivals = ("commonest",)
     stratified, terse = True, False
-    _mark = "."
+
+    @property
+    def reward(self) -> str:  # type: ignore[override]
+        return str(self.learned.get("reward", "final-number"))
 
     @classmethod
     def recognize(cls, targets: Targets) -> Match | None:
@@ -38,14 +41,14 @@ class Answer(Shape):
         return Match("they are numbers, or end on one") if numbers else None
 
     def fit(self, targets: Targets) -> None:
-        self.reward = "math" if answers.is_math(_texts(targets)) else "final-number"
-        self._mark = answers.decimal_mark(targets.values)
+        self.learned["reward"] = "math" if answers.is_math(_texts(targets)) else "final-number"
+        self.learned["mark"] = answers.decimal_mark(targets.values)
 
     def fits(self, reply: str) -> bool:
         return final_answer(split_thought(reply)[1], whole=True) is not None
 
     def reward_options(self, name: str) -> Mapping[str, Any]:
-        return {"decimal_mark": self._mark} if name in ("final-number", "math") else {}
+        return {"decimal_mark": self.learned.get("mark", ".")} if name in ("final-number", "math") else {}
 
 
 class Code(Shape):
@@ -57,7 +60,14 @@ class Code(Shape):
     def recognize(cls, targets: Targets) -> Match | None:
         if mostly([text.startswith("[") and json_fields(text) is not None for text in _texts(targets)]):
             return Match("they are JSON lists")
-        return Match("they are code") if mostly(list(map(_is_code, _texts(targets))), 0.8) else None
+        if not mostly(list(map(_is_code, texts := _texts(targets))), 0.8):
+            return None
+        # Where the code is only quoted, as in a review, the words around it are the answer.
+        quoted = [
+            _code(str(text)) in asked for text, asked in zip(targets.values, targets.inputs, strict=False)
+        ]
+        is_little = 5 * sum(len(_code(text)) for text in texts) < sum(map(len, texts))
+        return Match("they hold code", False) if is_little or mostly(quoted, 0.5) else Match("they are code")
 
     def grade_text(self, reply: str, target: str) -> Score:
         ours, theirs = (json_fields(code) or _tokens(code) for code in map(_code, (reply, target)))
