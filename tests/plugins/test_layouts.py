@@ -385,7 +385,7 @@ def test_a_column_that_langfuse_does_not_know_is_named(learned, registry, tmp_pa
 
 def test_a_class_beside_spans_is_a_second_question(learned):
     rows = [{"text": TRIP, "label": "travel", "entities": MARKED}]
-    with pytest.raises(InputError, match="-o target=entities, or -o target=label"):
+    with pytest.raises(InputError, match="-o target=label, or -o target=entities"):
         learned("a.jsonl", rows)
     assert learned("a.jsonl", rows, target="label") == [(TRIP, "travel")]
     assert learned("a.jsonl", rows, target="entities") == ENTITIES[:1]
