@@ -530,6 +530,8 @@ RATED = [{"prompt": f"Why is {n} late?", "response": f"It left on day {n}."} for
 def test_a_reply_that_is_rated_is_not_hidden_unasked(learned, name, rows, options):
     with pytest.raises(InputError, match="should read 'response' too.*-o input=prompt,response"):
         learned(name, rows, **options)
+    if name == "a.csv":  # as a stored run reads it
+        assert "It left" not in learned(name, rows, layout="none", **options)[0][0]
     assert "It left" in learned(name, rows, input=["prompt", "response"], **options)[0][0]
 
 

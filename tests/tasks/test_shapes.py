@@ -68,6 +68,7 @@ def test_each_example_file_has_its_shape(name):
     ("values", "column", "shape"),
     [
         (range(6), "score", "score"),
+        ([5, 10, 15, 30, 60], "minutes", "score"),
         (range(6), "completion", "score"),
         (range(6), "label", "label"),
         (range(6), "sentiment", "label"),
@@ -478,6 +479,14 @@ def test_a_run_of_an_earlier_release_resumes_with_its_reward(context, name, rewa
     stored = {"config": {"task": "dataset", "options": {}, "stages": []}, "stages": []}
     options = migrate.run(stored)["pinned"]["options"] | {"strict": True}
     assert job_of(context, FILES[name], options).task.rewards() == [reward]
+
+
+def test_a_block_in_a_docstring_does_not_stand_for_the_function(context):
+    target = 'def add(a, b):\n    """\n    ```python\n    add(1, 2)\n    ```\n    """\n    return a + b'
+    assert (
+        find_shape(context, Targets([target]), ["code"]).grade_text(target.replace("+", "-"), target).value
+        == 0
+    )
 
 
 def test_a_review_that_quotes_code_is_asked_about(context):

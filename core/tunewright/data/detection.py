@@ -171,7 +171,10 @@ class _Detector(Sample):
             return self._chat(conversation, target)
         if not inputs and target is None and are_trajectories(names):
             return RowFormat("trajectory")
-        return self._table(inputs, target or self._target(inputs), given.choices)
+        form = self._table(inputs, target or self._target(inputs), given.choices)
+        if form.target and self.strict and given.layout != NONE and not inputs:
+            self._check_rated(form.inputs, form.target)
+        return form
 
     def with_contents(self, form: RowFormat) -> RowFormat:
         """The format, with what its cells hold: a chat template, whole responses, tool calls or JSON."""
@@ -293,8 +296,6 @@ class _Detector(Sample):
                 [str(target)],
                 alone=asked[0],
             )
-        if target and answered and self.strict and not inputs:
-            self._check_rated(asked, target)
         if target is None and list(asked) == ["text"]:
             if (self.others("text") or self._lone_companion()) and "isscored" not in self.common:
                 targets = self._lone_companion() or likely_targets(self, asked)

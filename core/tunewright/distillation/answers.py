@@ -35,6 +35,9 @@ class Answers:
         self._usual = {fold_answer(text): text for text, _ in reversed(texts.most_common())}
         rows = [(each, self._respelled(target)) for each, target in said if target is not None]
         self.shape = _find_shape(context, rows)
+        # The bound is on agreement with the teacher, so other words do not count as its words.
+        self.shape_options = {"same_text": True} if self.shape.name == "calls" else {}
+        self.shape.options = self.shape.options.model_copy(update=self.shape_options)
         fences = Counter(_fence(answer.message) for _, answer in answered)
         self.fence = fences.most_common(1)[0][0]  # the line that opens most answers, if they are fenced JSON
         counts = Counter(label for _, target in rows for label in self.shape.labels_of(target))

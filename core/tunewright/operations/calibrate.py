@@ -202,7 +202,7 @@ def _calibration(
         **found,
         rows=len(examples),
         out_of_scope=_count_out_of_scope(tuned, job, examples),
-        shape_options=shape.options.model_dump(include={"tolerance"}, exclude_none=True)
+        shape_options=shape.options.model_dump(include={"tolerance", "same_text"}, exclude_none=True)
         if (shape := job.task.shape)
         else {},
         fingerprint=calibration_fingerprint(tuned.adapter),

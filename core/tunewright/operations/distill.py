@@ -280,7 +280,10 @@ class Distillation:
         return self.context.provider(ProviderClient, options.teacher, role, values)
 
     def _earlier(self, before: Journal | None) -> Earlier:
-        drawn = next(before.entries(), {}).get("inputs", {}) if before else {}
+        # Until a round has chosen some of its inputs, a new draw is as fair as the earlier one.
+        first = next(before.entries(), {}) if before else {}
+        has_chosen = before and (self.live or first.get("earlier") or stored_rounds(before))
+        drawn = first.get("inputs", {}) if has_chosen else {}
         if self.live:
             with quietly():
                 examples = {side: self.live.examples(side) for side in SIDES}
@@ -433,10 +436,7 @@ class Distillation:
         return summary | ({"gold": self._true_errors(answers, machine)} if self.gold else {})
 
     def _train(self, answers: Answers) -> Any:
-        # The bound is on agreement with the teacher, so other words do not count as its words.
-        shaped = {"shape": answers.shape.name} | (
-            {"shape.same_text": True} if answers.shape.name == "calls" else {}
-        )
+        shaped = {"shape": answers.shape.name} | {f"shape.{k}": v for k, v in answers.shape_options.items()}
         keywords = self.training | {"options": self.training["options"] | shaped}
         folder, had_begun = self._file("train").parent, (self.out / RUN_FILE).exists()
         if not self._file("train").exists():

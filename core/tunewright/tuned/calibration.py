@@ -113,7 +113,8 @@ def calibrated_forms(examples: Sequence[Example], record: AdapterRecord) -> dict
 def has_known_form(example: Example, record: AdapterRecord, any_prompt: bool = False) -> bool:
     """Whether the calibration rows had requests of this form. Without any, only the system prompt counts."""
     known = record.calibration.forms if record.calibration else {"system": [USUAL]}
-    known = {part: forms for part, forms in known.items() if not (any_prompt and part == "system")}
+    if any_prompt and known.get("system") == [USUAL]:  # the first format recorded none, so this is a guess
+        known = {part: forms for part, forms in known.items() if part != "system"}
     return all(form in known.get(part, [form]) for part, form in request_form(example, record).items())
 
 

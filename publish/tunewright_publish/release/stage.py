@@ -39,7 +39,7 @@ class PublishOptions(Options):
     allow_unproven: bool = False
     """Publish with no evaluation, a stale one or the conclusion `worse`. The card says so."""
     evidence: Path | None = None
-    """A folder from `eval --out`. By default the newest evaluation that the run holds."""
+    """A folder from `eval --out`. By default the newest full evaluation that the run holds."""
     examples: NonNegativeInt = 0
     """Show this many training rows on the card. By default none of your rows is published."""
     include_values: bool = False

@@ -545,6 +545,14 @@ def test_a_later_run_with_more_calls_has_a_larger_test_that_no_round_has_chosen_
     assert tests[1].isdisjoint(each.key for each in first.sides["train"])
 
 
+def test_after_a_stop_among_the_held_out_rows_a_smaller_run_draws_anew(collect, server, tmp_path):
+    server.script = lambda body: sort(body) if len(server.requests) < 60 else error(402, "No credit.")
+    with pytest.raises((InputError, RunError)):
+        collect(texts(range(300)), max_calls=300)
+    server.script = sort
+    assert collect(texts(range(300)), "more", max_calls=10, start=tmp_path / "run").rows["train"]
+
+
 def test_a_label_that_recurs_only_in_different_sets_is_learned():
     rare = ["legal, bug", "legal, billing", "legal", "bug, billing, legal"]
     rambling = [f"Well, {n} of these could be a bug, I guess, but who can tell." for n in range(9)]

@@ -51,8 +51,9 @@ def _may_be_class_ids(numbers: Collection[float], column: str) -> bool:
 
 
 def _may_be_codes(numbers: Collection[float], targets: Targets) -> bool:
-    """Whether a few whole numbers repeat at uneven distances, as 101, 205 and 404 do."""
+    """Whether a few whole numbers of one length repeat at uneven distances, as 101, 205 and 404 do."""
     few = len(numbers) <= min(MOST_GRADES, len(targets.values) / 3) and all(n.is_integer() for n in numbers)
+    few &= min(numbers) >= 100 and len({len(str(int(number))) for number in numbers}) == 1
     return few and np.ptp(np.diff(sorted(numbers))) > 1 and not SCALE_COLUMN.fullmatch(targets.column)
 
 

@@ -18,7 +18,7 @@ from tunewright_tasks.dataset.shapes.label import repeated_answers
 CODE_SIGN = re.compile(
     r"[={}|\\]|\w[(\[]|\(\)|^--?[a-z]|</|&&|^[<>+*]$|^<>$|\(\w*:\w|^[a-z]\d?\.[a-z_]{2,},?$"
 )
-BLOCK = re.compile(r"```[^\n`]*\n(.*?)\n\s*```", re.DOTALL)
+BLOCK = re.compile(r"^```[^\n`]*\n(.*?)\n```", re.DOTALL | re.MULTILINE)  # an indented one is in a docstring
 CODE_TOKEN = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[-\w./]+|\S""")
 
 
