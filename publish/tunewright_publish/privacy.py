@@ -55,7 +55,7 @@ def shareable(adapter: Adapter, base: str | None, include_values: bool, include_
         if opened != schema:
             threshold = ", and so does the threshold that was measured under them" * bool(record.calibration)
             log.info(
-                f"The schema's lists of values and rare keys come from your rows, so they stay here{threshold}. "
+                f"The schema's values and rare keys come from your rows, so they stay here{threshold}. "
                 "Add --include-values to share them."
             )
             record = record.model_copy(update={"constraint": opened.to_json(), "calibration": None})

@@ -101,7 +101,7 @@ def find_evidence(adapter: Adapter, source: str, given: Path | None, include_val
 
 
 def _weakness(evidence: Evidence) -> tuple[bool, ...]:
-    """An evaluation with fewer rows or rivals, or on validation rows, replaces a full test only to refute it."""
+    """One with fewer rows or rivals, or on validation rows, replaces a full test only to refute it."""
     result = {} if evidence.status == "worse" else evidence.result
     is_no_test = result.get("split") in ("train", "validation")
     return evidence.status in ("none", "stale", "rival"), is_no_test, bool(result.get("is_partial"))
