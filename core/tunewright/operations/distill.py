@@ -281,7 +281,7 @@ class Distillation:
 
     def _earlier(self, before: Journal | None) -> Earlier:
         # Until a round has chosen some of its inputs, a new draw is as fair as the earlier one.
-        first = next(before.entries(), {}) if before else {}
+        first: dict[str, Any] = next(before.entries(), {}) if before else {}
         has_chosen = before and (self.live or first.get("earlier") or stored_rounds(before))
         drawn = first.get("inputs", {}) if has_chosen else {}
         if self.live:

@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeInt
 from tunewright import Context, InputError, Message, Options, Publisher, StageResult, load_adapter
 from tunewright.base.files import private_outputs
 from tunewright.base.terminal import quietly
+from tunewright.chat.calls import Tools
 from tunewright.chat.chat import with_system_prompt
 from tunewright.chat.openai import normalize_tools
 from tunewright.data.rows import BadRow
@@ -102,7 +103,8 @@ class PublishStage:
             rows = tuned.examples("train", options.examples or TOOLS_SOUGHT)
             messages = with_system_prompt(_frame(tuned), evidence.entry.get("system_prompt"))
             # Where each row has its own tools, a gap stands for them.
-            tools = normalize_tools(adapter.record.tools or [{"name": GAP}] * any(row.tools for row in rows))
+            given = adapter.record.tools or [{"name": GAP}] * any(row.tools for row in rows)
+            tools: Tools = normalize_tools(given)
             if offers_tools := bool(tools):
                 messages, tools = tuned.context.template().dialect.fit_tools(messages, tools)
         shown = [row for row in rows[: options.examples] if row.messages and row.target is not None]
