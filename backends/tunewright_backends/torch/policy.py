@@ -24,9 +24,6 @@ from tunewright_backends.torch.options import TorchOptions
 log = logging.getLogger(__name__)
 
 
-log = logging.getLogger(__name__)
-
-
 class TorchOps:
     exp = staticmethod(torch.exp)
     minimum = staticmethod(torch.minimum)

@@ -40,7 +40,9 @@ def fitting_options(examples: Sequence[Example], epochs: float | None = None) ->
     epochs = epochs or max(fitting, 1)
     long = epochs * len(examples) >= LONG_RUN
     # A batch computes its rows' common start once, so a long one makes a larger batch cheaper.
-    shares_most = epochs * len(examples) >= LONG_RUN / 4 and _shares_most(examples[:ROWS_COMPARED], 8)
+    shares_most = LONG_RUN / 4 <= epochs * len(examples) < LONG_RUN and _shares_most(
+        examples[:ROWS_COMPARED], 8
+    )
     return {
         "epochs": epochs,
         "batch_size": 16 if long or shares_most else 8,

@@ -26,7 +26,8 @@ def marked_words(text: str, spans: Iterable[Any]) -> Entities:
     # JavaScript counts an emoji as two characters, and only some tools correct for that.
     places = [at for at, letter in enumerate(text + " ") for _ in range(1 + (letter > "\uffff"))]
     corrected = [(places[a], places[b], kind) for a, b, kind in given if 0 <= a < b < len(places)]
-    if len(corrected) == len(given) and _misfits(text, corrected) < _misfits(text, given):
+    differs = corrected != given and len(corrected) == len(given)
+    if differs and _misfits(text, corrected) < _misfits(text, given):
         given = corrected
     for start, end, kind in given:
         if not (0 <= start < end <= len(text) and (words := text[start:end].strip())):
@@ -37,7 +38,7 @@ def marked_words(text: str, spans: Iterable[Any]) -> Entities:
 
 def _misfits(text: str, spans: Sequence[tuple[int, int, str]]) -> int:
     """How many ends of the spans are not those of a word."""
-    words = [word.span() for word in WORD.finditer(text)] if spans else []
+    words = [word.span() for word in WORD.finditer(text)]
     starts, ends = {start for start, _ in words}, {end for _, end in words}
     return sum((start not in starts) + (end not in ends) for start, end, _ in spans)
 
