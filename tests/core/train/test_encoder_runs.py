@@ -255,8 +255,10 @@ def test_unlabelled_rows_are_kept_only_where_they_help():
     labels, sides = np.arange(60) % 2, np.arange(400) % 2
     known, others = rings(labels), rings(sides)
     guesses = guess_labels(np.r_[known, 9 + others, others], labels, 60)
-    assert len(guesses) > 250 and min(guesses) >= 400
+    assert len(guesses) == 279 and min(guesses) >= 400
     assert np.mean([sides[at - 400] == label for at, label in guesses.items()]) > 0.97
+    apart = np.r_[known + 9 * labels[:, None], random.normal(size=(200, 2))]
+    assert guess_labels(apart, labels, 60) == {}
     # Labelled neighbours alone beat a line too, and that is no merit of the unlabelled rows.
     assert guess_labels(np.r_[known, known[:1]], labels, 60) == {}
     assert guess_labels(np.r_[known, 9 + others], labels, 60) == {}
