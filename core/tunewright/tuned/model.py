@@ -474,11 +474,9 @@ class TunedModel:
 
     def _value(self, text: str, example: Example) -> Any:
         shape = self.shape if self.constraint == self._own_constraint else None
-        columns = (self.record.inputs or {}).get("inputs", ())
-        cells = {name: given for name in columns if isinstance(given := cell(example.row, name), str)}
         if shape:
-            several = len(columns) > 1 and cells
-            value = shape.row_value(text, cells) if several else shape.value(text, _as_given(example))
+            cells = _input_cells(example, (self.record.inputs or {}).get("inputs", ()))
+            value = shape.row_value(text, cells) if cells else shape.value(text, _as_given(example))
             if value is not None:
                 return value
         if self.task and (value := self.task.reply_value(text)) is not None:
@@ -487,6 +485,13 @@ class TunedModel:
             if not isinstance(self.constraint, Choices) and isinstance(value := read_json(text), dict | list):
                 return value
         return text
+
+
+def _input_cells(example: Example, columns: Sequence[str]) -> dict[str, str]:
+    """The texts that a prompt was made of, if it has several columns."""
+    if len(columns) < 2:
+        return {}
+    return {name: text for name in columns if isinstance(text := cell(example.row, name), str)}
 
 
 def _as_given(example: Example) -> str:
