@@ -25,7 +25,7 @@ from tunewright.chat.model import Sampling
 from tunewright.play.player import Player
 from tunewright.testing import ScriptedModel
 from tunewright_tasks.euler.checker import Checker
-from tunewright_tasks.euler.problems import FAMILIES, behaviour, generate
+from tunewright_tasks.euler.problems import FAMILIES, HELD_OUT, behaviour, generate
 
 EXAMPLE, CASES = (3, 6), [(4001, 8002), (5002, 10004), (6003, 12006), (7004, 14008)]
 RIGHT = "def solve(n): return 2 * n\n"
@@ -221,13 +221,21 @@ def test_bad_options_are_refused(options, complaint):
 
 
 def test_held_out_families_are_only_tested_and_languages_share_a_cluster():
-    options = {"train_tasks": 1, "validation_tasks": 1, "test_tasks": 1, "languages": "python,julia"}
+    options = {"train_tasks": 1, "validation_tasks": 1, "test_tasks": 1, "held_out_tasks": 2}
+    options["languages"] = "python,julia"
     job = Job(Context(Settings(task="euler", options=options)))
     tested = job.examples("test")
     held_out = {e.slices["family"] for e in tested if e.slices["families"] == "held out"}
     taught = {e.slices["family"] for split in ("train", "validation") for e in job.examples(split)}
-    assert len(held_out) == 3 and taught == set(FAMILIES) - held_out
-    assert len(tested) == 2 * len({e.cluster for e in tested}) == 28
+    assert len(held_out) == 15 and taught == set(FAMILIES) - held_out
+    assert len(tested) == 2 * len({e.cluster for e in tested}) == 2 * (47 + 15 * 2)
+
+
+def test_a_held_out_composition_is_new_and_its_parts_are_not():
+    pairs = {name: name.split("-") for name in FAMILIES if "-" in name}
+    taught = [pair for name, pair in pairs.items() if name not in HELD_OUT]
+    assert (len(pairs), len(taught)) == (48, 36)
+    assert {part for pair in taught for part in pair} == {part for pair in pairs.values() for part in pair}
 
 
 @pytest.mark.parametrize("family", ["multiples", "factorials"])

@@ -11,7 +11,10 @@ import pytest
 from tests.programs import SANDBOX, need
 from tunewright import Context, Limits
 from tunewright_tasks.euler.checker import Checker
-from tunewright_tasks.euler.problems import FAMILIES, Variant, generate
+from tunewright_tasks.euler.problems import FAMILIES, HELD_OUT, Variant, generate
+
+# The families that are written out, and compositions that hold each part between them.
+EVERY_PART = [name for name in FAMILIES if "-" not in name or name in HELD_OUT]
 
 
 def total(v, numbers):
@@ -107,6 +110,40 @@ def polygonals(n, v):
     return total(v, takewhile(lambda x: x < n, (v["a"] + v["b"] * k * (k + 1) // 2 for k in count())))
 
 
+NUMBERS = {
+    "span": lambda n, a: [n + k for k in range(n + a + 1)],
+    "steps": lambda n, a: [1 + a * k for k in range(n)],
+    "squares": lambda n, a: [sum(range(1, 2 * k, 2)) + a for k in range(1, n + 1)],
+    "triangles": lambda n, a: [sum(range(k + 1)) + a for k in range(1, n + 1)],
+    "factors": lambda n, a: [1, *factors(a * n)],
+    "quotients": lambda n, a: [len(range(k, a * n + 1, k)) for k in range(1, n + 1)],
+}
+CONDITIONS = {
+    "are divisible by $b": lambda i, b, c: b in factors(i),
+    "are not divisible by $b": lambda i, b, c: b not in factors(i),
+    "are one more than a multiple of $b": lambda i, b, c: i - 1 in range(0, i, b),
+    "are one less than a multiple of $b": lambda i, b, c: b in factors(i + 1),
+    "have a digit sum above $b": lambda i, b, c: sum(digits(i, 10)) > b,
+    "have a digit sum of at most $b": lambda i, b, c: sum(digits(i, 10)) <= b,
+    "contain the digit $c": lambda i, b, c: c in digits(i, 10),
+    "lack the digit $c": lambda i, b, c: c not in digits(i, 10),
+    "end in a digit above $c": lambda i, b, c: digits(i, 10)[-1] > c,
+    "end in a digit below $c": lambda i, b, c: digits(i, 10)[-1] < c,
+    "have an even number of ones in binary": lambda i, b, c: sum(digits(i, 2)) % 2 == 0,
+    "have an odd number of ones in binary": lambda i, b, c: sum(digits(i, 2)) % 2 == 1,
+    "become prime when $b is added": lambda i, b, c: len(factors(i + b)) == 1,
+    "have no divisor from 2 to $b": lambda i, b, c: not factors(i) & set(range(b + 1)),
+    "have a divisor from 2 to $b": lambda i, b, c: bool(factors(i) & set(range(b + 1))),
+}
+
+
+def brute_force(name, n, v):
+    if "-" not in name:
+        return globals()[name](n, v)
+    numbers, holds = NUMBERS[name.partition("-")[0]](n, v["a"]), CONDITIONS[v["condition"]]
+    return total(v, [i for i in numbers if holds(i, v["b"], v["c"])])
+
+
 def every_rule(name):
     """A variant for each combination of the family's rules."""
     rng = random.Random(name)
@@ -121,12 +158,12 @@ def test_the_reference_solver_agrees_with_brute_force(name):
     for variant in variants:
         values = {**variant.constants, **{hole: rule["text"] for hole, rule in variant.rules.items()}}
         for n in (family.example, family.n[0], family.n[0] + 1, 2 * family.n[0] + 7):
-            assert variant.solve(n) == globals()[name](n, values), variant.statement
+            assert variant.solve(n) == brute_force(name, n, values), variant.statement
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_hidden_cases_are_varied_and_exact_in_every_language(name):
-    for problem in generate(name, "test", 20, 8, 0):
+    for problem in generate(name, "test", 8 if "-" in name else 20, 8, 0):
         answers = {answer for _, answer in problem.cases}
         assert len(problem.cases) == 8 and len(answers) >= 6 and max(answers) < 2**53
         assert problem.example[0] not in dict(problem.cases)
@@ -149,7 +186,7 @@ def combined(language, variants):
     return "\n".join([*parts, index.format(", ".join(f"part{i}" for i in range(len(variants))))])
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", EVERY_PART)
 @pytest.mark.parametrize("language", ["python", "javascript", "julia"])
 def test_reference_solutions_pass_in_the_sandbox(name, language):
     need(SANDBOX, {"python": sys.executable, "javascript": "node", "julia": "julia"}[language])

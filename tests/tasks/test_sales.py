@@ -1,6 +1,7 @@
 import asyncio
 import json
 import re
+from collections import Counter
 
 import pytest
 
@@ -9,6 +10,7 @@ from tunewright.chat.model import Sampling
 from tunewright.play.player import Player
 from tunewright.testing import ScriptedModel
 from tunewright_tasks.sales.call import MAX_TURNS, RULES, Call, replay
+from tunewright_tasks.sales.lines import wordings
 from tunewright_tasks.sales.moves import Action, Move, is_complete, read_move
 from tunewright_tasks.sales.prospects import generate
 from tunewright_tasks.sales.reward import sales, score_call, turn_reward
@@ -16,24 +18,20 @@ from tunewright_tasks.sales.task import scripted
 
 PROSPECTS = generate("test", 400, [1, 2, 3, 4], 0)
 
-# A seller who knows the trade, and of the prospect only what they last said.
-HEARD = {
-    Action.PROSPECT: r"^Lead:",
-    Action.FOLLOW_UP: r"^\(",
-    Action.DISQUALIFY: r"no budget|frozen|all spent|refused|no say|Nobody|intern",
-    Action.PRESENT: r"\$\d+k",
-    Action.NEGOTIATE: r"price|terms|better deal",
-    Action.OFFER_DEMO: r"\bsee\b|try it|Show me|walk us",
-    Action.CLOSE: r"are ready|contract|convinced|go ahead|Where do I sign",
-    Action.HANDLE_OBJECTION: r"worry|painful|never|already|too small|not fit|failed|too long",
-    Action.QUALIFY: r"",
+# A seller who knows what each wording means, and of the prospect only what they last said.
+DUE = {"no_budget": "DISQUALIFY", "no_signer": "DISQUALIFY", "budget": "PRESENT", "need": "QUALIFY"}
+DUE |= {action: action for action in Action if action in wordings(None)}
+HEARD = {"Lead:": "PROSPECT"} | {
+    line: action
+    for meaning, action in DUE.items()
+    for split in ("train", "validation", "test")
+    for line in wordings(split)[meaning]
 }
 
 
 def listener(request):
-    heard = request.messages[-1]["content"]
-    action = next(action for action, words in HEARD.items() if re.search(words, heard))
-    return f"ACTION: {action}\nCONTENT: Certainly."
+    heard = re.sub(r"\$\d+k", "${}k", request.messages[-1]["content"])
+    return f"ACTION: {next(action for line, action in HEARD.items() if line in heard)}\nCONTENT: Certainly."
 
 
 def job(seed=0, **options):
@@ -182,6 +180,20 @@ def test_prospects_follow_the_seed_and_no_seed_leaks_into_test():
     assert leads(0, "test") == leads(0, "test") != leads(1, "test")
     assert len(set(leads(0, "train"))) == 2000
     assert not set(leads(0, "train") + leads(0, "validation")) & set(leads(0, "test") + leads(1, "test"))
+
+
+def test_a_quarter_of_each_level_is_tested_in_wordings_that_training_lacks():
+    def sentences(examples):
+        said = " ".join(cue for example in examples for cue, _ in example.row["agenda"][1:])
+        return set(re.split(r"(?<=[.!?)]) ", re.sub(r"\d+", "", said)))
+
+    sales_job = job(test_prospects=320)
+    tested, known = sales_job.examples("test"), sentences(sales_job.examples("train"))
+    unseen = [example for example in tested if example.slices["wordings"] == "unseen"]
+    assert Counter(example.slices["level"] for example in unseen) == dict.fromkeys("1234", 20)
+    assert not sentences(unseen) & known
+    assert sentences(example for example in tested if example not in unseen) <= known
+    assert sentences(unseen) & sentences(sales_job.examples("validation")) == set()
 
 
 def test_demonstrations_win_and_saved_episodes_can_be_rescored():

@@ -17,6 +17,14 @@ from tunewright.base.related import find_groups
 SETTINGS: dict[str, Any] = {"constraint": "none", "thinking": "template"}
 TASK_OPTIONS: dict[str, dict[str, Any]] = {
     "dataset": {"class_names": False, "strict": False, "layout": "none", "split_column": "none"},
+    "euler": {
+        "families": [
+            *("multiples", "fibonacci", "digit_sums", "primes", "collatz", "square_sums", "divisors"),
+            *("coins", "powers", "factorials", "lattice_paths", "coprimes", "palindromes", "polygonals"),
+        ],
+        "held_out": ["coprimes", "palindromes", "polygonals"],
+    },
+    "sales": {"wordings": "few"},
     "harbor": {"solved_at": 1e-9},  # any reward above 0
 }
 STAGE_OPTIONS: dict[str, dict[str, Any]] = {"grpo": {"patience": None, "learn_constraint": False}}

@@ -1,4 +1,4 @@
-"""Problems, generated from a seed: a variant of a family in families.toml, with its hidden cases."""
+"""Problems, generated from a seed: a variant of a family in families.toml or parts.toml, and hidden cases."""
 
 import random
 import tomllib
@@ -20,6 +20,7 @@ Case = tuple[int, int]  # an input and its answer
 SHARES: list[Split] = ["train", "train", "train", "validation", "test"]
 LARGEST_ANSWER = 2**53 - 1  # what a JavaScript number holds exactly
 FEWEST_ANSWERS = 6  # different ones among the hidden cases, so that returning a constant earns little
+HELD_OUT_EVERY = 4  # of the composed families, along diagonals, so that each part is also in trained ones
 PATIENCE = 2000  # draws in a row that bring nothing new, after which a family counts as used up
 
 
@@ -65,15 +66,26 @@ class Variant:
         return Template(Template(template).safe_substitute(parts)).substitute(self.constants)
 
 
-def _load() -> dict[str, Family]:
-    file = tomllib.loads(Path(__file__).with_name("families.toml").read_text(encoding="utf-8"))
+def _load() -> tuple[dict[str, Family], list[str]]:
+    """All families, and the names of those that are held out by default."""
+    written, parts = (
+        tomllib.loads(Path(__file__).with_name(name).read_text(encoding="utf-8"))
+        for name in ("families.toml", "parts.toml")
+    )
+    entries, held_out = written["families"], written["held_out"]
+    for row, (kind, numbers) in enumerate(parts["numbers"].items()):
+        for column, (test, condition) in enumerate(parts["conditions"].items()):
+            name = f"{kind}-{test}"
+            entries[name] = parts["family"] | {"rules": {"numbers": numbers, "condition": condition}}
+            if (row + column) % HELD_OUT_EVERY == 0:
+                held_out.append(name)
     return {
-        name: Family.model_validate(entry | {"rules": file["rules"] | entry.get("rules", {})})
-        for name, entry in file["families"].items()
-    }
+        name: Family.model_validate(entry | {"rules": written["rules"] | entry.get("rules", {})})
+        for name, entry in entries.items()
+    }, held_out
 
 
-FAMILIES = _load()
+FAMILIES, HELD_OUT = _load()
 
 
 @dataclass(frozen=True)

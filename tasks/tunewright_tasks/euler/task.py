@@ -28,7 +28,7 @@ from tunewright import (
 )
 from tunewright.base.errors import suggest
 from tunewright_tasks.euler.checker import LANGUAGES, Checker
-from tunewright_tasks.euler.problems import FAMILIES, Problem, generate
+from tunewright_tasks.euler.problems import FAMILIES, HELD_OUT, Problem, generate
 
 PROMPT = "Write the function that is asked for, and submit it with check_solution. If it fails, try again."
 
@@ -39,7 +39,7 @@ USUAL_KS = (1, 5, 10)
 class EulerOptions(Options):
     families: list[str] = Field(default=list(FAMILIES), min_length=1)
     """The families of problems to use."""
-    held_out: list[str] = ["coprimes", "palindromes", "polygonals"]
+    held_out: list[str] = HELD_OUT
     """Families that appear only in the test split, and are reported apart."""
     languages: list[str] = Field(default=["python"], min_length=1)
     """The languages in which each problem is posed: python, javascript or julia."""
@@ -49,6 +49,8 @@ class EulerOptions(Options):
     """The number of validation problems in each family."""
     test_tasks: PositiveInt = 6
     """The number of test problems in each family."""
+    held_out_tasks: PositiveInt | None = None
+    """The number of test problems in each held-out family. By default as in the others."""
     cases: int = Field(default=8, ge=1, le=50)
     """The number of hidden test cases of each problem."""
     seed: int | None = None
@@ -103,10 +105,13 @@ class EulerTask(Task):
         if split != "test" and not self.seen:
             raise InputError("Every chosen family is held out. Add another, or set -o held_out=[].")
         count = getattr(options, f"{split}_tasks")
+        counts = dict.fromkeys(options.held_out, options.held_out_tasks or count)
         return [
             self._example(f"{split}-{family}-{index}", family, problem, language)
             for family in (options.families if split == "test" else self.seen)
-            for index, problem in enumerate(generate(family, split, count, options.cases, self.seed))
+            for index, problem in enumerate(
+                generate(family, split, counts.get(family, count), options.cases, self.seed)
+            )
             for language in options.languages
         ]
 

@@ -49,6 +49,10 @@ class SalesOptions(Options):
     """The number of prospects to generate for validation."""
     test_prospects: Count = 100
     """The number of prospects to generate for the test."""
+    wordings: Literal["many", "few"] = "many"
+    """With `many`, a quarter of the held-out prospects use wordings that training lacks. With `few`, all
+    splits share a handful of wordings for each meaning.
+    """
     fixed_lines: bool = False
     """The seller only picks the action, and says that action's fixed line."""
     remembers: bool = True
@@ -78,14 +82,15 @@ class SalesTask(Task):
 
     def examples(self, split: Split) -> Sequence[Example]:
         count = getattr(self.options, f"{split}_prospects")
+        prospects = generate(split, count, self.levels, self.seed, few=self.options.wordings == "few")
         return [
             Example(
                 f"{split}-{index}",
                 self.ask(prospect.agenda[0].cue).messages,
                 row=prospect.to_row(),
-                slices={"level": str(prospect.level)},
+                slices={"level": str(prospect.level), "wordings": "unseen" if prospect.is_unseen else "seen"},
             )
-            for index, prospect in enumerate(generate(split, count, self.levels, self.seed))
+            for index, prospect in enumerate(prospects)
         ]
 
     def ask(self, text: str) -> Example:

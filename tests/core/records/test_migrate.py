@@ -1,9 +1,12 @@
 """Values of the first format that the stored fixtures do not hold."""
 
+import json
+from hashlib import sha256
+
 import pytest
 
 from tests.label_files import write_jsonl
-from tunewright import Example, train_adapter
+from tunewright import Context, Example, Job, Settings, train_adapter
 from tunewright.records import migrate
 from tunewright.tuned.model import TunedModel
 
@@ -21,6 +24,16 @@ def test_only_a_stage_that_trains_keeps_the_old_defaults_of_training():
 def test_a_recipe_that_turned_the_fitting_off_keeps_the_plain_defaults():
     stage = migrate.stage({"kind": "sft", "fit_lr": False, "from_data": ["rank"], "batch_size": 4})
     assert stage == {"kind": "sft", "lr": 1e-3, "epochs": 1, "batch_size": 4}
+
+
+@pytest.mark.parametrize(("task", "digest"), [("sales", "af3f7c37e8c2"), ("euler", "42efac557023")])
+def test_a_stored_run_keeps_the_examples_that_its_release_generated(task, digest):
+    stored = {"task": task, "options": {"train_tasks": 2, "test_tasks": 1} if task == "euler" else {}}
+    job = Job(Context(Settings(task=task, options=stored["options"] | migrate.task_options(stored))))
+    drawn = [
+        (example.messages, example.row) for split in ("train", "test") for example in job.examples(split)
+    ]
+    assert sha256(json.dumps(drawn).encode()).hexdigest()[:12] == digest
 
 
 @pytest.mark.parametrize(("prompts", "holds"), [(7, True), (1, False)])
