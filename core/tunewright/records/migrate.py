@@ -27,7 +27,9 @@ TASK_OPTIONS: dict[str, dict[str, Any]] = {
     "sales": {"wordings": "few"},
     "harbor": {"solved_at": 1e-9},  # any reward above 0
 }
-STAGE_OPTIONS: dict[str, dict[str, Any]] = {"grpo": {"patience": None, "learn_constraint": False}}
+STAGE_OPTIONS: dict[str, dict[str, Any]] = {
+    "grpo": {"patience": None, "learn_constraint": False, "resample": False}
+}
 TRAIN_OPTIONS = {"safeguard": False, "too_long": "cut"}  # of every stage that trains
 # Version 1 stored the default of each option that a stage was to fit, and named those in two further options.
 FITTING, FITTED = ("from_data", "fit_lr"), ("epochs", "batch_size", "rank", "lr")

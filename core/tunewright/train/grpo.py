@@ -22,6 +22,7 @@ from tunewright.train.defaults import fitting_rate
 from tunewright.train.losses import ConstraintRow, PolicyGradient
 from tunewright.train.method import Batch, Method
 from tunewright.train.options import GrpoOptions
+from tunewright.train.resampling import Resampler
 from tunewright.train.rollouts import Rollouts, is_tied, sampled_tokens, turns_by_state
 from tunewright.train.stage import Gathered, TrainStage
 from tunewright.train.training import Training
@@ -43,8 +44,9 @@ class Grpo(Method[GrpoOptions]):
     def batch(self, step: int) -> Batch:
         options, rollouts = self.options, self.rollouts
         # Sample a group of episodes for each example, and grade each group as it ends.
-        played = self.training.world.join(rollouts.play(step, self.model, TRAINABLE))
-        metrics = rollouts.review(step, played)
+        first = rollouts.play(step, self.model, TRAINABLE)
+        played = Resampler(rollouts, self.model, self.reference)(step, first) if self.resamples() else first
+        metrics = rollouts.review(step, first, played)
         # Advantages: how far each episode's reward lies above the mean of its group.
         groups = weighted_groups(played, options, rollouts.sampling.max_tokens)
         # The loss, with the log-probabilities that its KL penalty and its clipping compare with.
@@ -68,6 +70,12 @@ class Grpo(Method[GrpoOptions]):
 
     def validate(self) -> Mapping[str, Any]:
         return self.rollouts.validate(self.model, TRAINABLE)
+
+    def resamples(self) -> bool:
+        """Not where samples cost money, or where the step does not go by rewards that hold across groups."""
+        job = self.training.job
+        is_paid = job.settings.judge is not None or job.context.backend().hosted
+        return self.options.resample and not (is_paid or job.rewards.is_pairwise or self.options.turn_credit)
 
     def needs_its_constraint(self) -> bool:
         """Whether, at the last step, the model would still have left the constraint if it could."""

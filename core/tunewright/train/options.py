@@ -129,6 +129,10 @@ class GrpoOptions(TrainOptions):
     """Take advantages from a softmax of the rewards at this temperature, in place of `scale_rewards`. A rare
     success then weighs as much as a common one.
     """
+    resample: bool = True
+    """Replace a solved group with another example's, and try detours where a group has settled on a poorer
+    reply. It is off with a judge, with `turn_credit`, and on the backends `tinker` and `trl`.
+    """
     learn_constraint: bool = True
     """Under a constraint, also teach the model to keep to it unaided, so that the adapter works without."""
     exploration: NonNegativeFloat = 0.0

@@ -8,7 +8,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from tunewright.base.episodes import Episode, Score, Turn, replies_in_brief
+from tunewright.base.episodes import Episode, Example, Score, Turn, replies_in_brief
 from tunewright.base.errors import InputError
 from tunewright.base.journal import Journal
 from tunewright.base.seeds import derive_seed
@@ -26,6 +26,7 @@ from tunewright.tuned.interface import obeyed
 
 log = logging.getLogger(__name__)
 
+Groups = list[list[Episode]]
 # A few failures among the first episodes say little about the rate.
 FEWEST_EPISODES_JUDGED = 50
 REMEDY = "Fix that, or allow more with -o train.max_ungraded."
@@ -44,22 +45,32 @@ class Rollouts:
         limit = options.max_tokens or training.job.task.max_tokens
         self.sampling = Sampling(limit, options.temperature, constraint=constraint)
 
-    def play(self, step: int, model: ChatModel, adapter: str | None) -> list[list[Episode]]:
-        """Play and grade this process's share of the step's groups."""
-        training, task = self.training, self.training.job.task
-        player = Player(task, model, self.sampling, adapter, training.system_prompt)
-        examples = training.world.share(
-            training.batch(step, task.curriculum(training.examples, training.history))
-        )
-        seed = derive_seed(training.seed, "rollout", step)
-        played = training.job.play(player, examples, seed, self.options.group_size, keep_tokens=True)
-        for group in played if self.options.safeguard else ():
-            if rewards := [episode.value for episode in group if episode.value is not None]:
-                penalise_crashes(group, min(rewards) - is_tied(rewards))
-        return played
+    def play(self, step: int, model: ChatModel, adapter: str | None) -> Groups:
+        """The step's graded groups, from all processes."""
+        seed = derive_seed(self.training.seed, "rollout", step)
+        return self.groups(self.player(model, adapter), self.training.batch(step, self.pool()), seed)
 
-    def review(self, step: int, played: Sequence[Sequence[Episode]]) -> Metrics:
-        """Return the metrics of all processes' groups, or stop the run if too many episodes are ungraded."""
+    def player(self, model: ChatModel, adapter: str | None) -> Player:
+        return Player(self.training.job.task, model, self.sampling, adapter, self.training.system_prompt)
+
+    def pool(self) -> Sequence[Example]:
+        """The examples that the next step may draw from."""
+        return self.training.job.task.curriculum(self.training.examples, self.training.history)
+
+    def groups(self, player: Player, examples: Sequence[Example], seed: int) -> Groups:
+        """A graded group for each example. Every process plays its share, and gets them all."""
+        job, world, size = self.training.job, self.training.world, self.options.group_size
+        played = job.play(player, world.share(examples), seed, size, keep_tokens=True)
+        for group in played if self.options.safeguard else ():
+            if rewards := rewards_of(group):
+                penalise_crashes(group, min(rewards) - is_tied(rewards))
+        return world.join(played)
+
+    def review(self, step: int, played: Groups, taught: Groups) -> Metrics:
+        """The metrics of the groups as first played, and the ties of those that the step learns from.
+
+        Stops the run if too many episodes are ungraded.
+        """
         episodes, history = [episode for group in played for episode in group], self.training.history
         graded = [episode for episode in episodes if episode.value is not None]
         if graded and not any(episode.turns for episode in graded):
@@ -73,10 +84,13 @@ class Rollouts:
             allowed = self.options.max_ungraded * (FEWEST_EPISODES_JUDGED / total if early else 1)
             check_ungraded(causes, total, allowed, "episodes", REMEDY)
         metrics = rollout_metrics(played) | sampling_metrics(episodes)
+        metrics["tied"] = fmean(is_tied(rewards_of(group)) for group in taught)
+        if rewards := [reward for group in (*played, *taught) for reward in rewards_of(group)]:
+            metrics["best_reward"] = max(rewards)
         if self.options.turn_credit and graded:
             tied = fmean(is_tied([turn.reward or 0.0 for turn in alike]) for alike in turns_by_state(graded))
             metrics["tied"] = tied if self.options.turn_credit == 1 else min(tied, metrics["tied"])
-        keep_samples(self.training, step, played)
+        keep_samples(self.training, step, taught)
         for trouble in new_troubles([*history, metrics]):
             log.warning(f"{self.training.name}, step {step + 1}: {trouble}")
         return metrics
@@ -84,8 +98,7 @@ class Rollouts:
     def validate(self, model: ChatModel, adapter: str | None) -> dict[str, Any]:
         """The metrics of greedy episodes on the validation examples, and the reward of each."""
         training, options = self.training, self.options
-        sampling = replace(self.sampling, temperature=0.0)
-        player = Player(training.job.task, model, sampling, adapter, training.system_prompt)
+        player = replace(self.player(model, adapter), sampling=replace(self.sampling, temperature=0.0))
         examples = training.world.share(training.validation_examples)
         # A ranking reward compares with the stage's start, which is kept for a resumed run.
         start, ranks = Journal(training.folder / START_EPISODES), training.job.rewards.is_pairwise
@@ -106,8 +119,7 @@ class Rollouts:
             penalise_crashes(episodes, min(0, *(episode.value or 0 for episode in episodes)))
         causes = failures(episode for episode in episodes if episode.value is None)
         check_ungraded(causes, len(played), options.max_ungraded, "validation episodes", REMEDY)
-        metrics = {name: value for name, value in rollout_metrics(played).items() if name != "tied"}
-        return metrics | {"rows": {"score": [episode.value for episode in episodes]}}
+        return rollout_metrics(played) | {"rows": {"score": [episode.value for episode in episodes]}}
 
 
 def penalise_crashes(episodes: Sequence[Episode], reward: float) -> None:
@@ -118,17 +130,16 @@ def penalise_crashes(episodes: Sequence[Episode], reward: float) -> None:
 
 
 def rollout_metrics(played: Sequence[Sequence[Episode]]) -> Metrics:
-    """Means over the step's episodes: the reward, the rewards' own metrics, and the share of tied groups."""
+    """Means over the step's episodes: the reward, the rewards' own metrics, and the failures."""
     episodes = [episode for group in played for episode in group]
     columns = defaultdict(list)
     for episode in episodes:
         for name, value in (episode.score.metrics if episode.score else {}).items():
             columns[name].append(value)
     columns.pop("reward", None)
-    if rewards := [episode.value for episode in episodes if episode.value is not None]:
+    if rewards := rewards_of(episodes):
         columns["reward"] = rewards
     return {name: fmean(values) for name, values in columns.items()} | {
-        "tied": fmean(is_tied([e.value for e in group if e.value is not None]) for group in played),
         "ungraded": fmean(episode.failure is not None for episode in episodes),
         "truncated": fmean(episode.truncated for episode in episodes),
         "episodes": len(episodes),
@@ -137,7 +148,7 @@ def rollout_metrics(played: Sequence[Sequence[Episode]]) -> Metrics:
 
 
 def sampling_metrics(episodes: Sequence[Episode]) -> Metrics:
-    """How long and how varied the replies are, and the best reward."""
+    """How long and how varied the replies are."""
     tokens, turns = (
         sum(map(sampled_tokens, episodes)),
         [turn for episode in episodes for turn in episode.turns],
@@ -145,8 +156,6 @@ def sampling_metrics(episodes: Sequence[Episode]) -> Metrics:
     replies = Counter(str([m for m in episode.messages if m["role"] == "assistant"]) for episode in episodes)
     several = len({episode.example.id for episode in episodes}) > 1
     metrics = {"same_reply": max(replies.values()) / len(episodes) if several else 0.0}
-    if rewards := [episode.value for episode in episodes if episode.value is not None]:
-        metrics["best_reward"] = max(rewards)
     if turns:
         metrics["reply_tokens"] = fmean(len(turn.tokens) for turn in turns)
     if tokens and all(turn.logprobs for turn in turns):
@@ -166,6 +175,10 @@ def turns_by_state(episodes: Sequence[Episode]) -> list[list[Turn]]:
             "chat.reward_turn in the task's `play`."
         )
     return list(states.values())
+
+
+def rewards_of(episodes: Sequence[Episode]) -> list[float]:
+    return [episode.value for episode in episodes if episode.value is not None]
 
 
 def is_tied(rewards: Sequence[float]) -> bool:
