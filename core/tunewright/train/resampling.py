@@ -2,10 +2,11 @@
 
 A behaviour that was not paid early can fall from 1 in 100 to 1 in 100,000 within ten steps, and no
 temperature brings it back. The model that the stage started from still ranks it high. So a settled reply is
-played again with that model's other choices, each at one place where the reply had become certain.
+played again, each time with one of that model's other choices at one place. Those are its detours.
 """
 
 import math
+import random
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
@@ -21,8 +22,8 @@ from tunewright.play.player import Player
 from tunewright.train.rollouts import Groups, Rollouts, is_tied, rewards_of
 
 Opening = list[int]  # the first tokens of a reply
-CERTAIN = math.log(0.8)
-ALTERNATIVES = 5  # for one place in a reply
+# A reply's form is mostly decided where it begins and closes, and a detour near the end costs few tokens.
+ALTERNATIVES, CLOSING_ALTERNATIVES = 4, 16
 MOST_SETTLED = 1 / 3  # the share of a step's groups that get detours, which bounds their cost
 
 
@@ -53,33 +54,30 @@ class Resampler:
         return [replaced.get(at, group) for at, group in enumerate(played)]
 
     def _with_detours(self, groups: Groups, best: float, seed: int) -> Groups:
-        training, size = self.rollouts.training, self.rollouts.options.group_size
+        training = self.rollouts.training
         settled = [episode for group in groups if (episode := settled_episode(group, best))]
         settled = seeded_sample(settled, math.ceil(MOST_SETTLED * len(groups)), seed)
         wait, mine = training.job.context.wait, training.world.share(settled)
-        openings = {e.example.id: wait(self._openings(e.turns[0], size // 2 + 1, seed)) for e in mine}
+        openings = {e.example.id: wait(self._openings(e.turns[0], seed)) for e in mine}
         greedy = replace(self.rollouts.sampling, temperature=0.0)
         player = Detours(training.job.task, self.model, greedy, TRAINABLE, training.system_prompt)
         tried = self.rollouts.groups(replace(player, openings=openings), [e.example for e in settled], seed)
         by_example = {group[0].example.id: group for group in tried}
         return [with_better(group, by_example.get(group[0].example.id, ())) for group in groups]
 
-    async def _openings(self, turn: Turn, places: int, seed: int) -> list[Opening]:
-        """The reply up to some of its certain tokens, each time with one of the start's other choices."""
+    async def _openings(self, turn: Turn, seed: int) -> list[Opening]:
+        """The reply up to a few places, each time with one of the start's other choices there."""
+        last = len(turn.tokens) - 1
+        places = dict.fromkeys((0, random.Random(seed).randint(0, last), last), ALTERNATIVES)
+        places[max(last - 1, 0)] = CLOSING_ALTERNATIVES
 
         async def at(place: int) -> list[Opening]:
-            before = turn.tokens[:place]
-            request = Request(turn.prompt + before, 1, adapter=self.reference, top_logprobs=ALTERNATIVES + 1)
+            before, count = turn.tokens[:place], places[place]
+            request = Request(turn.prompt + before, 1, adapter=self.reference, top_logprobs=count + 1)
             [event] = [event async for event in self.model.stream(request)]
-            return [[*before, token] for token, _ in event.top if token != turn.tokens[place]][:ALTERNATIVES]
+            return [[*before, token] for token, _ in event.top if token != turn.tokens[place]][:count]
 
-        chosen = seeded_sample(certain_places(turn), places, seed)
-        return list(chain(*await map_bounded(at, chosen, places)))
-
-
-def certain_places(turn: Turn) -> list[int]:
-    """Under a constraint there are none, as `exploration` serves there."""
-    return [] if turn.masks else [at for at, logprob in enumerate(turn.logprobs) if logprob > CERTAIN]
+        return list(chain(*await map_bounded(at, list(places), len(places))))
 
 
 def settled_episode(group: Sequence[Episode], best: float) -> Episode | None:
@@ -91,7 +89,8 @@ def settled_episode(group: Sequence[Episode], best: float) -> Episode | None:
     top = [e for e in group if e.value is not None and is_tied([e.value, highest])]
     if is_tied([highest, best]) or highest > best or len(top) < max(len(group) / 2, 2):
         return None
-    return next((episode for episode in top if episode.turns and certain_places(episode.turns[0])), None)
+    # Under a constraint `exploration` serves, and a reply that was cut off has no close.
+    return next((e for e in top if e.turns and not e.turns[0].masks and not e.truncated), None)
 
 
 def with_better(group: Sequence[Episode], detours: Sequence[Episode]) -> list[Episode]:
