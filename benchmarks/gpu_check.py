@@ -65,23 +65,34 @@ def main(out: Path, only: tuple[str, ...], unsloth_path: str | None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder, processes = Path(scratch), report["processes"]
         (results := folder / "results").touch()
+        started: dict[str, subprocess.Popen[bytes]] = {}
         try:
             if "tests" in chosen:
                 workers = str(max(1, min(6, (os.cpu_count() or 1) // 2)))
-                tests = start(folder / "tests", "pytest", "-q", "--tb=short", "-n", workers, *TESTS)
-                processes["tests"] = finish(tests, folder / "tests", began + TEST_SECONDS)
+                started["tests"] = start(
+                    folder / "tests", "pytest", "-q", "--tb=short", "-n", workers, *TESTS
+                )
+                processes["tests"] = finish(started["tests"], folder / "tests", began + TEST_SECONDS)
             model = alone(random_models.build, setup, folder / "model", random_models.SIZES[MODEL])["model"]
-            started = {}
             for name, (work, package) in CONTENDERS.items():
                 path = {"PYTHONPATH": unsloth_path} if package == "unsloth" and unsloth_path else {}
                 if name in chosen and (path or find_spec(package)):
                     arguments = name, model, setup.dtype, str(results), *work
                     started[name] = start(folder / name, "benchmarks.gpu_steps", *arguments, **path)
+                    if name == "Tunewright":  # first, so that a slow rival cannot use up its time
+                        finish(started[name], folder / name, began + ALL_SECONDS)
                 elif name in chosen:
                     report["skipped"][name] = f"pip install {package.replace('_', '-')}"
             for name, process in started.items():
                 processes[name] = finish(process, folder / name, began + ALL_SECONDS)
+        except Exception as error:
+            processes["gpu-check"] = {
+                "exit_status": 1,
+                "output": [repr(error).replace(str(Path.home()), "~")],
+            }
         finally:
+            for name, process in started.items():  # Ctrl-C does not reach them
+                finish(process, folder / name, 0)
             report["steps"] = [json.loads(line) for line in results.read_text().splitlines()]
             out.write_text(json.dumps(report, indent=2))
     summarise(report, out)

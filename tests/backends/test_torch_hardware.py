@@ -141,19 +141,23 @@ def test_cudnn_attention_is_off_on_cuda(open_backend, monkeypatch):
 def test_sampling_goes_on_with_fewer_replies_when_memory_runs_out(tiny_model, load_policy, fixed):
     def replies(room):
         policy = load_policy("torch", tiny_model, device="cpu", fixed_shape=fixed)
-        step, steps, tokens = policy.engine.step, itertools.count(), {}
+        # A fixed step fails in its launch, after it has given the replies their last tokens.
+        owner, name = (policy.engine.decoding, "_launch") if fixed else (policy.engine, "step")
+        step, steps, tokens = getattr(owner, name), itertools.count(), {}
 
-        def cramped(running):
+        def cramped(running, *more):
             if next(steps) > 2 and len(running) > room:
                 raise torch.OutOfMemoryError("CUDA out of memory.")
-            return step(running)
+            return step(running, *more)
 
-        policy.engine.step = cramped
+        setattr(owner, name, cramped)
         for seed in range(4):
             tokens[policy.submit(Request([5, 6, 7], max_tokens=6, temperature=1, seed=seed))] = []
-        while min(map(len, tokens.values())) < 6:
+        for _ in range(50):
             for event in policy.step():
                 tokens[event.request].append(event.token)
+        policy.cancel(policy.submit(Request([5], max_tokens=1)))
+        assert policy._most_replies is None and all(len(reply) == 6 for reply in tokens.values())
         return list(tokens.values())
 
     assert replies(1) == replies(4)

@@ -165,3 +165,18 @@ def test_a_question_that_two_adapters_could_answer_is_refused(encoder_run, tmp_p
             for m in ("big", "spam")
         ]
     assert [each.answers[0].type for each in found] == ["refusal", "choice"]
+
+
+def test_several_input_columns_are_accepted_only_in_the_form_that_was_learned(tiny_encoder, tmp_path):
+    rows = [{"subject": str(n), "body": "ab"[n % 2], "label": LABELS[n % 2]} for n in range(100, 200)]
+    options = {"input": "subject,body", "target": "label"}
+    data = write_csv(tmp_path / "rows.csv", rows)
+    tunewright.train_adapter(tmp_path / "run", data=data, model=tiny_encoder, steps=2, options=options)
+    adapter, row = with_threshold(tmp_path / "run", tmp_path / "sure", 0.0), {"subject": "7", "body": "a"}
+    with tunewright.load(adapter) as model:
+        whole, bare = model.predict([row, "a"])
+    assert (whole.accepted, bare.accepted) == (True, None)
+    parts = [{"role": "user", "content": [{"type": "input_json", "data": row}]}]
+    with client_of(adapter) as client:
+        [answer] = client.decisions.create(model="sorter", input=parts, questions=[choice(*LABELS)]).answers
+    assert (answer.confidence, answer.accepted) == (pytest.approx(whole.confidence), True)

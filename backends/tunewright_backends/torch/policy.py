@@ -63,6 +63,8 @@ class TorchPolicy:
         self._put(name, adapter)
 
     def submit(self, request: Request) -> int:
+        if not self._requests.running:  # one long request must not slow a server for good
+            self._most_replies = None
         return self._requests.submit(request)
 
     def step(self) -> list[Event]:

@@ -27,6 +27,7 @@ ENGLISH_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 """The default sentence encoder for texts that are not in English."""
 ENGLISH_TOKENS = 1.5  # for a word, at most
+ENGLISH_WORD = re.compile(r"\b(?:the|and|with|this|that|you|from|not|are|after|when)\b")
 ENCODER_TYPES = ("bert", "camembert", "distilbert", "electra", "mpnet", "roberta", "xlm-roberta")
 CONVERTED_FROM = re.compile(r"converted\s+to\s+MLX\s+format\s+from\s+\[`?([\w.-]+/[\w.-]+)`?\]")
 QUANTISED_SUFFIX = re.compile(
@@ -102,13 +103,15 @@ def default_encoder(texts: Sequence[str] = ()) -> str | None:
 
 
 def _are_english(texts: Sequence[str]) -> bool:
-    """An English vocabulary cuts the words of other languages into many tokens."""
+    """An English vocabulary cuts the words of other languages into many tokens, as it does jargon."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(find_model(ENGLISH_ENCODER).name)
     samples = [" ".join(re.findall(r"[^\W\d_]+", text[:500])) for text in seeded_sample(texts, 500, 0)]
     foreign = [
-        len(tokenizer.tokenize(s)) > ENGLISH_TOKENS * len(s.split()) or not s.isascii() for s in samples
+        not s.isascii()
+        or (len(tokenizer.tokenize(s)) > ENGLISH_TOKENS * len(s.split()) and not ENGLISH_WORD.search(s))
+        for s in samples
     ]
     return sum(foreign) <= len(samples) / 5
 

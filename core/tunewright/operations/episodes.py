@@ -10,6 +10,7 @@ from tunewright.host.job import Job
 from tunewright.host.registry import Registry
 from tunewright.operations.keywords import judge_settings, parse_keywords
 from tunewright.operations.notebook import Rows, reads_rows
+from tunewright.records import migrate
 from tunewright.rollout.rank import RankOptions, rank
 from tunewright.rollout.stage import Format, Rollout, RolloutOptions, unfinished_journal
 
@@ -33,8 +34,9 @@ def roll_out(
     source = None if values.get("adapter") in (None, "base") else str(values["adapter"])
     settings, options = parse_keywords(values, RolloutOptions, "rollout", registry, source)
     check_new(out := Path(out))
-    if (unfinished := unfinished_journal(out).path).exists() and not resume:
-        raise InputError(f"An unfinished rollout is in {unfinished}. Add --resume, or delete it.")
+    if (unfinished := unfinished_journal(out)).path.exists() and not resume:
+        raise InputError(f"An unfinished rollout is in {unfinished.path}. Add --resume, or delete it.")
+    settings.options = migrate.rollout_options(next(unfinished.stream(), None)) | settings.options
     with Context(settings, registry) as context:
         rollout = Rollout(Job(context), options)
         rollout.check(source)

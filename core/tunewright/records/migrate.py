@@ -97,11 +97,20 @@ def _or_old_default(defaults: Mapping[str, Any], stored: Mapping[str, Any]) -> d
 
 def rollout(header: dict[str, Any], stored: Any) -> dict[str, Any]:
     """The header of an unfinished rollout, as the release that wrote the `stored` one would have it."""
-    if not (isinstance(stored, dict) and "options" in stored):
+    if not _is_first_rollout(stored):
         return header
     old, options = TASK_OPTIONS.get(header["task"], {}), stored["options"] | header["options"]
     options = {k: v for k, v in options.items() if k in (stored if k in old else header)["options"]}
     return {k: v for k, v in header.items() if k in stored or k != "constraint"} | {"options": options}
+
+
+def rollout_options(stored: Any) -> dict[str, Any]:
+    """The task's options under which an unfinished rollout has the examples that it began with."""
+    return task_options(stored) if _is_first_rollout(stored) else {}
+
+
+def _is_first_rollout(header: Any) -> bool:
+    return isinstance(header, dict) and "options" in header and "student" not in header
 
 
 def made_in(run: Path, folders: Sequence[str], relative_to: str) -> bool:

@@ -15,7 +15,7 @@ from tunewright.base.episodes import Example, Split
 from tunewright.base.errors import InputError
 from tunewright.base.seeds import seeded_sample
 from tunewright.base.terminal import quietly
-from tunewright.chat.encoder import EncoderModel, prompt_text
+from tunewright.chat.encoder import MOST_CHARACTERS, EncoderModel, prompt_text
 from tunewright.compute.world import launched_as
 from tunewright.data.reader import own_splits
 from tunewright.host.context import Context
@@ -30,11 +30,12 @@ DECODER_OPTIONS = ("max_tokens", "too_long", "episodes", "scaled_lr")
 DECODER_SETTINGS = ("system_prompt", "constraint", "thinking", "template_arguments", "rewards")
 ENCODER_BACKEND_OPTIONS = ("device", "dtype", "timeout_minutes")
 SPEAKER = re.compile(r"^(\S[^:\n]{0,30}): ", re.MULTILINE)
-TRIAL_ROWS, TRIAL_CHARACTERS = 800, 1000
+TRIAL_ROWS, FEWEST_TRIAL_ROWS, TRIAL_CHARACTERS = 800, 100, 800_000
 NEED_HELD_OUT_ROWS = {
     *("test_share", "validation_share", "validate_every", "validation_limit", "split"),
     *("adapters", "candidates", "predictions"),  # these cannot be trained anew on each fold
 }
+NOISE = 0.5  # of a balanced skill, where the rarest label has one row
 FEW_ROWS = 20  # for each label
 # The share of a constant answer's errors that a frozen encoder must avoid. It sees little of who said what.
 LEAST_SKILL, LEAST_SKILL_IN_CHATS = 0.1, 0.9
@@ -106,8 +107,8 @@ def _trial(job: Job, must: bool) -> tuple[str | None, str]:
     examples = job.examples("train")
     try:
         answers = read_answers(job.task, examples)
-        sample = seeded_sample(examples, TRIAL_ROWS, 0)
-        texts = [prompt_text(example.messages)[:TRIAL_CHARACTERS] for example in sample]
+        sample = _trial_rows(examples)
+        texts = [prompt_text(example.messages)[:MOST_CHARACTERS] for example in sample]
         encoders = _fitting_encoders(job.context, texts)
     except InputError as error:
         if must:
@@ -130,6 +131,15 @@ def _trial(job: Job, must: bool) -> tuple[str | None, str]:
         return None, f"{'the inputs are conversations, and ' * is_chat}a frozen encoder {found}"
     language = "the rows are not in English, " * (best == MULTILINGUAL_ENCODER)
     return best, f"{language}the shape is {answers.head.shape}, and untrained it {found}"
+
+
+def _trial_rows(examples: Sequence[Example]) -> list[Example]:
+    """Fewer rows where they are long, since the part that decides may come last."""
+    sample = seeded_sample(examples, TRIAL_ROWS, 0)
+    characters = sum(len(prompt_text(example.messages)) for example in sample)
+    return seeded_sample(
+        sample, max(len(sample) * TRIAL_CHARACTERS // (characters + 1), FEWEST_TRIAL_ROWS), 0
+    )
 
 
 def with_all_rows(job: Job, given: Mapping[str, Mapping[str, Any]]) -> Job:
@@ -155,11 +165,12 @@ def with_all_rows(job: Job, given: Mapping[str, Mapping[str, Any]]) -> Job:
         with suppress(InputError):
             examples += job.examples(cast(Split, side))
     recipe.earlier_split = EarlierSplit("this run", dict.fromkeys(row_keys(examples), "train"))
-    verdict = "" if recipe.test_data else " `eval` takes its verdict from cross-validation, or from new rows."
-    log.info(f"The rows are too few to hold any out, so all {len(examples):,} are trained on.{verdict}")
+    verdict = " `eval` takes its verdict from cross-validation, or from new rows."
     with quietly():
-        whole = Job(job.context)
-        whole.examples("train")
+        trained = (whole := Job(job.context)).examples("train")
+        with suppress(InputError):  # a test file, or rows that their file marks, stay apart
+            verdict = "" if whole.examples("test") else verdict
+    log.info(f"The rows are too few to hold any out, so all {len(trained):,} are trained on.{verdict}")
     return whole
 
 
@@ -172,8 +183,7 @@ def frozen_encoder(context: Context, texts: Sequence[str]) -> EncoderModel:
     """The base model if that is an encoder, or else the default one for the language of these texts."""
     if context.is_encoder():
         return _load(context, context.model_name())
-    sample = [text[:TRIAL_CHARACTERS] for text in seeded_sample(texts, TRIAL_ROWS, 0)]
-    return next(iter(_fitting_encoders(context, sample).values()))
+    return next(iter(_fitting_encoders(context, texts).values()))
 
 
 def _fitting_encoders(context: Context, texts: Sequence[str]) -> dict[str, EncoderModel]:
@@ -195,7 +205,7 @@ def _are_chats(examples: Sequence[Example]) -> bool:
     """Whether many inputs have several turns. Speakers repeat or change places, and columns' names do not."""
     named = [tuple(SPEAKER.findall(prompt_text(example.messages))) for example in examples]
     pairs = {pair for names in named for pair in pairwise(names)}
-    take_turns = any((second, first) in pairs for first, second in pairs)
+    take_turns = sum(any((b, a) in pairs for a, b in pairwise(names)) for names in named) > len(named) / 10
     chats = [len(e.asked()) > 1 or (take_turns and len(n) > 1) for e, n in zip(examples, named, strict=True)]
     return sum(chats) > len(examples) / 4
 
@@ -206,6 +216,15 @@ def _skill(vectors: Any, expected: Any) -> float:
     from sklearn.model_selection import KFold, cross_val_predict
 
     folds = KFold(min(5, len(vectors)), shuffle=True, random_state=0)  # a file may be sorted by label
-    guesses = cross_val_predict(Ridge(0.3), vectors, expected, cv=folds).argmax(1)
-    right, constant = expected[range(len(expected)), guesses].mean(), expected.mean(0).max()
-    return float((right - constant) / max(expected.max(1).mean() - constant, 1e-9))
+    scores, shares = cross_val_predict(Ridge(0.3), vectors, expected, cv=folds), expected.mean(0)
+
+    def skill(worth: Any, guesses: Any) -> float:
+        right, constant = worth[range(len(worth)), guesses].mean(), worth.mean(0).max()
+        return float((right - constant) / max(worth.max(1).mean() - constant, 1e-9))
+
+    # A rare label seldom wins outright, so it is also tried with all labels weighing the same.
+    balanced = skill(expected / np.maximum(shares, 1e-9), (scores - shares).argmax(1))
+    return max(
+        skill(expected, scores.argmax(1)),
+        balanced - NOISE / np.sqrt(shares[shares > 0].min() * len(expected)),
+    )

@@ -16,7 +16,8 @@ from tunewright.base.errors import InputError
 from tunewright.chat.local import LocalModel
 from tunewright.chat.rows import turn_rows
 from tunewright.compute.masks import Mask, allowed_tokens
-from tunewright.compute.policy import TRAINABLE, Group, Row
+from tunewright.compute.policy import TRAINABLE, Group, Metrics, Row
+from tunewright.play.groups import failures
 from tunewright.run.run import Run
 from tunewright.train.defaults import fitting_rate
 from tunewright.train.losses import ConstraintRow, PolicyGradient
@@ -44,9 +45,15 @@ class Grpo(Method[GrpoOptions]):
     def batch(self, step: int) -> Batch:
         options, rollouts = self.options, self.rollouts
         # Sample a group of episodes for each example, and grade each group as it ends.
-        first = rollouts.play(step, self.model, TRAINABLE)
-        played = Resampler(rollouts, self.model, self.reference)(step, first) if self.resamples() else first
-        metrics = rollouts.review(step, first, played)
+        played = first = rollouts.play(step, self.model, TRAINABLE)
+        further: Metrics = {}
+        if self.resamples():
+            played = (resampler := Resampler(rollouts, self.model, self.reference))(step, first)
+            further = {
+                "resampled": len(resampler.episodes),
+                "resampled_ungraded": failures(resampler.episodes).total(),
+            }
+        metrics = rollouts.review(step, first, played) | further
         # Advantages: how far each episode's reward lies above the mean of its group.
         groups = weighted_groups(played, options, rollouts.sampling.max_tokens)
         # The loss, with the log-probabilities that its KL penalty and its clipping compare with.

@@ -32,6 +32,7 @@ FEWEST_EPISODES_JUDGED = 50
 REMEDY = "Fix that, or allow more with -o train.max_ungraded."
 START_EPISODES = "start.jsonl"
 FEWEST_AT_ONCE = 32  # validation episodes
+TIE = 1e-9  # sums of weighted parts can differ in their last bits
 SAMPLES_SHOWN, SAMPLE_WIDTH = 5, 160
 
 
@@ -182,8 +183,7 @@ def rewards_of(episodes: Sequence[Episode]) -> list[float]:
 
 
 def is_tied(rewards: Sequence[float]) -> bool:
-    # Sums of weighted parts can differ in their last bits.
-    return len(rewards) < 2 or max(rewards) - min(rewards) < 1e-9
+    return len(rewards) < 2 or max(rewards) - min(rewards) < TIE
 
 
 def sampled_tokens(episode: Episode) -> int:

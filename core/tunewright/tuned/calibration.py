@@ -11,6 +11,7 @@ from tunewright.adapters.models import find_model
 from tunewright.base.episodes import Example
 from tunewright.base.text import short_hash
 from tunewright.chat.chat import system_texts
+from tunewright.chat.encoder import prompt_text
 from tunewright.chat.openai import normalize_tools
 from tunewright.host.context import Context, default_backend
 from tunewright.records.adapter import USUAL, AdapterRecord, Calibration
@@ -112,10 +113,20 @@ def calibrated_forms(examples: Sequence[Example], record: AdapterRecord) -> dict
 
 def has_known_form(example: Example, record: AdapterRecord, any_prompt: bool = False) -> bool:
     """Whether the calibration rows had requests of this form. Without any, only the system prompt counts."""
+    if not _names_its_columns(example, record):
+        return False
     known = record.calibration.forms if record.calibration else {"system": [USUAL]}
     if any_prompt and known.get("system") == [USUAL]:  # the first format recorded none, so this is a guess
         known = {part: forms for part, forms in known.items() if part != "system"}
     return all(form in known.get(part, [form]) for part, form in request_form(example, record).items())
+
+
+def _names_its_columns(example: Example, record: AdapterRecord) -> bool:
+    """An adapter with several input columns has only ever read them as `name: value`."""
+    form = record.inputs or {}
+    if len(form.get("inputs", ())) < 2 or form["format"] == "alpaca" or form.get("conversation"):
+        return True
+    return prompt_text(example.messages[-1:]).startswith(f"{form['inputs'][0]}: ")
 
 
 def accepts(threshold: float | None, confidence: float | None, whole: bool) -> bool | None:

@@ -15,6 +15,7 @@ from tunewright.records.adapter import Head
 from tunewright.tuned.interface import settled
 
 MOST_POINTS, POINTS = 12, 9  # a score with more values than the first is spread over the second
+MOST_BEYOND = 0.05  # the share of new rows' scores that may lie outside a trained head's scale
 NOT_FOR_ENCODERS = (
     "The answers are not a label, several labels or a score in one reply. Train with --student decoder."
 )
@@ -51,6 +52,8 @@ def read_answers(task: Task, examples: Sequence[Example], known: Head | None = N
         raise InputError("The rows' system prompts differ, and an encoder reads none. Use --student decoder.")
     if shape == "score":
         points = np.unique(values)
+        if known:
+            _check_scale(values, float(known.labels[0]), float(known.labels[-1]))
         if interpolates := len(points) > MOST_POINTS:
             points = np.unique(np.quantile(values, np.linspace(0, 1, POINTS)))
         head = Head(shape="score", labels=[f"{point:.12g}" for point in points], interpolates=interpolates)
@@ -64,6 +67,15 @@ def read_answers(task: Task, examples: Sequence[Example], known: Head | None = N
     return Answers(
         Head(shape=shape, labels=list(dict.fromkeys([*(known.labels if known else ()), *labels]))), task
     )
+
+
+def _check_scale(scores: Sequence[float], low: float, high: float) -> None:
+    """A head keeps its points, and would learn every score beyond them as the nearest."""
+    if np.mean(np.clip(scores, low, high) != scores) > MOST_BEYOND:
+        raise InputError(
+            f"The adapter gives scores from {low:g} to {high:g}, and these rows go from {min(scores):g} to "
+            f"{max(scores):g}. Rescale them, or train without --from."
+        )
 
 
 def _value(task: Task, example: Example) -> Any:

@@ -191,7 +191,7 @@ class Embeddings:
         if not (texts := _columns(training.examples)[0]):
             return None
         # The student's own encoder competes too, or a larger one would win without any training.
-        own = [self.context.model_name()] if not self.model and self.context.is_encoder() else []
+        own = [self.context.model_name()] if self.context.is_encoder() else []
         encoders = self._load(texts, own)
         return max((self._fit(Embedded(each), shape, training) for each in encoders), key=lambda r: r[1])[0]
 
@@ -217,9 +217,8 @@ class Embeddings:
 
         logging.disable_progress_bar()
         try:
-            return list(
-                map(SentenceTransformer, dict.fromkeys([self.model or default_encoder(texts), *others]))
-            )
+            names = [self.model] if self.model else [default_encoder(texts), default_encoder(), *others]
+            return list(map(SentenceTransformer, dict.fromkeys(names)))
         except (OSError, ValueError, InputError) as error:
             raise InputError(
                 "It is usually the strongest rival, and its sentence encoder could not be loaded. Check your "
@@ -240,9 +239,27 @@ class Embedded(TextClassifier):
     def vectors(self, texts: Sequence[str]) -> Any:
         new, self._waiting = list(dict.fromkeys([*texts, *self._waiting])), []
         if new := [text for text in new if text not in self._vectors]:
-            found = self.encoder.encode(new, normalize_embeddings=True, show_progress_bar=False)
-            self._vectors.update(zip(new, found, strict=True))
+            self._vectors.update(zip(new, self._encode(new), strict=True))
         return np.stack([self._vectors[text] for text in texts])
+
+    def _encode(self, texts: list[str]) -> Any:
+        """A long text is read whole, as the student reads it: its vector is the mean over its windows."""
+        read = self.encoder.tokenizer(
+            texts,
+            truncation=True,
+            max_length=self.encoder.max_seq_length,
+            return_overflowing_tokens=True,
+            return_offsets_mapping=True,
+        )
+        owners, spans = read["overflow_to_sample_mapping"], read["offset_mapping"]
+        windows = [
+            texts[owner][min((a for a, b in own if b), default=0) : max(b for _, b in own)]
+            for owner, own in zip(owners, spans, strict=True)
+        ]
+        found = self.encoder.encode(windows, normalize_embeddings=True, show_progress_bar=False)
+        sums = np.zeros((len(texts), found.shape[1]), found.dtype)
+        np.add.at(sums, owners, found * np.array([[len(own)] for own in spans]))
+        return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
     def predict(self, text: str) -> str:
         return self.classifier.predict(text)

@@ -1,11 +1,14 @@
 """OpenAI's Decisions API. An adapter answers the choice questions whose choices are its labels."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from pydantic import Field, StrictBool, StrictStr
 
 from tunewright import Choices, Reply
+from tunewright.chat.encoder import prompt_text
+from tunewright.data.rows import BadRow, fold_name
 from tunewright.tuned.model import TunedModel
 from tunewright_publish.serve.body import Open
 from tunewright_publish.serve.cascade import Cascade
@@ -68,7 +71,8 @@ def _values_by_label(question: Question, tuned: TunedModel) -> dict[str, str | b
 
 async def _ask(body: DecisionBody, name: str, cascade: Cascade) -> tuple[Json, dict[str, float]]:
     """The cascade's reply, and the adapter's probabilities if that is its own."""
-    items = body.input if isinstance(body.input, str) else list(map(_with_text, body.input))
+    tuned = cascade.models.get(name)
+    items = body.input if isinstance(body.input, str) else [_with_text(item, tuned) for item in body.input]
     sent = chat_request({"model": name, "input": items}, RecentItems())
     completion = await cascade.begin(sent, probabilities=True)
     reply, choice = await cascade.whole(sent, completion), completion and completion.choices[0]
@@ -93,15 +97,24 @@ def _answer(reply: Json, shares: dict[str, float], values: dict[str, str | bool]
     }
 
 
-def _with_text(item: Json) -> Json:
+def _with_text(item: Json, tuned: TunedModel) -> Json:
     """An item whose JSON parts have become text."""
     if not isinstance(parts := item.get("content"), list):
         return item
     return item | {
         "content": [
-            {"type": "input_text", "text": json.dumps(part.get("data"), ensure_ascii=False)}
+            {"type": "input_text", "text": _as_text(part.get("data"), tuned)}
             if isinstance(part, dict) and part.get("type") == "input_json"
             else part
             for part in parts
         ]
     }
+
+
+def _as_text(data: Any, tuned: TunedModel) -> str:
+    """An object with the adapter's input columns is read as a row of its training file."""
+    columns = set(map(fold_name, (tuned.record.inputs or {}).get("inputs", ())))
+    if columns and isinstance(data, dict) and columns <= set(map(fold_name, data)):
+        with suppress(BadRow):
+            return prompt_text(tuned.pose(data).messages)
+    return json.dumps(data, ensure_ascii=False)

@@ -103,7 +103,8 @@ def generate(family: str, split: Split, count: int, cases: int, seed: int) -> li
     while len(problems) < count:
         variant, misses = FAMILIES[family].draw(rng), misses + 1
         if misses > PATIENCE:
-            raise InputError(f"The family '{family}' has {len(problems)} {split} tasks. Lower {split}_tasks.")
+            option = f"{split}_tasks{' or held_out_tasks' * (split == 'test')}"
+            raise InputError(f"The family '{family}' has {len(problems)} {split} tasks. Lower {option}.")
         key = behaviour(variant)
         if key in met or SHARES[derive_seed(family, key) % len(SHARES)] != split:
             continue

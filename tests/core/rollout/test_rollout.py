@@ -1,5 +1,6 @@
 import json
 from functools import partial
+from itertools import count
 
 import pytest
 
@@ -66,6 +67,27 @@ def test_an_outage_ends_the_rollout_and_it_resumes(rollout, model, tmp_path):
     assert "other settings (max_tokens)" in rollout("--resume", "--max-tokens", 2).err
     assert rollout("--resume").json["ungraded"] == 0
     assert (len(model.requests), len(read(tmp_path / "out.jsonl"))) == (24, 64)
+
+
+def test_a_rollout_of_the_first_release_goes_on_with_its_own_examples(cli, model, tmp_path):
+    def rollout(out, *more):
+        flags = ["--task", "sales", "--backend", "scripted", "--limit", 4, "--out", tmp_path / out]
+        return cli("rollout", *flags, *more)
+
+    def until_the_third_call(request):
+        if len(request.messages) == 2 and next(calls) > 1:
+            raise Ungraded("the server is down")
+        return "ACTION: CLOSE\nCONTENT: Sign."
+
+    calls, model.script = count(), until_the_third_call
+    assert rollout("old", "-o", "wordings=few", "--concurrency", 1).code == 1
+    assert "other settings (options)" in rollout("old", "--resume").err
+    header, *played = map(json.loads, (journal := tmp_path / "old.unfinished").read_text().splitlines())
+    del header["student"], header["options"]["wordings"]
+    journal.write_text("".join(json.dumps(line) + "\n" for line in [header, *played]))
+    model.script = lambda request: "ACTION: CLOSE\nCONTENT: Sign."
+    assert played and rollout("old", "--resume").code == rollout("new", "-o", "wordings=few").code == 0
+    assert [e.example for e in read(tmp_path / "old")] == [e.example for e in read(tmp_path / "new")]
 
 
 def test_an_adapter_brings_its_task_and_base(cli, echo_run):

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 from tests.label_files import label_rows, write_csv, write_jsonl
-from tunewright import InputError, evaluate_models, load_adapter, train_adapter
+from tunewright import Example, InputError, evaluate_models, load_adapter, train_adapter
 from tunewright.adapters import models
+from tunewright.run.student import LEAST_SKILL, _are_chats, _skill
 from tunewright.train.loop import Loop
 from tunewright.train.unlabelled import guess_labels
 from tunewright.tuned.model import TunedModel
+from tunewright_plugins.rivals.classifiers import Embedded
 
 WORDS = {"red": "xx", "green": "yy", "a/b": "zz"}
 
@@ -159,7 +161,41 @@ def test_texts_that_an_english_vocabulary_splits_get_the_multilingual_encoder(ti
     monkeypatch.setattr(models, "ENGLISH_ENCODER", tiny_encoder)  # its words are single letters
     assert models.default_encoder(["a b c, 12345!"]) == tiny_encoder
     assert models.default_encoder(["wo ist meine Karte"]) == models.MULTILINGUAL_ENCODER
+    assert models.default_encoder(["kubelet evicts the daemonset"]) == tiny_encoder
     assert models.default_encoder(["卡"]) == models.MULTILINGUAL_ENCODER
+
+
+def test_one_row_with_a_repeated_heading_does_not_make_columns_a_conversation():
+    texts = [f"subject: {n}\n\nbody: it fails" for n in range(50)]
+    texts[0] += "\nError: timeout\nError: retry failed"
+    assert not _are_chats([Example(text, [{"role": "user", "content": text}]) for text in texts])
+
+
+@pytest.mark.parametrize(("signal", "is_learned"), [(3.0, True), (0.0, False)])
+def test_a_rare_label_counts_in_the_trial(signal, is_learned):
+    rare = np.arange(500) < 15
+    vectors = np.random.default_rng(0).normal(size=(500, 32)) + np.outer(signal * rare, np.eye(32)[0])
+    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
+    assert (_skill(vectors, np.eye(2)[rare.astype(int)]) > LEAST_SKILL) == is_learned
+
+
+def test_the_rival_reads_the_end_of_a_long_text(tiny_encoder):
+    from sentence_transformers import SentenceTransformer
+
+    encoder = SentenceTransformer(tiny_encoder)
+    one, other, short = Embedded(encoder).vectors(["a " * 100 + "b " * 40, "a " * 100 + "c " * 40, " a b."])
+    assert one @ other < 0.9999
+    np.testing.assert_allclose(short, encoder.encode(" a b.", normalize_embeddings=True), atol=1e-5)
+
+
+def test_scores_beyond_the_scale_of_the_start_are_refused(tiny_encoder, tmp_path):
+    def rows(top):
+        scored = [{"input": f"{n} a", "target": 1 + n % top} for n in range(100, 200)]
+        return {"data": write_csv(tmp_path / f"{top}.csv", scored), "options": {"shape": "score"}, "steps": 1}
+
+    train_adapter(tmp_path / "first", model=tiny_encoder, **rows(5))
+    with pytest.raises(InputError, match="from 1 to 5, and these rows go from 1 to 10"):
+        train_adapter(tmp_path / "second", start=tmp_path / "first", **rows(10))
 
 
 @pytest.mark.parametrize(

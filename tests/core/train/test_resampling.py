@@ -50,11 +50,44 @@ def test_a_reply_that_is_never_sampled_is_found_and_learned(echo_run, registry, 
         assert {each.text for each in adapter.predict(["301 a", "302 a", "303 b"])} <= PAID
 
 
-def test_a_solved_group_makes_way_and_a_third_of_the_groups_get_detours(echo_run, registry, graded, tmp_path):
+def test_a_solved_group_makes_way_and_detours_are_about_as_many_as_the_episodes(
+    echo_run, registry, graded, tmp_path
+):
     train_adapter(tmp_path / "run", start=echo_run, steps=1, registry=registry, **COLD)
     counts = Counter((example.id, example.target) for example, _ in graded)
     assert len(counts) == 4 + 2  # the batch's two `b` examples were replaced
     assert [target for (_, target), count in counts.items() if count > 9] == ["a", "a"]
+
+
+def graded_by(registry, reward):
+    class Graded(EchoTask):
+        def rewards(self):
+            return [reward]
+
+    registry.add("task", Plugin("graded", lambda options, context: Graded()))
+
+
+def test_a_start_that_never_earns_anything_gets_detours(echo_run, registry, tmp_path):
+    graded_by(registry, per_episode(lambda completion: float(completion.isdigit())))
+    train_adapter(tmp_path / "run", start=echo_run, steps=3, registry=registry, **COLD)
+    first, *_ = lines = steps(tmp_path / "run")
+    assert (first["reward"], max(line["best_reward"] for line in lines)) == (0, 1) and first["resampled"] > 32
+
+
+def test_a_reward_that_ranks_a_group_does_not_promote_its_least_bad_detour(echo_run, registry, tmp_path):
+    async def against_the_mean(episodes):
+        worth = [2 if e.completion == e.example.target else e.completion.isdigit() for e in episodes]
+        return [Score(each - sum(worth) / len(worth)) for each in worth]
+
+    graded_by(registry, against_the_mean)
+    train_adapter(tmp_path / "run", start=echo_run, steps=3, registry=registry, **COLD)
+    assert all(line["tied"] == 1 and line["resampled"] for line in steps(tmp_path / "run"))
+
+
+def test_a_detour_that_breaks_the_reward_never_joins():
+    detours = group(-34, -34)
+    detours[0].error = "ValueError"
+    assert with_better(group(-35, -35, -35, -35), detours)[:2] == [detours[1], group(-35, -35)[1]]
 
 
 def group(*rewards, **turn):

@@ -43,6 +43,7 @@ class FixedDecoding:
         self._shared = np.zeros(rows + 1, np.int64)  # those of them that are in the cache's prefix tree
         self._captured_slots = 0  # the size of the cache that the graphs read
         self._turn = 0
+        self._failure: RuntimeError | None = None
         self.forget()
 
     def forget(self) -> None:
@@ -59,6 +60,9 @@ class FixedDecoding:
         self.forget()
 
     def step(self, replies: Sequence[Generation]) -> list[Event]:
+        if failure := self._failure:
+            self._failure = None
+            raise failure
         events = []
         if self._launched:
             (launched, sampled), wanted = self._launched, set(replies)
@@ -72,7 +76,15 @@ class FixedDecoding:
         if adapters := list(dict.fromkeys([reply.request.adapter for reply in running])):
             self._turn += 1
             adapter = adapters[self._turn % len(adapters)]
-            self._launch([reply for reply in running if reply.request.adapter == adapter], adapter)
+            try:
+                self._launch([reply for reply in running if reply.request.adapter == adapter], adapter)
+            except RuntimeError as error:
+                if not events:
+                    raise
+                self._failure = error.with_traceback(
+                    None
+                )  # it waits, as the replies have their tokens already
+                self.release_memory()
         return events
 
     def _launch(self, replies: Sequence[Generation], adapter: str | None) -> None:

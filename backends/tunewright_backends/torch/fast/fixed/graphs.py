@@ -86,6 +86,7 @@ class Graphs:
         graph = torch.cuda.CUDAGraph()
         self._pool = self._pool or torch.cuda.graph_pool_handle()
         torch.cuda.synchronize(self.device)
+        torch.cuda.empty_cache()  # the allocator frees nothing during a capture
         with torch.cuda.stream(self._stream):
             # A server's other threads may use the GPU meanwhile.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")

@@ -21,7 +21,9 @@ class _Attention:
     def __init__(self, heads: Heads, cos: Tensor, sin: Tensor) -> None:
         self.heads, self.cos, self.sin = heads, cos.contiguous(), sin.contiguous()
         wide = max(16, next_power_of_2(heads.size))
-        self.block = 64 if wide * heads.dtype.itemsize <= 256 else 32  # so that it fits in shared memory
+        # So that it fits in shared memory, of which a GPU before Ampere has 64 KB.
+        room = 128 if cos.is_cuda and torch.cuda.get_device_capability(cos.device) < (8, 0) else 256
+        self.block = 64 if wide * heads.dtype.itemsize <= room else 32
         self.sizes = heads.queries, heads.keys, heads.size, wide, heads.window or 0, self.block
 
     def rotate(self, x: Tensor, direction: float = 1.0) -> Tensor:
