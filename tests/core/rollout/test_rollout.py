@@ -75,12 +75,12 @@ def test_a_rollout_of_the_first_release_goes_on_with_its_own_examples(cli, model
         return cli("rollout", *flags, *more)
 
     def until_the_third_call(request):
-        if len(request.messages) == 2 and next(calls) > 1:
+        if next(calls) > 1:
             raise Ungraded("the server is down")
         return "ACTION: CLOSE\nCONTENT: Sign."
 
     calls, model.script = count(), until_the_third_call
-    assert rollout("old", "-o", "wordings=few", "--concurrency", 1).code == 1
+    assert rollout("old", "-o", "wordings=few").code == 1
     assert "other settings (options)" in rollout("old", "--resume").err
     header, *played = map(json.loads, (journal := tmp_path / "old.unfinished").read_text().splitlines())
     del header["student"], header["options"]["wordings"]
