@@ -71,8 +71,8 @@ def test_an_outage_ends_the_rollout_and_it_resumes(rollout, model, tmp_path):
 
 def test_a_rollout_of_the_first_release_goes_on_with_its_own_examples(cli, model, tmp_path):
     def rollout(out, *more):
-        flags = ["--task", "sales", "--backend", "scripted", "--limit", 4, "--out", tmp_path / out]
-        return cli("rollout", *flags, *more)
+        flags = ["--task", "sales", "--backend", "scripted", "--limit", 4, "--no-grade"]
+        return cli("rollout", *flags, "--out", tmp_path / out, *more)
 
     def until_the_third_call(request):
         if next(calls) > 1:
