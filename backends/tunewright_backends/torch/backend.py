@@ -104,8 +104,8 @@ class TorchBackend(Backend):
             raise InputError(
                 f"'{model}' is quantised for MLX. Use --backend mlx, or its full-precision base."
             )
-        width, model_type = info.config.get("hidden_size", 1024), info.config.get("model_type", "")
-        self.dtype = pick_dtype(self.options.dtype, self.device, width, model_type)
+        model_type = info.config.get("model_type", "")
+        self.dtype = pick_dtype(self.options.dtype, self.device, info.width, model_type)
         extra = {}
         if self.options.load_in_4bit:
             extra["quantization_config"] = BitsAndBytesConfig(

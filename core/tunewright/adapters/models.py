@@ -51,6 +51,12 @@ class ModelInfo:
         return int(config.get("max_position_embeddings") or config.get("n_positions") or 4096)
 
     @property
+    def width(self) -> int:
+        """The hidden size. A config that leaves it out has the default of a large model."""
+        config = self.config.get("text_config", self.config)
+        return int(config.get("hidden_size") or config.get("n_embd") or config.get("dim") or 4096)
+
+    @property
     def is_encoder(self) -> bool:
         """Whether it is a text encoder, and no language model."""
         return self.config.get("model_type") in ENCODER_TYPES and not self.config.get("is_decoder")

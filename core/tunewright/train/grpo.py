@@ -214,7 +214,7 @@ class GrpoStage(TrainStage[GrpoOptions]):
         """A small base model needs large steps, which would undo what an adapter already knows."""
         if self.options.has_rate or not self._from_base or self.context.backend().hosted:
             return self.options
-        if find_model(self.context.model_name()).config.get("hidden_size", math.inf) > WIDEST_SMALL_MODEL:
+        if find_model(self.context.model_name()).width > WIDEST_SMALL_MODEL:
             return self.options
         rate = fitting_rate(SMALL_MODEL_RATE, self.context)
         log.info(f"Chosen for a small model that starts from its base: lr {rate:g}.")

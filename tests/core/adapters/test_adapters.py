@@ -191,6 +191,13 @@ def test_a_card_copied_from_the_original_does_not_mislead(tmp_path, card, expect
 
 
 @pytest.mark.parametrize(
+    "config", [{"hidden_size": 96}, {"n_embd": 96}, {"dim": 96}, {"text_config": {"hidden_size": 96}}]
+)
+def test_every_familys_name_for_the_width_is_read(tmp_path, config):
+    assert ModelInfo("someone/model", tmp_path, config, None).width == 96
+
+
+@pytest.mark.parametrize(
     ("model_type", "ours", "theirs"),
     [
         ("llama", "model.layers.1.mlp.up_proj", "model.layers.1.mlp.up_proj"),
