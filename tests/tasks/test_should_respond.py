@@ -246,3 +246,13 @@ def test_the_rl_recipe_compares_three_ways_to_train(tiny_model, tmp_path):
     result = run_recipe("should-respond-rl", tmp_path / "run", overrides=short).evaluation
     assert [model["name"] for model in result["models"]] == ["base", "sft", "sft+grpo", "grpo"]
     assert result["conclusion"]["candidate"] == "grpo"
+
+
+def test_the_recipe_with_few_labels_sets_grpo_beside_its_rivals(tiny_model, tmp_path):
+    short = {f"{stage}.steps": 1 for stage in ("sft", "best-samples", "longer-sft", "sft+grpo")}
+    short |= {f"{stage}.max_tokens": 64 for stage in ("rollout", "sft+grpo", "eval")}
+    short |= {"options.train_rows": 3, "options.test_rows": 3, "model": tiny_model, "system_prompt": "Go."}
+    result = run_recipe("should-respond-few", tmp_path / "run", overrides=short).evaluation
+    names = [model["name"] for model in result["models"]]
+    assert names == ["base", "sft", "best-samples", "longer-sft", "sft+grpo"]
+    assert result["conclusion"]["candidate"] == "sft+grpo"
