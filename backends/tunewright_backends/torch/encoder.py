@@ -35,8 +35,10 @@ class LoraLinear(torch.nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         flat = inputs.flatten(0, -2)
-        outputs: Tensor = (self.merged or self.base)(flat)
-        if self.update and not self.merged:
+        if self.merged:
+            return self.merged(flat.float()).to(flat.dtype).view(*inputs.shape[:-1], -1)
+        outputs: Tensor = self.base(flat)
+        if self.update:
             a, b, scale = self.update
             outputs.addmm_(flat @ a.T.to(flat.dtype), b.T.to(flat.dtype), alpha=scale)
         return outputs.view(*inputs.shape[:-1], -1)
@@ -80,12 +82,12 @@ class EncoderEngine:
         }
         self._adapters[name] = tensors, adapter.scale, adapter.record.head
         self._merged[name] = {}
-        # In 16 bits the sum would round much of the update away.
-        for path in adapter.modules if not trainable and self.network.dtype == torch.float32 else ():
+        # The sum is in float32, since 16 bits would round much of the update away. On a CPU it still pays.
+        merges = self.device.type == "cpu" or self.network.dtype == torch.float32
+        for path in adapter.modules if merges and not trainable else ():
             base, (a, b) = self._layers[path].base, lora_keys(path)
-            self._merged[name][path] = frozen(
-                base.weight + adapter.scale * tensors[b] @ tensors[a], base.bias
-            )
+            bias = None if base.bias is None else base.bias.float()
+            self._merged[name][path] = frozen(base.weight + adapter.scale * tensors[b] @ tensors[a], bias)
         return tensors
 
     def forward(self, texts: Texts, adapter: str | None) -> tuple[Tensor, Tensor]:

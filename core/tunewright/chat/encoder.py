@@ -178,7 +178,9 @@ def decide(head: Head, shares: Floats) -> tuple[Any, float]:
 
 def distances(vectors: Floats, trained: Floats) -> Floats:
     """The cosine distance from each vector to the nearest training row's."""
-    return np.asarray(1 - (vectors @ trained.T).max(1))
+    # A matrix product wakes BLAS's threads, which then spin on the cores that the next request needs.
+    products = np.einsum("ik,jk->ij", vectors, trained) if len(vectors) == 1 else vectors @ trained.T
+    return np.asarray(1 - products.max(1))
 
 
 def familiarity(distance: Floats, usual: float) -> Floats:
