@@ -3,10 +3,11 @@
 import logging
 import random
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from tunewright import (
     Chat,
@@ -57,6 +58,10 @@ class SalesOptions(Options):
     """The seller only picks the action, and says that action's fixed line."""
     remembers: bool = True
     """The seller reads the whole call. Otherwise it reads only its rules and the prospect's last line."""
+    forgetful_steps: NonNegativeInt = 0
+    """For so many steps of GRPO, the seller reads only the last line. One that reads the whole call from the
+    start learns the usual order of actions, and stops listening.
+    """
     demonstrations: Literal["expert", "random"] = "expert"
     """The actions in the calls that SFT imitates. Random ones teach the format and nothing else."""
     curriculum: bool = True
@@ -101,9 +106,9 @@ class SalesTask(Task):
 
     async def play(self, example: Example, chat: Chat) -> None:
         call = Call(Prospect.from_row(example.row))
-        rules = chat.messages[:-1]
+        rules, remembers = chat.messages[:-1], example.row.get("remembers", self.options.remembers)
         while call.ending is None:
-            shown = None if self.options.remembers else [*rules, chat.messages[-1]]
+            shown = None if remembers else [*rules, chat.messages[-1]]
             before, call = call, call.after(read_move(await chat.reply(until=is_complete, shown=shown)))
             chat.reward_turn(turn_reward(before, call), state=before.awaited)
             chat.user(call.answer)
@@ -120,7 +125,7 @@ class SalesTask(Task):
             call = expert_call(example)
         else:
             call = shown_call(example, rng.choices(list(Action), k=MAX_TURNS))
-        if self.options.remembers:
+        if self.options.remembers and not self.options.forgetful_steps:
             return call
         rules, *said = call.messages
         turn = rng.randrange(0, len(said), 2)
@@ -135,6 +140,8 @@ class SalesTask(Task):
     def curriculum(
         self, examples: Sequence[Example], history: Sequence[Mapping[str, Any]]
     ) -> Sequence[Example]:
+        if len(history) < self.options.forgetful_steps:
+            examples = [replace(example, row={**example.row, "remembers": False}) for example in examples]
         if not self.options.curriculum:
             return examples
         levels = sorted({example.row["level"] for example in examples})
