@@ -217,6 +217,20 @@ def test_a_seller_without_memory_reads_one_line_and_the_episode_keeps_the_call()
         assert [heard["content"], read_move(said["content"]).action] in example.row["agenda"]
 
 
+@pytest.mark.parametrize(("steps_done", "forgets"), [(0, True), (1, True), (2, False)])
+def test_the_seller_is_forgetful_only_in_the_first_steps_of_training(steps_done, forgets):
+    sales_job = job(forgetful_steps=2, curriculum=False, train_prospects=4)
+
+    def most_read(examples):
+        read = []
+        play(sales_job, lambda request: read.append(len(request.messages)) or listener(request), examples)
+        return max(read)
+
+    pool = sales_job.task.curriculum(sales_job.examples("train"), [{}] * steps_done)
+    assert (most_read(pool) == 2) == forgets
+    assert most_read(sales_job.examples("test", 4)) > 2
+
+
 def test_random_demonstrations_do_not_tell_the_right_action():
     sales_job = job(demonstrations="random", fixed_lines=True)
     examples = sales_job.examples("train", 300)

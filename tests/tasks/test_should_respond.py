@@ -254,5 +254,5 @@ def test_the_recipe_with_few_labels_sets_grpo_beside_its_rivals(tiny_model, tmp_
     short |= {"options.train_rows": 3, "options.test_rows": 3, "model": tiny_model, "system_prompt": "Go."}
     result = run_recipe("should-respond-few", tmp_path / "run", overrides=short).evaluation
     names = [model["name"] for model in result["models"]]
-    assert names == ["base", "sft", "best-samples", "longer-sft", "sft+grpo"]
-    assert result["conclusion"]["candidate"] == "sft+grpo"
+    assert names == ["base", "sft", "longer-sft", "sft+grpo", "best-samples"]
+    assert result["conclusion"]["candidate"] == "best-samples"

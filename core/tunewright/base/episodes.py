@@ -175,9 +175,14 @@ class Episode:
 
 
 def replies_in_brief(episode: Episode) -> str:
-    """The model's reply or, if it gave several, the first line of each."""
+    """The model's reply or, if it gave several, the first line of each. One without text shows its calls."""
     played = episode.messages[len(episode.example.messages) :]
-    replies = [str(message.get("content") or "") for message in played if message["role"] == "assistant"]
+    replies = [
+        str(message.get("content") or "")
+        or " ".join(str(call.get("function", call)) for call in message.get("tool_calls") or ())
+        for message in played
+        if message["role"] == "assistant"
+    ]
     if len(replies) < 2:
-        return episode.completion
+        return replies[0] if replies else episode.completion
     return " / ".join(reply.strip().partition("\n")[0] for reply in replies)

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tunewright import RunError, train_adapter
+from tunewright import Episode, Example, RunError, tool_call, train_adapter
+from tunewright.base.episodes import replies_in_brief
 from tunewright.evaluate.curves import read_samples
 from tunewright.train.trouble import new_troubles
 
@@ -84,3 +85,10 @@ def test_the_terminal_shows_every_turn_of_a_sample(tmp_path, tiny_model, caplog)
     worst = json.loads((tmp_path / "samples.jsonl").read_text())["worst"]["messages"]
     first, second, *_ = (each["content"].splitlines()[0] for each in worst if each["role"] == "assistant")
     assert f"): {first} / {second}" in caplog.text
+
+
+def test_a_reply_that_only_calls_a_tool_is_shown_by_its_call():
+    reply = {"role": "assistant", "content": None, "tool_calls": [tool_call("check", {"code": "x = 1\ny"})]}
+    once, twice = (replies_in_brief(Episode(Example("one"), [reply] * count)) for count in (1, 2))
+    assert "check" in once and "x = 1" in once
+    assert twice == f"{once} / {once}"
