@@ -166,8 +166,9 @@ class TrlGrpo(TrlMethod):
     def _rollout(self, prompts: Sequence[str], trainer: Any) -> dict[str, list[Any]]:
         step = len(self.training.history)
         with lend_model(trainer, self.training, self.options) as model:
-            played = self.rollouts.play(step, model, None)
-        self._metrics, groups = self.rollouts.review(step, played, played), self.training.world.share(played)
+            groups = self.rollouts.play(step, model, None)
+        played = self.training.world.join(groups)  # only now has every process finished sampling
+        self._metrics = self.rollouts.review(step, played, played)
         episodes: list[Episode | None] = [episode for group in groups for episode in group]
         entries = [self._entry(episode) for episode in episodes + [None] * (len(prompts) - len(episodes))]
         return {key: [entry[key] for entry in entries] for key in entries[0]}

@@ -45,7 +45,7 @@ class Grpo(Method[GrpoOptions]):
     def batch(self, step: int) -> Batch:
         options, rollouts = self.options, self.rollouts
         # Sample a group of episodes for each example, and grade each group as it ends.
-        played = first = rollouts.play(step, self.model, TRAINABLE)
+        played = first = self.training.world.join(rollouts.play(step, self.model, TRAINABLE))
         further: Metrics = {}
         if self.resamples():
             played = (resampler := Resampler(rollouts, self.model, self.reference))(step, first)

@@ -80,7 +80,7 @@ class Resampler:
         return [with_better(group, found.get(group[0].example.id, ())) for group in groups]
 
     def _play(self, player: Player, examples: Sequence[Example], seed: int) -> Groups:
-        groups = self.rollouts.groups(player, examples, seed)
+        groups = self.rollouts.training.world.join(self.rollouts.groups(player, examples, seed))
         self.episodes += chain(*groups)
         return groups
 

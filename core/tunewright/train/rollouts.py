@@ -47,7 +47,7 @@ class Rollouts:
         self.sampling = Sampling(limit, options.temperature, constraint=constraint)
 
     def play(self, step: int, model: ChatModel, adapter: str | None) -> Groups:
-        """The step's graded groups, from all processes."""
+        """This process's share of the step's graded groups."""
         seed = derive_seed(self.training.seed, "rollout", step)
         return self.groups(self.player(model, adapter), self.training.batch(step, self.pool()), seed)
 
@@ -59,13 +59,13 @@ class Rollouts:
         return self.training.job.task.curriculum(self.training.examples, self.training.history)
 
     def groups(self, player: Player, examples: Sequence[Example], seed: int) -> Groups:
-        """A graded group for each example. Every process plays its share, and gets them all."""
+        """A graded group for each example in this process's share."""
         job, world, size = self.training.job, self.training.world, self.options.group_size
         played = job.play(player, world.share(examples), seed, size, keep_tokens=True)
         for group in played if self.options.safeguard else ():
             if rewards := rewards_of(group):
                 penalise_crashes(group, min(rewards) - is_tied(rewards))
-        return world.join(played)
+        return played
 
     def review(self, step: int, played: Groups, taught: Groups) -> Metrics:
         """The metrics of the groups as first played, and the ties of those that the step learns from.
