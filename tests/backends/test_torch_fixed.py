@@ -16,6 +16,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tests.backends.runs import train
 from tests.backends.test_torch_fast import (
     GRANITE,
     assert_same_samples,
@@ -26,11 +27,12 @@ from tests.backends.test_torch_fast import (
     tokens,
     tree_of_rows,
 )
-from tunewright import TRAINABLE, InputError
+from tunewright import TRAINABLE, InputError, load_adapter
 from tunewright.compute.masks import mask_of
 from tunewright.compute.policy import Adam, Request
 from tunewright.testing import BACKEND_CHECKS
 from tunewright.train.losses import PolicyGradient
+from tunewright.train.training import Training
 from tunewright_backends.torch.fast.fixed import decoding
 from tunewright_backends.torch.fast.fixed.graphs import Graphs, fixed_size
 
@@ -292,3 +294,21 @@ def test_sizes_are_few_and_pad_little():
     sizes = {count: fixed_size(count) for count in range(1, 4097)}
     assert len(set(sizes.values())) < 25
     assert all(count <= size <= max(count + 63, 1.25 * count) for count, size in sizes.items())
+
+
+@pytest.mark.parametrize("method", ["sft", "grpo"])
+def test_a_resumed_run_ends_as_an_unbroken_one(tiny_model, captures, tmp_path, monkeypatch, method):
+    def adam(training, step):
+        if step == 2:
+            raise KeyboardInterrupt
+        return schedule(training, step)
+
+    def run(name):
+        options = {"backend.fixed_shape": True, "backend.dtype": "float32"}
+        return train(tmp_path / name, tiny_model, method, options=options, resume=True)
+
+    unbroken, schedule = run("unbroken"), Training.adam
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Training, "adam", adam)
+        run("broken")
+    assert captures and load_adapter(run("broken")).digest() == load_adapter(unbroken).digest()

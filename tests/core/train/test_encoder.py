@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from tunewright import Context, Settings, evaluate_models
+from tunewright import Context, Settings, evaluate_models, load
 from tunewright.testing.tiny import make_tiny_encoder
 from tunewright.tuned.model import TunedModel
 
@@ -35,3 +35,11 @@ def test_an_encoder_learns_labels_and_answers_with_their_probabilities(encoder_r
         reading = tuned.read([tuned.pose("777 a"), tuned.pose("777 b")])
     assert [each.value for each in predictions] == ["first", "second"]
     assert reading.probabilities.diagonal() == pytest.approx([each.confidence for each in predictions])
+
+
+def test_an_encoder_answers_alike_in_bfloat16(encoder_run):
+    def probabilities(dtype):
+        with load(encoder_run, options={"backend.device": "cpu", "backend.dtype": dtype}) as tuned:
+            return [each.probabilities["first"] for each in tuned.predict(["777 a", "777 b", "a b"])]
+
+    assert probabilities("bfloat16") == pytest.approx(probabilities("float32"), abs=0.05)
