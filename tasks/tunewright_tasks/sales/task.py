@@ -62,6 +62,10 @@ class SalesOptions(Options):
     """For so many steps of GRPO, the seller reads only the last line. One that reads the whole call from the
     start learns the usual order of actions, and stops listening.
     """
+    rehearsal_steps: NonNegativeInt = 0
+    """For so many steps of GRPO, the prospect moves on whatever the seller does, and only `turn_credit` tells
+    right from wrong. A new seller would seldom reach the end of a long call.
+    """
     demonstrations: Literal["expert", "random"] = "expert"
     """The actions in the calls that SFT imitates. Random ones teach the format and nothing else."""
     curriculum: bool = True
@@ -111,6 +115,8 @@ class SalesTask(Task):
             shown = None if remembers else [*rules, chat.messages[-1]]
             before, call = call, call.after(read_move(await chat.reply(until=is_complete, shown=shown)))
             chat.reward_turn(turn_reward(before, call), state=before.awaited)
+            if example.row.get("rehearsal"):
+                call = before.after(*scripted([before.awaited]))
             chat.user(call.answer)
         chat.info.update(
             ending=call.ending, actions=list(map(str, call.actions)), rules=list(call.violations)
@@ -142,6 +148,8 @@ class SalesTask(Task):
     ) -> Sequence[Example]:
         if len(history) < self.options.forgetful_steps:
             examples = [replace(example, row={**example.row, "remembers": False}) for example in examples]
+        if len(history) < self.options.rehearsal_steps:
+            examples = [replace(example, row={**example.row, "rehearsal": True}) for example in examples]
         if not self.options.curriculum:
             return examples
         levels = sorted({example.row["level"] for example in examples})
