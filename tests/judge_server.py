@@ -116,8 +116,8 @@ class JudgeServer(ThreadingHTTPServer):
 
     def answers(self, *answers):
         """Give these in turn, and the last one ever after."""
-        queue = list(answers)
-        self.script = lambda body: queue.pop(0) if len(queue) > 1 else queue[0]
+        queue = iter(answers)
+        self.script = lambda body: next(queue, answers[-1])
 
     def hang(self, body):
         self.released.wait()

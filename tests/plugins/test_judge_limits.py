@@ -118,7 +118,7 @@ def test_an_error_that_cannot_pass_stops_at_once_and_keeps_the_work(
     ],
 )
 def test_a_dead_judge_ends_an_evaluation_within_30_calls(
-    provider, failure, server, cli, judge_flags, scripted_backend, tmp_path
+    provider, failure, server, cli, judge_flags, scripted_backend, tmp_path, monkeypatch
 ):
     command = [
         "eval",
@@ -142,9 +142,10 @@ def test_a_dead_judge_ends_an_evaluation_within_30_calls(
     assert 0 < kept <= 10  # an answer that was on its way at the stop is not kept
 
     server.answers(GOOD)
-    server.requests.clear()
+    # Calls that the first run cancelled may still reach the server, so the second has a key of its own.
+    monkeypatch.setenv(PROVIDERS[provider][0], "sk-resumed")
     assert cli(*command, "--resume").json["models"][0]["graded"] == 40
-    assert len(server.requests) == 40 - kept
+    assert sum("sk-resumed" in str(request["headers"]) for request in server.requests) == 40 - kept
 
 
 def test_a_judge_that_answers_only_garbage_is_given_up(server, rank):
