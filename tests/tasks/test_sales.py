@@ -231,6 +231,17 @@ def test_the_seller_is_forgetful_only_in_the_first_steps_of_training(steps_done,
     assert most_read(sales_job.examples("test", 4)) > 2
 
 
+@pytest.mark.parametrize(("steps_done", "rehearses"), [(1, True), (2, False)])
+def test_in_a_rehearsal_a_wrong_seller_hears_every_line_and_still_fails(steps_done, rehearses):
+    sales_job = job(rehearsal_steps=2, curriculum=False, train_prospects=4, levels=[3])
+    pool = sales_job.task.curriculum(sales_job.examples("train"), [{}] * steps_done)
+    for episode in play(sales_job, lambda request: "ACTION: DISQUALIFY\nCONTENT: Bye.", pool):
+        cues = [cue for cue, _ in episode.example.row["agenda"]]
+        heard = [message["content"] for message in episode.messages if message["role"] == "user"][:-1]
+        assert heard == (cues if rehearses else cues[:1])
+        assert not episode.score.metrics["success"] and episode.info["actions"] == ["DISQUALIFY"]
+
+
 def test_random_demonstrations_do_not_tell_the_right_action():
     sales_job = job(demonstrations="random", fixed_lines=True)
     examples = sales_job.examples("train", 300)

@@ -74,6 +74,13 @@ def test_the_reward(due, reply, value, accuracy, well_formed):
     )
 
 
+@pytest.mark.parametrize(
+    ("due", "said", "value"), [("STOP", "RESPOND", -9.8), ("STOP", "IGNORE", 0.5), ("IGNORE", "RESPOND", -0.1)]
+)
+def test_speaking_after_stop_can_cost_more_than_other_errors(due, said, value):
+    assert score(due, write_reply(said), spoke_after_stop=-10).value == pytest.approx(value)
+
+
 def test_an_alias_for_an_action_is_shared_by_reward_and_evaluation():
     aliases = {"action_aliases": {"REPLY": "RESPOND"}}
     assert score("RESPOND", write_reply("reply"), **aliases).value == pytest.approx(1.2)
@@ -248,11 +255,15 @@ def test_the_rl_recipe_compares_three_ways_to_train(tiny_model, tmp_path):
     assert result["conclusion"]["candidate"] == "grpo"
 
 
-def test_the_recipe_with_few_labels_sets_grpo_beside_its_rivals(tiny_model, tmp_path):
+@pytest.mark.parametrize(
+    ("recipe", "candidate", "metric"),
+    [("should-respond-few", "best-samples", "accuracy"), ("should-respond-costs", "sft+grpo", "reward")],
+)
+def test_a_recipe_sets_grpo_beside_its_rivals(recipe, candidate, metric, tiny_model, tmp_path):
     short = {f"{stage}.steps": 1 for stage in ("sft", "best-samples", "longer-sft", "sft+grpo")}
     short |= {f"{stage}.max_tokens": 64 for stage in ("rollout", "sft+grpo", "eval")}
     short |= {"options.train_rows": 3, "options.test_rows": 3, "model": tiny_model, "system_prompt": "Go."}
-    result = run_recipe("should-respond-few", tmp_path / "run", overrides=short).evaluation
-    names = [model["name"] for model in result["models"]]
-    assert names == ["base", "sft", "longer-sft", "sft+grpo", "best-samples"]
-    assert result["conclusion"]["candidate"] == "best-samples"
+    result = run_recipe(recipe, tmp_path / "run", overrides=short).evaluation
+    names = {model["name"] for model in result["models"]}
+    assert names == {"base", "sft", "longer-sft", "sft+grpo", "best-samples"}
+    assert (result["conclusion"]["candidate"], result["metric"]) == (candidate, metric)

@@ -50,5 +50,9 @@ def turn_reward(before: Call, after: Call) -> float:
 
 def sales(episode: Episode) -> Score:
     """Score a call by replaying its transcript, so that saved episodes can be scored again."""
+    return score_call(played_call(episode))
+
+
+def played_call(episode: Episode) -> Call:
     replies = (message.get("content") or "" for message in episode.messages if message["role"] == "assistant")
-    return score_call(replay(Prospect.from_row(episode.example.row), map(read_move, replies)))
+    return replay(Prospect.from_row(episode.example.row), map(read_move, replies))

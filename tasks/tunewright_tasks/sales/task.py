@@ -27,7 +27,7 @@ from tunewright_tasks.sales.call import MAX_TURNS, Call, replay
 from tunewright_tasks.sales.lines import SELLER
 from tunewright_tasks.sales.moves import PROMPT, Action, Move, is_complete, read_move
 from tunewright_tasks.sales.prospects import MOST_PROSPECTS, Prospect, generate
-from tunewright_tasks.sales.reward import sales, turn_reward
+from tunewright_tasks.sales.reward import played_call, sales, turn_reward
 
 log = logging.getLogger(__name__)
 
@@ -118,6 +118,7 @@ class SalesTask(Task):
             if example.row.get("rehearsal"):
                 call = before.after(*scripted([before.awaited]))
             chat.user(call.answer)
+        call = played_call(chat.episode)  # a rehearsal went on as if each move had been right
         chat.info.update(
             ending=call.ending, actions=list(map(str, call.actions)), rules=list(call.violations)
         )

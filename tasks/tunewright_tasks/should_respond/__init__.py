@@ -29,8 +29,10 @@ def register_recipes() -> list[Plugin]:
     summary = "Train and prove a should-respond adapter on a CPU, in minutes."
     compared = "Compare SFT, RL alone, and SFT followed by RL on should-respond."
     few = "Label 150 rows of should-respond, and compare three ways to go on from there."
+    costs = "Teach should-respond that speaking after STOP costs more than other errors."
     return [
         Plugin("quickstart", Path(__file__).with_name("quickstart.toml"), summary=summary),
         Plugin("should-respond-rl", Path(__file__).with_name("rl.toml"), summary=compared),
         Plugin("should-respond-few", Path(__file__).with_name("few_labels.toml"), summary=few),
+        Plugin("should-respond-costs", Path(__file__).with_name("costs.toml"), summary=costs),
     ]

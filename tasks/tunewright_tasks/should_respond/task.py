@@ -101,6 +101,8 @@ class ShouldRespondOptions(ShareOptions):
     """The reward for any other reply."""
     ignored_stop: float = 0.3
     """The reward for IGNORE where STOP was due, which at least stays quiet."""
+    spoke_after_stop: float | None = None
+    """The reward for RESPOND where STOP was due. By default it is `wrong`."""
     well_formed: float = 0.2
     """Added for a <response> block that holds a known action."""
     no_action: float = -0.5
@@ -192,9 +194,10 @@ class ShouldRespond(Task):
         options = self.options
         due, said = episode.example.target or episode.info[JUDGE_LABEL], self._action(episode.completion)
         well_formed = said != INVALID and has_block(episode.completion)
-        value = {(due, due): options.right, (STOP, IGNORE): options.ignored_stop}.get(
-            (due, said), options.wrong
-        )
+        rewards = {(due, due): options.right, (STOP, IGNORE): options.ignored_stop}
+        if options.spoke_after_stop is not None:
+            rewards[STOP, RESPOND] = options.spoke_after_stop
+        value = rewards.get((due, said), options.wrong)
         value += options.well_formed * well_formed + options.no_action * (said == INVALID)
         metrics = {"accuracy": said == due, "format": well_formed}
         if "renamed_reply" in episode.info:
