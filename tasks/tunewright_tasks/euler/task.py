@@ -1,7 +1,9 @@
 """The `euler` task. Its reward reads the attempts that the checker recorded, never the transcript."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from functools import lru_cache
 from math import comb
 from statistics import fmean
 from typing import Any
@@ -27,13 +29,14 @@ from tunewright import (
     tool_schema,
 )
 from tunewright.base.errors import suggest
-from tunewright_tasks.euler.checker import LANGUAGES, Checker
+from tunewright_tasks.euler.checker import LANGUAGES, Attempt, Checker
 from tunewright_tasks.euler.problems import FAMILIES, HELD_OUT, Problem, generate
 
 PROMPT = "Write the function that is asked for, and submit it with check_solution. If it fails, try again."
 
 NO_ATTEMPT = -0.1
 USUAL_KS = (1, 5, 10)
+REMEMBERED_SUBMISSIONS = 4096
 
 
 class EulerOptions(Options):
@@ -99,6 +102,7 @@ class EulerTask(Task):
         self.seed = context.settings.seed if options.seed is None else options.seed
         self.seen = [family for family in options.families if family not in options.held_out]
         self.tools = [tool_schema(self._tool({}, []))]
+        self._submission = lru_cache(REMEMBERED_SUBMISSIONS)(_new_submission)
 
     def examples(self, split: Split) -> Sequence[Example]:
         options = self.options
@@ -193,17 +197,28 @@ class EulerTask(Task):
     def _tool(self, row: Mapping[str, Any], attempts: list[Any]) -> Callable[[str], Awaitable[Any]]:
         async def check_solution(code: str) -> Any:
             """Run the code on hidden tests."""
-            attempt = await self._checker(row["language"]).check(code, row["example"], row["cases"])
-            attempts.append(attempt.to_json())
+            attempts.append((await self._check(code, row)).to_json())
             return attempts[-1]
 
         return check_solution
+
+    async def _check(self, code: str, row: Mapping[str, Any]) -> Attempt:
+        """A group often submits the same code many times, and each run may last until the time limit."""
+        lock, known = self._submission(code, row["question"], str(row["cases"]))
+        async with lock:
+            if not known or known[0].status == "infrastructure_error":
+                known[:] = [await self._checker(row["language"]).check(code, row["example"], row["cases"])]
+            return known[0]
 
     def _checker(self, language: str) -> Checker:
         options = self.options
         return Checker(
             self.context.sandbox(options.sandbox), Limits(options.seconds, options.memory_mb), language
         )
+
+
+def _new_submission(*_: str) -> tuple[asyncio.Lock, list[Attempt]]:
+    return asyncio.Lock(), []
 
 
 def euler(episode: Episode) -> Score:
