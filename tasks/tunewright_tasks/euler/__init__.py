@@ -14,4 +14,8 @@ def register_tasks() -> list[Plugin]:
 @hookimpl
 def register_recipes() -> list[Plugin]:
     summary = "SFT on reference solutions to number puzzles, then GRPO against the sandbox."
-    return [Plugin("euler", Path(__file__).with_name("recipe.toml"), summary=summary)]
+    few = "Solve 120 number puzzles for the model, and compare three ways to go on from there."
+    return [
+        Plugin("euler", Path(__file__).with_name("recipe.toml"), summary=summary),
+        Plugin("euler-few", Path(__file__).with_name("few_solutions.toml"), summary=few),
+    ]

@@ -3,7 +3,7 @@
 import random
 import tomllib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from string import Template
@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from tunewright import InputError, Split, derive_seed
 
-Rule = Mapping[str, str]  # "text", and "code" or a language's own
+Rule = Mapping[str, str]  # "text", perhaps "also", and "code" or a language's own
 
 Case = tuple[int, int]  # an input and its answer
 
@@ -49,6 +49,14 @@ class Variant:
     @property
     def statement(self) -> str:
         return self._fill(self.family.statement, "text")
+
+    def reworded(self, rng: random.Random) -> "Variant":
+        """The same problem, with each rule in any of its wordings."""
+        rules = {
+            hole: {**rule, "text": rng.choice([rule["text"], *rule.get("also", "").splitlines()])}
+            for hole, rule in self.rules.items()
+        }
+        return replace(self, rules=rules)
 
     def solution(self, language: str) -> str:
         return self._fill(getattr(self.family, language), language)

@@ -1,12 +1,13 @@
 """The `euler` task. Its reward reads the attempts that the checker recorded, never the transcript."""
 
 import asyncio
+import random
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from functools import lru_cache
 from math import comb
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
@@ -24,6 +25,7 @@ from tunewright import (
     Split,
     Task,
     Ungraded,
+    derive_seed,
     per_episode,
     tool_call,
     tool_schema,
@@ -46,6 +48,8 @@ class EulerOptions(Options):
     """Families that appear only in the test split, and are reported apart."""
     languages: list[str] = Field(default=["python"], min_length=1)
     """The languages in which each problem is posed: python, javascript or julia."""
+    wordings: Literal["one", "many"] = "one"
+    """With `many`, each list of numbers and each condition is put in one of five ways."""
     train_tasks: PositiveInt = 24
     """The number of training problems in each family."""
     validation_tasks: PositiveInt = 3
@@ -168,6 +172,8 @@ class EulerTask(Task):
 
     def _example(self, name: str, family: str, problem: Problem, language: str) -> Example:
         variant, (n, answer) = problem.variant, problem.example
+        if self.options.wordings == "many":
+            variant = variant.reworded(random.Random(derive_seed(name, self.seed)))
         largest = variant.family.n[1]
         bound = f"10^{len(str(largest)) - 1}" if largest >= 10**6 else largest
         question = (
