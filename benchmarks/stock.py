@@ -1,6 +1,6 @@
 """A run's adapter plays its test examples in stock transformers and PEFT, with no constraint.
 
-    python -m benchmarks.stock RUN [--max-tokens 24]
+    python -m benchmarks.stock RUN [--max-tokens 24] [--dtype float32]
 
 It prints twenty replies to read, and then the task's metric.
 """
@@ -10,7 +10,6 @@ from pathlib import Path
 from statistics import fmean
 
 import click
-import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
@@ -23,9 +22,9 @@ from tunewright.tuned.settings import trained_settings
 
 
 class StockModel:
-    def __init__(self, adapter: Path, base: str) -> None:
+    def __init__(self, adapter: Path, base: str, dtype: str) -> None:
         self.name = base
-        self.network = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32)
+        self.network = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=dtype)
         self.tokenizer = AutoTokenizer.from_pretrained(base, padding_side="left")
         self.waiting: list[tuple[ChatRequest, asyncio.Future[Completion]]] = []
 
@@ -55,9 +54,10 @@ class StockModel:
 @click.command(help=__doc__)
 @click.argument("run", type=Path)
 @click.option("--max-tokens", default=24)
-def main(run: Path, max_tokens: int) -> None:
+@click.option("--dtype", default="float32")
+def main(run: Path, max_tokens: int, dtype: str) -> None:
     with Context(Settings(**trained_settings(run, {}))) as context:
-        job, model = Job(context), StockModel(find_adapter(run), context.model_name())
+        job, model = Job(context), StockModel(find_adapter(run), context.model_name(), dtype)
         player = Player(job.task, model, Sampling(max_tokens))
         episodes = [episode for [episode] in job.play(player, job.examples("test"), 0, concurrency=40)]
     for episode in episodes[:20]:

@@ -1,4 +1,5 @@
 import json
+import re
 import secrets
 import sys
 
@@ -177,6 +178,15 @@ class Failing:
         return await self.sandbox.run(program, limits)
 
 
+def test_code_that_is_submitted_again_is_not_run_again(play, registry):
+    registry.add("sandbox", Plugin("failing", lambda options, context: Failing(context, 2)))
+    first, second, other = play("oops", "oops", "{right}", sandbox="failing").info["attempts"]
+    assert first == second and (first["status"], other["status"]) == (
+        "submission_error",
+        "infrastructure_error",
+    )
+
+
 def test_an_outage_is_ungraded_under_any_reward(play, registry):
     registry.add("sandbox", Plugin("failing", lambda options, context: Failing(context, 0)))
     score = play("{right}", sandbox="failing").score
@@ -229,6 +239,19 @@ def test_held_out_families_are_only_tested_and_languages_share_a_cluster():
     taught = {e.slices["family"] for split in ("train", "validation") for e in job.examples(split)}
     assert len(held_out) == 15 and taught == set(FAMILIES) - held_out
     assert len(tested) == 2 * len({e.cluster for e in tested}) == 2 * (47 + 15 * 2)
+
+
+def test_many_wordings_change_the_questions_and_not_the_problems():
+    def examples(wordings):
+        options = {"families": "span-prime", "held_out": [], "train_tasks": 60, "wordings": wordings}
+        return Job(Context(Settings(task="euler", options=options))).examples("train")
+
+    one, many = examples("one"), examples("many")
+    assert [(e.target, e.row["cases"]) for e in one] == [(e.target, e.row["cases"]) for e in many]
+    conditions = [
+        {re.sub(r"\d+", "", e.row["question"].split(" that ")[1]) for e in each} for each in (one, many)
+    ]
+    assert list(map(len, conditions)) == [1, 5]
 
 
 def test_a_held_out_composition_is_new_and_its_parts_are_not():

@@ -75,7 +75,8 @@ def test_the_reward(due, reply, value, accuracy, well_formed):
 
 
 @pytest.mark.parametrize(
-    ("due", "said", "value"), [("STOP", "RESPOND", -9.8), ("STOP", "IGNORE", 0.5), ("IGNORE", "RESPOND", -0.1)]
+    ("due", "said", "value"),
+    [("STOP", "RESPOND", -9.8), ("STOP", "IGNORE", 0.5), ("IGNORE", "RESPOND", -0.1)],
 )
 def test_speaking_after_stop_can_cost_more_than_other_errors(due, said, value):
     assert score(due, write_reply(said), spoke_after_stop=-10).value == pytest.approx(value)
