@@ -288,3 +288,13 @@ def test_the_recipe_runs(tiny_model, tmp_path):
     base, *_ = run_recipe("euler", tmp_path / "run", overrides=short).evaluation["models"]
     assert list(base["slices"]["families"]) == ["held out", "seen"]
     assert (base["metrics"]["reward"], base["metrics"]["pass@1"]) == (-0.1, 0)
+
+
+@pytest.mark.needs(SANDBOX)
+def test_the_recipe_with_few_solutions_sets_grpo_beside_its_rivals(tiny_model, tmp_path):
+    short = {f"{stage}.steps": 1 for stage in ("sft", "sft+grpo", "longer-sft")}
+    short |= {f"options.{split}_tasks": 1 for split in ("train", "validation", "test", "held_out")}
+    short |= {"options.families": "powers,coprimes", "options.turn_tokens": 2, "model": tiny_model}
+    # A random model has no good sample to learn from.
+    run = run_recipe("euler-few", tmp_path / "run", overrides=short, skip=["best-samples"])
+    assert {model["name"] for model in run.evaluation["models"]} == {"base", "sft", "longer-sft", "sft+grpo"}
