@@ -178,11 +178,15 @@ def replies_in_brief(episode: Episode) -> str:
     """The model's reply or, if it gave several, the first line of each. One without text shows its calls."""
     played = episode.messages[len(episode.example.messages) :]
     replies = [
-        str(message.get("content") or "")
-        or " ".join(str(call.get("function", call)) for call in message.get("tool_calls") or ())
+        str(message.get("content") or "") or " ".join(map(_call_in_brief, message.get("tool_calls") or ()))
         for message in played
         if message["role"] == "assistant"
     ]
     if len(replies) < 2:
         return replies[0] if replies else episode.completion
     return " / ".join(reply.strip().partition("\n")[0] for reply in replies)
+
+
+def _call_in_brief(call: Mapping[str, Any]) -> str:
+    function = call.get("function", call)
+    return f"{function.get('name')}({function.get('arguments', '')})"

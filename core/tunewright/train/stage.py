@@ -268,7 +268,7 @@ def _outcome(training: Training) -> tuple[Outcome, str | None]:
         )
     if training.did_only_harm:
         return "worse", (
-            f"'{training.name}' did only harm: it fell clearly below its start, and never got above it on "
-            "the validation rows. Its weights are not kept. Check its rows or its reward, or lower --lr."
+            f"'{training.name}' did only harm: on the validation rows it fell clearly below its start, and "
+            "never clearly passed it. Its weights are not kept. Check its rows or its reward, or lower --lr."
         )
     return "done", None

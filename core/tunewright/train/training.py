@@ -128,7 +128,7 @@ class Training:
 
     @property
     def did_only_harm(self) -> bool:
-        """Whether it went clearly below its start, and never got above it."""
+        """Whether it went clearly below its start, and never clearly above it."""
         if not (self.options.safeguard and self.validations):
             return False
         if self.start and self.steps < FEWEST_STEPS_BETWEEN and not self.divergences:

@@ -90,5 +90,5 @@ def test_the_terminal_shows_every_turn_of_a_sample(tmp_path, tiny_model, caplog)
 def test_a_reply_that_only_calls_a_tool_is_shown_by_its_call():
     reply = {"role": "assistant", "content": None, "tool_calls": [tool_call("check", {"code": "x = 1\ny"})]}
     once, twice = (replies_in_brief(Episode(Example("one"), [reply] * count)) for count in (1, 2))
-    assert "check" in once and "x = 1" in once
+    assert once == r'check({"code": "x = 1\ny"})'
     assert twice == f"{once} / {once}"
