@@ -99,7 +99,7 @@ class SftStage(TrainStage[SftOptions]):
 
     def gather(self, run: Run, split: Split = "train") -> Gathered:
         options = self.options
-        if options.episodes is None or split != "train":
+        if options.episodes is None or split != "train" or split in self._gathered:
             return super().gather(run, split)
         if run.status(options.episodes) != "done":
             return [], {}  # the stages are being checked, and nothing has been played yet
@@ -109,4 +109,5 @@ class SftStage(TrainStage[SftOptions]):
         encoder = RowEncoder(
             lambda e: weighted_rows(template, shown[e.id]), bool, "reply", "Check the rollout."
         )
-        return self._encode_all(encoder, [example for example, _ in best], split)
+        self._gathered[split] = self._encode_all(encoder, [example for example, _ in best], split)
+        return self._gathered[split]

@@ -30,7 +30,8 @@ def rlaif(cli, judge, echo_run, tiny_model, tmp_path):
 
 
 def test_rlaif_teaches_what_the_judge_likes(rlaif, jsonl, tmp_path):
-    result = rlaif("--json").json
+    result = (outcome := rlaif("--json")).json
+    assert outcome.err.count("episodes are trained on") == 2  # once in each round
     assert [model["name"] for model in result["models"]] == ["base", "round1", "round2"]
     assert [comparison["verdict"] for comparison in result["comparisons"][:2]] == ["better", "better"]
 
